@@ -1,0 +1,1 @@
+"""Starts the controller and host agents, and holds the channels to ranks."""

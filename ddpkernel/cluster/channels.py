@@ -1,0 +1,68 @@
+"""Requests to engines, through the controller's queues."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import zmq
+import zmq.asyncio
+from jupyter_client.session import Session
+
+Message = dict[str, Any]
+
+
+class Channels:
+    """Sockets of our own, because ipyparallel's Client passes only the messages that it knows."""
+
+    def __init__(self, connection: dict[str, Any]) -> None:
+        self._session = Session(
+            key=connection["key"].encode(),
+            signature_scheme=connection["signature_scheme"],
+            digest_history_size=0,
+        )
+        self._replies: dict[str, asyncio.Future[Message]] = {}
+        self._sockets = {name: _connect(connection, name) for name in ("mux", "control")}
+        self._readers = [asyncio.ensure_future(self._read(s)) for s in self._sockets.values()]
+
+    def send(
+        self, queue: str, engine: str, kind: str, content: Message, buffers: Sequence[Any] = ()
+    ) -> str:
+        message = self._session.msg(kind, content)
+        frames = self._session.serialize(message, ident=engine.encode())
+        self._sockets[queue].send_multipart([*frames, *buffers])
+        return str(message["msg_id"])
+
+    def request(
+        self, queue: str, engine: str, kind: str, content: Message, buffers: Sequence[Any] = ()
+    ) -> asyncio.Future[Message]:
+        message_id = self.send(queue, engine, kind, content, buffers)
+        reply = self._replies[message_id] = asyncio.get_running_loop().create_future()
+        reply.add_done_callback(lambda _: self._replies.pop(message_id, None))
+        return reply
+
+    async def _read(self, socket: zmq.asyncio.Socket) -> None:
+        while True:
+            _, frames = self._session.feed_identities(await socket.recv_multipart())
+            try:
+                message = self._session.deserialize(frames)
+            except ValueError:  # not signed with our key
+                continue
+            reply = self._replies.get(message["parent_header"].get("msg_id"))
+            if reply is not None and not reply.done():
+                reply.set_result(message)
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.cancel()
+        for socket in self._sockets.values():
+            socket.close()
+
+
+def _connect(connection: dict[str, Any], queue: str) -> zmq.asyncio.Socket:
+    socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
+    socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+    socket.curve_serverkey = connection["curve_serverkey"].encode()
+    socket.linger = socket.sndhwm = socket.rcvhwm = 0
+    socket.reconnect_ivl = 10
+    socket.connect(f"{connection['interface']}:{connection[queue]}")
+    return socket

@@ -1,0 +1,79 @@
+"""The ipyparallel controller's process. Everything private to ipyparallel's controller is here.
+
+It prints how to connect, then lives until its input closes, and takes the run's directory along.
+"""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import zmq
+from ipyparallel.controller.app import IPController
+from traitlets.config import Config
+
+
+class Controller(IPController):  # type: ignore[misc]
+    def __init__(self, **traits: Any) -> None:
+        super().__init__(**traits)
+        self.connections: dict[str, Any] = {}
+        self._reserved: list[socket.socket] = []
+
+    def next_port(self, pool_name: str = "common") -> int:
+        """Holds on to the port. The stock method lets go, and another kernel can take it."""
+        reservation = socket.socket()
+        reservation.bind(("127.0.0.1", 0))
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reserved.append(reservation)
+        return int(reservation.getsockname()[1])
+
+    def save_connection_dict(self, fname: str, cdict: dict[str, Any]) -> None:
+        self.connections["engine" if fname == self.engine_json_file else "client"] = cdict
+
+    def init_hub(self) -> None:
+        super().init_hub()
+        # The hub would otherwise decode a copy of every message, and keep its id for ever.
+        self.hub.monitor.setsockopt(zmq.UNSUBSCRIBE, b"")
+        self.hub.monitor.setsockopt(zmq.SUBSCRIBE, b"heartmonitor")
+
+    def launch_broadcast_schedulers(self, *args: Any) -> None:
+        """The front addresses each rank itself. Engines still connect, so something must listen."""
+        self._unused = self.context.socket(zmq.ROUTER)
+        self.bind(self._unused, self.engine_url("task"))
+        for index in range(self.number_of_leaf_schedulers):
+            self.bind(self._unused, self.engine_url("broadcast", index))
+
+
+def _end_with_input(directory: str) -> None:
+    while os.read(0, 4096):
+        pass
+    shutil.rmtree(directory, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # the heart monitor too
+
+
+def main() -> None:
+    directory = sys.argv[1]
+    threading.Thread(target=_end_with_input, args=(directory,), daemon=True).start()
+    profile = Path(directory, "controller")
+    profile.mkdir()
+    os.chdir(profile)  # ipyparallel would read config files from the notebook's directory
+    config = Config()
+    config.ProfileDir.location = str(profile)
+    config.Session.key = secrets.token_hex(32).encode()
+    config.TaskScheduler.scheme_name = "none"
+    config.IPController.update(
+        enable_curve=True, use_threads=True, db_class="NoDB", log_level="ERROR", ip="127.0.0.1"
+    )
+    config.IPController.broadcast_scheduler_depth = 0
+    controller = Controller.instance(config=config)
+    controller.initialize([])
+    print(json.dumps(controller.connections), flush=True)
+    # The front takes the end of our output for the end of us, so no child may keep it open.
+    os.register_at_fork(after_in_child=lambda: os.dup2(2, 1))
+    controller.start()

@@ -1,0 +1,1 @@
+"""The kernel that Jupyter talks to. It runs no user code and never imports torch."""

@@ -1,0 +1,115 @@
+"""The `%ddp` commands. Each is checked before anything in its cell runs."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from ddpkernel import config
+from ddpkernel.front.copying import copy_variables, parse_copy
+from ddpkernel.front.screen import Screen
+from ddpkernel.front.session import Session
+from ddpkernel.front.status import status_bundle
+from ddpkernel.front.syntax import Command
+from ddpkernel.model.errors import UsageError, suggest
+from ddpkernel.render.tables import text_table
+
+
+@dataclass
+class Context:
+    session: Session
+    screen: Screen
+    options: config.Layer  # as they will be when the command runs
+
+    async def world_size(self) -> int:
+        return len((await self.session.plan(self.options)).seats)
+
+
+Run = Callable[[], Awaitable[None]]
+
+
+class _Definition(NamedTuple):
+    usage: str
+    about: str
+    prepare: Callable[[Context, list[str]], Awaitable[Run]]
+    needs_ranks: bool = False
+
+
+async def prepare(command: Command, context: Context) -> tuple[Run, bool]:
+    """Checks the command. Returns what runs it, and whether all ranks must be alive for that."""
+    if command.name in ("-h", "--help") or {"-h", "--help"} & set(command.words):
+        command = Command("help", [])
+    if command.name not in COMMANDS:
+        looks_like_start = command.name.startswith("-")
+        hint = "Did you mean %ddp start?" if looks_like_start else suggest(command.name, COMMANDS)
+        raise UsageError(f"%ddp has no command {command.name!r}. {hint}")
+    definition = COMMANDS[command.name]
+    if command.words and not definition.usage:
+        raise UsageError(f"%ddp {command.name} takes no options, and got {command.words[0]!r}.")
+    return await definition.prepare(context, command.words), definition.needs_ranks
+
+
+async def _start(context: Context, words: list[str], discard: bool) -> Run:
+    layer = config.flag_layer(words, "%ddp restart" if discard else "%ddp start")
+    context.options = {**context.options, **layer}
+    await context.world_size()
+
+    async def run() -> None:
+        context.screen.note("Starting ranks...")
+        await context.session.start(layer, discard)
+        context.screen.note("")
+
+    return run
+
+
+async def _status(context: Context, words: list[str]) -> Run:
+    async def run() -> None:
+        if not context.session.started:
+            await context.session.start({})
+        context.screen.show(await status_bundle(context.session.cluster))
+
+    return run
+
+
+async def _warnings(context: Context, words: list[str]) -> Run:
+    async def run() -> None:
+        context.screen.show(context.screen.warnings.bundle())
+
+    return run
+
+
+async def _copy(context: Context, words: list[str]) -> Run:
+    copy = parse_copy(words, await context.world_size())
+    return lambda: copy_variables(context.session.cluster, copy)
+
+
+async def _help(context: Context, words: list[str]) -> Run:
+    async def run() -> None:
+        magics = [
+            ("%%rank SPEC [--keep-going]", "Run the cell on some ranks"),
+            ("%rank SPEC statement", "Run one statement on some ranks"),
+            *((f"%ddp {name} {d.usage}", d.about) for name, d in COMMANDS.items()),
+        ]
+        options = [(f"  {flags}", about) for flags, about in config.ABOUT.items()]
+        context.screen.print(
+            "A plain cell runs on every rank, with rank, local_rank, world_size and device set.\n\n"
+            f"{text_table(magics)}\n\nSPEC is 0, 0,2, 1-3, -1, ::2, [0, 1] or all.\n\n"
+            f"Options of start and restart (--no-check and the like turn a switch off):\n"
+            f"{text_table(options)}"
+        )
+
+    return run
+
+
+COMMANDS = {
+    "start": _Definition(
+        "[options]", "Choose the ranks. It never discards variables", partial(_start, discard=False)
+    ),
+    "restart": _Definition(
+        "[options]", "Start new ranks, with empty namespaces", partial(_start, discard=True)
+    ),
+    "status": _Definition("", "Show each rank's process, device and memory", _status),
+    "warnings": _Definition("", "List every warning so far", _warnings),
+    "copy": _Definition("NAMES --from R --to SPEC", "Copy variables between ranks", _copy, True),
+    "help": _Definition("", "Show this", _help),
+}

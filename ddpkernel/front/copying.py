@@ -1,0 +1,62 @@
+"""`%ddp copy`. The front passes the bytes along without reading them."""
+
+import asyncio
+import re
+from types import NoneType
+from typing import NamedTuple
+
+from ddpkernel.cluster.cluster import Cluster
+from ddpkernel.cluster.member import RankError
+from ddpkernel.model.errors import UsageError, suggest
+from ddpkernel.model.ranksets import Ranks, parse_ranks
+from ddpkernel.model.requests import CHUNK_BYTES, Chunk, Dump, Dumped, Load, Mend, Survey
+
+_USAGE = "Write %ddp copy NAMES --from R --to SPEC."
+
+
+class Copy(NamedTuple):
+    names: tuple[str, ...]
+    source: int
+    targets: Ranks
+
+
+def parse_copy(words: list[str], world_size: int) -> Copy:
+    parts: dict[str, list[str]] = {"": []}
+    current = ""
+    for word in words:
+        if word.startswith("--"):
+            current, _, word = word.partition("=")
+            if current not in ("--from", "--to"):
+                hint = suggest(current, ["--from", "--to"])
+                raise UsageError(f"%ddp copy has no option {current!r}. {hint}")
+        elif word.rstrip(",").isidentifier() and word != "all":
+            current = ""
+        parts.setdefault(current, []).append(word)
+    names = tuple(dict.fromkeys(filter(None, re.split(r"[,\s]+", " ".join(parts[""])))))
+    if not (names and "--from" in parts and "--to" in parts):
+        raise UsageError(f"%ddp copy needs variables, a source and a destination. {_USAGE}")
+    if odd := [name for name in names if not name.isidentifier()]:
+        raise UsageError(f"{odd[0]!r} is not a variable's name. Assign it to one, and copy that.")
+    source, *others = parse_ranks(" ".join(parts["--from"]), world_size)
+    if others:
+        raise UsageError(f"--from takes one rank. {_USAGE}")
+    targets = parse_ranks(" ".join(parts["--to"]), world_size)
+    return Copy(names, source, tuple(rank for rank in targets if rank != source))
+
+
+async def copy_variables(cluster: Cluster, copy: Copy) -> None:
+    source = cluster.members[copy.source]
+    targets = [cluster.members[rank] for rank in copy.targets]
+    try:
+        dumped = await source.ask(Dump(copy.names), Dumped)
+        # One past the end, since a short chunk tells the source that it can free the bytes.
+        for offset in range(0, dumped.size + 1, CHUNK_BYTES):
+            [data] = (await asyncio.shield(source.post(Chunk(offset))))["buffers"]
+            await asyncio.gather(*(target.ask(Chunk(offset), NoneType, data) for target in targets))
+        await asyncio.gather(*(t.ask(Load(source.spec.device), NoneType) for t in targets))
+        if dumped.replicas:
+            # A copy starts with DDP's first bucket layout, so its peers must go back to that.
+            mend = Mend("copy", cluster.epoch, reset_replicas=dumped.replicas)
+            await asyncio.gather(*(member.ask(mend, Survey) for member in cluster.members))
+    except RankError as error:
+        raise UsageError(f"%ddp copy failed: {error}") from None

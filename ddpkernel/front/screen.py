@@ -1,0 +1,102 @@
+"""Publishes cells' output on time. What comes between cells goes to the last one."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ddpkernel.config import Settings
+from ddpkernel.front.spill import Spill
+from ddpkernel.front.warning_log import WarningLog
+from ddpkernel.model.events import Bundle, Event, Output, Relay, Warned
+from ddpkernel.model.ranksets import Ranks
+from ddpkernel.output.cell import CellOutput
+from ddpkernel.output.displays import Displays
+from ddpkernel.output.page import display_message
+from ddpkernel.output.units import Message
+
+_TICK = 0.05
+# Jupyter's server drops output past 3,000 messages in 3 s.
+_BURST, _MESSAGES_A_SECOND = 1000, 500
+
+Send = Callable[[Message, Any], None]
+
+
+class Screen:
+    def __init__(self, send: Send, relay: Callable[[int, Relay], None]) -> None:
+        self._send, self._relay = send, relay
+        self.warnings = WarningLog()
+        self._displays = Displays()
+        self._names = itertools.count()
+        self._timer: asyncio.TimerHandle | None = None
+        self.open(None, 0, Settings())
+
+    def open(self, parent: Any, count: int, settings: Settings) -> None:
+        self._parent, self._count, self._running = parent, count, True
+        self._displays.next_cell()
+        name = f"ddpkernel-{count}-{next(self._names)}"
+        self._cell = CellOutput(name, count, settings.output_limit, settings.live, self._displays)
+        self._spill = Spill(count, settings.output_limit)
+
+    def apply(self, settings: Settings) -> None:
+        """For the rest of this cell."""
+        self._cell.limit, self._cell.live = settings.output_limit, settings.live
+        self._spill.limit = settings.output_limit
+
+    def begin(self, selected: Ranks) -> None:
+        self._cell.begin(selected)
+
+    def add(self, rank: int, events: list[Event]) -> None:
+        outputs: list[Output] = []
+        for event in events:
+            if type(event) is Relay:
+                self._relay(rank, event)
+                continue
+            if type(event) is Warned:
+                self.warnings.add(rank, event, self._count)
+            outputs.append(event)  # type: ignore[arg-type]
+        if outputs:
+            self._cell.add(rank, outputs, time.monotonic())
+            transcript = self._cell.transcripts[rank]
+            if self._running:
+                self._spill.save(rank, transcript)
+            else:
+                transcript.record.take_spill(final=False)
+            self._schedule()
+
+    def end(self) -> None:
+        self._cell.end(lambda: self._spill.explain(self._cell.transcripts))
+        self._schedule()
+
+    def show(self, data: Bundle) -> None:
+        self._cell.show(display_message(data))
+        self._schedule()
+
+    def print(self, text: str) -> None:
+        self._cell.show(Message("stream", {"name": "stdout", "text": text + "\n"}))
+        self._schedule()
+
+    def note(self, text: str) -> None:
+        if text != self._cell.note:
+            self._cell.note = text
+            self._schedule()
+
+    async def close(self) -> None:
+        self.end()
+        self._running = False
+        for index, message in enumerate(self._cell.finish()):
+            if index > _BURST and index % 50 == 0:
+                await asyncio.sleep(50 / _MESSAGES_A_SECOND)
+            self._send(message, self._parent)
+
+    def _schedule(self) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        for message in self._cell.tick(time.monotonic()):
+            self._send(message, self._parent)
+        if self._cell.waiting:
+            self._schedule()

@@ -1,0 +1,219 @@
+"""Reads %ddp, %%rank and %rank out of a cell, leaving every line where it was typed."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ddpkernel.model.errors import UsageError, suggest
+from ddpkernel.model.ranksets import Ranks, parse_ranks
+
+# What word processors and chat programs make of spaces and hyphens.
+_PASTED = str.maketrans(
+    {"\u00a0": " ", "\u202f": " ", "\u3000": " ", "\u2013": "-", "\u2014": "--", "\u2212": "-"}
+    | {"\u200b": None, "\ufeff": None, "\uff0c": ",", "\t": " "}
+)
+_OURS = re.compile(r"(%%rank|%rank|%ddp)(?![\w?.])\s*(.*)", re.DOTALL)
+_ITEM = r"[-:0-9]+"
+_LINE_SPEC = re.compile(rf"(\[[^\]]*\]|all\b|{_ITEM}(?: *, *{_ITEM})*)(?:\s+|$)", re.IGNORECASE)
+_PYTHON_BODIED = ("%%time", "%%timeit", "%%capture", "%%prun")
+_ESCAPED = re.compile(r"\s*(?:[\w.,\[\] ]+=\s*)?[%!]")
+_TOKEN = re.compile(
+    r"""#[^\n]*|'''(?:\\.|[^\\])*?(?:'''|\Z)|\"\"\"(?:\\.|[^\\])*?(?:\"\"\"|\Z)"""
+    r"""|'(?:\\.|[^\\'\n])*'|"(?:\\.|[^\\"\n])*"|\\\n|[][(){}\n]""",
+    re.DOTALL,
+)
+
+
+class Command(NamedTuple):
+    name: str
+    words: list[str]
+
+
+class Code(NamedTuple):
+    start: int
+    stop: int
+
+
+class _RankLine(NamedTuple):
+    start: int
+    stop: int
+    spec: str
+    indent: str
+    statement: str
+
+
+@dataclass
+class Cell:
+    lines: list[str]  # with our own magics blanked or commented out
+    steps: list[Command | Code] = field(default_factory=list)
+    spec: str = "all"
+    options: dict[str, str] = field(default_factory=dict)
+    rank_lines: list[_RankLine] = field(default_factory=list)
+
+    def selected(self, world_size: int) -> Ranks:
+        """Also checks the SPEC of every %rank line."""
+        for line in self.rank_lines:
+            parse_ranks(line.spec, world_size)
+        return parse_ranks(self.spec, world_size)
+
+    def source(self, rank: int, world_size: int) -> str:
+        """The cell as this rank runs it."""
+        lines = list(self.lines)
+        for line in self.rank_lines:
+            if rank in parse_ranks(line.spec, world_size):
+                lines[line.start] = line.indent + line.statement
+            else:
+                lines[line.start : line.stop] = [""] * (line.stop - line.start)
+                lines[line.start] = line.indent + "pass"
+        return "\n".join(lines)
+
+
+def normalise(typed: str) -> str:
+    return typed.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_cell(text: str) -> Cell:
+    return _Parser(text).parse()
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._cell = Cell(text.split("\n"))
+        self._code_from = 0
+        self._has_code = self._had_code = self._has_header = self._in_block = False
+        self._base_indent: str | None = None
+        self._cell_magic = ""
+
+    def parse(self) -> Cell:
+        for start, stop in _statements(self._text) if "%" in self._text else ():
+            line = self._cell.lines[start].translate(_PASTED).strip()
+            if not line or line.startswith("#"):
+                continue
+            if ours := _OURS.match(line):
+                self._read_ours(ours[1], ours[2], start, stop)
+            elif line.startswith("%%") and not self._has_code:
+                self._code_from, self._has_code, self._cell_magic = start, True, line.split()[0]
+                if self._cell_magic not in _PYTHON_BODIED:
+                    break
+            else:
+                self._note_code(start, stop)
+        self._has_code |= "%" not in self._text and bool(self._text.strip())
+        self._end_code(len(self._cell.lines))
+        return self._cell
+
+    def _note_code(self, start: int, stop: int) -> None:
+        indent = _indent(self._cell.lines[start])
+        self._base_indent = indent if self._base_indent is None else self._base_indent
+        opens = re.search(r":\s*(#.*)?$", self._cell.lines[stop - 1]) is not None
+        self._in_block = opens or len(indent) > len(self._base_indent)
+        self._has_code = True
+
+    def _end_code(self, stop: int) -> None:
+        if self._has_code:
+            self._cell.steps.append(Code(self._code_from, stop))
+            self._had_code = True
+        self._code_from, self._has_code = stop + 1, False
+
+    def _read_ours(self, magic: str, rest: str, start: int, stop: int) -> None:
+        indent = _indent(self._cell.lines[start])
+        nested = self._in_block and len(indent) > len(self._base_indent or "")
+        if magic == "%rank":
+            self._read_rank_line(start, stop, indent if nested else self._base_indent or "")
+            return
+        words = _words(magic, " ".join([rest, *self._cell.lines[start + 1 : stop]]), start)
+        if magic == "%%rank":
+            if self._has_code or self._had_code or self._has_header:
+                raise UsageError(
+                    f"%%rank on line {start + 1} must come once, before the cell's code and any "
+                    "other cell magic. For a single statement, write %rank SPEC statement."
+                )
+            self._read_header(words)
+        elif nested or self._cell_magic:
+            raise UsageError(
+                f"%ddp on line {start + 1} can't be inside {self._cell_magic or 'a block'}: "
+                "it acts on the whole kernel, so it needs a line of its own at the top level."
+            )
+        self._end_code(start)
+        if magic == "%ddp":
+            self._cell.steps.append(Command(words[0] if words else "status", words[1:]))
+        self._cell.lines[start:stop] = [
+            f"# {line.strip()}" for line in self._cell.lines[start:stop]
+        ]
+        self._code_from = stop
+
+    def _read_header(self, words: list[str]) -> None:
+        self._has_header = True
+        spec = []
+        for word in words:
+            if not re.match(r"--|-[A-Za-z]", word):
+                spec.append(word)
+            elif word.replace("_", "-") == "--keep-going":
+                self._cell.options["keep-going"] = ""
+            else:
+                raise UsageError(
+                    f"%%rank has no option {word!r}. {suggest(word, ['--keep-going'])}"
+                )
+        self._cell.spec = " ".join(spec)
+
+    def _read_rank_line(self, start: int, stop: int, indent: str) -> None:
+        # The statement keeps its own characters: a dash in a string is not a pasted hyphen.
+        typed = self._cell.lines[start].partition("%rank")[2].lstrip()
+        plain = "".join(c.translate(_PASTED)[:1] or " " for c in typed)
+        match = _LINE_SPEC.match(plain)
+        if not match:
+            parse_ranks("".join(plain.split()[:1]), 1)  # says what is wrong with it
+        statement = typed[match.end() :] if match else ""
+        if not match or not statement or statement.startswith("#"):
+            raise UsageError(
+                f"%rank on line {start + 1} needs ranks and then a statement, as in "
+                "%rank 0 print(loss). For the whole cell, write %%rank."
+            )
+        if re.search(r":\s*$", self._cell.lines[stop - 1]) and not _ESCAPED.match(statement):
+            raise UsageError(
+                f"%rank on line {start + 1} takes one statement, not a block. "
+                "Use `if rank == ...:`, or %%rank for the whole cell."
+            )
+        self._cell.rank_lines.append(_RankLine(start, stop, match[1], indent, statement))
+        self._base_indent = indent if self._base_indent is None else self._base_indent
+        self._in_block, self._has_code = len(indent) > len(self._base_indent), True
+
+
+def _indent(line: str) -> str:
+    return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def _words(magic: str, text: str, index: int) -> list[str]:
+    try:
+        return shlex.split(text.translate(_PASTED).replace("\\ ", " "), comments=True)
+    except ValueError as error:
+        raise UsageError(f"{magic} on line {index + 1} can't be read: {error}.") from None
+
+
+def _statements(text: str) -> Iterator[tuple[int, int]]:
+    """The lines of each statement. Python's tokenizer stumbles on shell commands and typos."""
+    position = line = 0
+    while position <= len(text):
+        end = _end_of_statement(text, position)
+        stop = line + text.count("\n", position, end) + 1
+        yield line, stop
+        position, line = end + 1, stop
+
+
+def _end_of_statement(text: str, position: int) -> int:
+    end = text.find("\n", position) % (len(text) + 1)
+    first = text[position:end]
+    if rank_line := re.match(r"\s*%rank\s+(?:\[[^\]]*\]|[-:,\w ]*?[:\w])\s+(?=[^,\s])", first):
+        position, first = position + rank_line.end(), first[rank_line.end() :]
+    if _ESCAPED.match(first):
+        while text[end - 1 : end] == "\\" and end < len(text):
+            end = text.find("\n", end + 1) % (len(text) + 1)
+        return end
+    depth = 0
+    for token in _TOKEN.finditer(text, position):
+        if token[0] == "\n" and depth <= 0:
+            return token.start()
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+    return len(text)

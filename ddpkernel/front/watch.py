@@ -1,0 +1,85 @@
+"""Looks at the ranks while a cell runs, and accepts a verdict only when a second look agrees."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from ddpkernel.cluster.cluster import Cluster
+from ddpkernel.cluster.member import Member
+from ddpkernel.hang.diagnosis import Diagnosis, diagnose
+from ddpkernel.model.errors import KernelError
+from ddpkernel.model.requests import Look
+from ddpkernel.model.snapshots import Site, Snapshot
+from ddpkernel.model.verdicts import Activity, Mismatch, Verdict
+
+_FIRST_LOOK = 0.25
+_SLOWEST = 0.5
+_QUICKEST = 0.005
+_ANSWER_SECONDS = 0.25
+
+
+async def look(cluster: Cluster, deep: bool = False, patience: float = _ANSWER_SECONDS) -> set[int]:
+    """Refreshes the ranks' snapshots, and returns those that answered in time."""
+
+    async def ask(member: Member) -> int | None:
+        with contextlib.suppress(KernelError):
+            await member.ask(Look(deep), Snapshot)
+            return member.rank
+        return None
+
+    tasks = [asyncio.ensure_future(ask(m)) for m in cluster.members if m.answering]
+    done = (await asyncio.wait(tasks, timeout=patience + 0.01 * len(tasks)))[0] if tasks else ()
+    return {rank for task in done if (rank := task.result()) is not None}
+
+
+class Watch:
+    def __init__(self, cluster: Cluster, activity: Callable[[], dict[int, Activity]]) -> None:
+        self._cluster, self._activity = cluster, activity
+        self.diagnosis: Diagnosis | None = None
+        self.verdict: Verdict | None = None
+        self.places: dict[int, Site | None] = {}  # of the ranks that answered
+        self._pause = _FIRST_LOOK
+        self._hurried = asyncio.Event()
+
+    def hurry(self) -> None:
+        """Something happened, so look now and often, then ease off again."""
+        self._pause = _QUICKEST
+        self._hurried.set()
+
+    async def run(self) -> None:
+        suspect: Verdict | None = None
+        while True:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._hurried.wait(), self._pause)
+            self._hurried.clear()
+            self._pause = min(self._pause * 1.5, _SLOWEST)
+            if suspect:
+                await asyncio.sleep(_time_to_confirm(suspect))
+            answered = await look(self._cluster, deep=isinstance(suspect, Mismatch))
+            snapshots = self._cluster.snapshots()
+            self.places = {rank: snapshots[rank].where for rank in answered}
+            self.diagnosis = diagnose(snapshots, self._activity())
+            verdict = self.diagnosis.verdict
+            if verdict and suspect and _gist(verdict) == _gist(suspect):
+                self.verdict = verdict if _witnesses(verdict) <= answered else self.verdict
+            if verdict and not suspect:
+                self._hurried.set()
+            suspect = verdict
+            self._cluster.changed.set()
+
+
+def _time_to_confirm(verdict: Verdict) -> float:
+    # A cycle may rest on a guess that a sleeping thread is waiting, so it gets longer to break.
+    return 0.0 if isinstance(verdict, Mismatch) else 0.4 if verdict.cycle else 0.03
+
+
+def _gist(verdict: Verdict) -> object:
+    if isinstance(verdict, Mismatch):
+        return verdict.channel
+    return {(wait.rank, wait.channel, wait.op.seq) for wait in verdict.waits}
+
+
+def _witnesses(verdict: Verdict) -> set[int]:
+    if isinstance(verdict, Mismatch):
+        return set()  # it is on record, and can't be undone
+    return {wait.rank for wait in verdict.waits}

@@ -1,0 +1,93 @@
+"""Decides which groups and models have to be mended after a cell."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from ddpkernel.hang.diagnosis import diagnose
+from ddpkernel.hang.mismatch import by_channel, first_mismatch
+from ddpkernel.model.ranksets import Ranks
+from ddpkernel.model.requests import Replica, Survey, home_group
+from ddpkernel.model.snapshots import Group
+from ddpkernel.model.verdicts import Activity
+
+
+class Plan(NamedTuple):
+    rebuild: tuple[str, ...]  # in one order for all ranks, so that rebuilding can't deadlock
+    retire: tuple[str, ...]
+    lost: tuple[Ranks, ...]  # the members of retired groups that somebody still holds
+    reset_replicas: tuple[str, ...]
+
+
+def plan_repair(surveys: Mapping[int, Survey], fresh: Collection[int]) -> Plan:
+    """`fresh` ranks have taken the place of dead ones, and belong to no group yet."""
+    holders: dict[str, dict[int, Group]] = {}
+    for rank, survey in surveys.items():
+        for group in survey.snapshot.groups:
+            holders.setdefault(group.key, {})[rank] = group
+    groups = {key: next(iter(held.values())) for key, held in holders.items()}
+    home = home_group(len(surveys))
+
+    broken = _out_of_step(surveys, fresh)
+    broken |= {
+        key for key, held in holders.items() if any(g.cut or g.faulted for g in held.values())
+    }
+    broken |= {key for key, group in groups.items() if set(group.members) & set(fresh)}
+    broken |= {home} if fresh else set()
+    # One stuck NCCL kernel can hold up any other on its GPU.
+    on_nccl = {key for key, group in groups.items() if "nccl" in group.backend}
+    if broken & on_nccl:
+        broken |= on_nccl
+
+    whole = {key for key, group in groups.items() if holders[key].keys() == set(group.members)}
+    rebuild = broken & (whole | {home})
+    retire = broken - rebuild
+    return Plan(
+        rebuild=tuple(sorted(rebuild, key=lambda key: (key != home, key))),
+        retire=tuple(sorted(retire)),
+        lost=tuple(sorted({groups[key].members for key in retire if key in groups})),
+        reset_replicas=_replicas_to_reset(surveys),
+    )
+
+
+def _out_of_step(surveys: Mapping[int, Survey], fresh: Collection[int]) -> set[str]:
+    snapshots = {rank: survey.snapshot for rank, survey in surveys.items()}
+    tallies = by_channel(snapshots)
+    diagnosis = diagnose(snapshots, dict.fromkeys(snapshots, Activity.LEFT))
+    stuck = [wait for wait in diagnosis.waits if wait.rank in diagnosis.stuck]
+    return {wait.channel.group for wait in (*diagnosis.unmatched, *stuck)} | {
+        channel.group
+        for channel, members in tallies.items()
+        if first_mismatch(channel, members) or set(channel.members) & set(fresh)
+    }
+
+
+def _by_key(surveys: Mapping[int, Survey]) -> dict[str, dict[int, Replica]]:
+    models: dict[str, dict[int, Replica]] = {}
+    for rank in sorted(surveys):
+        for replica in surveys[rank].replicas:
+            models.setdefault(replica.key, {})[rank] = replica
+    return models
+
+
+def _replicas_to_reset(surveys: Mapping[int, Survey]) -> tuple[str, ...]:
+    # An untouched model is left alone: a forward from an earlier cell may await its backward.
+    return tuple(
+        key
+        for key, replicas in sorted(_by_key(surveys).items())
+        if any(replica.torn for replica in replicas.values())
+        or len({replica.phase for replica in replicas.values()}) > 1
+    )
+
+
+def diverged_models(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ...]]:
+    """The DDP models whose replicas differ, by name, with the sets of ranks that agree."""
+    diverged = {}
+    for replicas in _by_key(surveys).values():
+        agreeing: dict[int | None, list[int]] = {}
+        for rank, replica in replicas.items():
+            agreeing.setdefault(replica.checksum, []).append(rank)
+        agreeing.pop(None, None)
+        name = next((replica.name for replica in replicas.values() if replica.name), None)
+        if len(agreeing) > 1:
+            diverged[name or ""] = tuple(tuple(ranks) for ranks in agreeing.values())
+    return diverged

@@ -1,0 +1,1 @@
+"""The host agent, which starts, watches and reaps the ranks of one machine."""

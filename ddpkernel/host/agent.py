@@ -1,0 +1,183 @@
+"""The host agent's loop. Its input is a lifeline: when that closes, it ends everything."""
+
+import contextlib
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+from collections import deque
+
+import msgspec
+import psutil
+import zmq
+
+from ddpkernel.host import reaping
+from ddpkernel.host.memory import free_bytes
+from ddpkernel.host.ranks import RankProcess, read_available
+from ddpkernel.host.zygote import Zygote, ZygoteGone, spawn_rank
+from ddpkernel.model import hosts
+from ddpkernel.model.placement import Inventory
+
+_BUFFER_BYTES = 1 << 17
+_BURST = 8
+
+
+class Agent:
+    def __init__(self, bootstrap: hosts.Bootstrap, zygote: Zygote) -> None:
+        self._zygote = zygote
+        self._inventory: Inventory | None = None
+        self._ranks: dict[str, RankProcess] = {}
+        self._by_descriptor: dict[int, RankProcess] = {}
+        self._outputs = select.epoll()
+        self._outbox: deque[bytes] = deque()
+        self._burst = 0
+        self._link = zmq.Context.instance().socket(zmq.DEALER)
+        self._link.curve_publickey, self._link.curve_secretkey = zmq.curve_keypair()
+        self._link.curve_serverkey = bootstrap.server_key.encode()
+        # Small buffers: a flood then slows the ranks that cause it, and delays no interrupt.
+        self._link.sndhwm, self._link.sndbuf, self._link.linger = 2, _BUFFER_BYTES, 0
+        self._link.connect(bootstrap.address)
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def run(self) -> None:
+        poller = zmq.Poller()
+        for descriptor in (0, self._signals, self._zygote.socket.fileno()):
+            poller.register(descriptor, zmq.POLLIN)
+        while True:
+            self._flush()
+            poller.register(self._link, zmq.POLLIN | (zmq.POLLOUT if self._outbox else 0))
+            poller.register(self._outputs.fileno(), 0 if self._outbox else zmq.POLLIN)
+            waited_from = time.monotonic()
+            ready = dict(poller.poll())
+            self._burst = self._burst + 1 if time.monotonic() - waited_from < 0.001 else 0
+            if 0 in ready and not os.read(0, 4096):
+                return
+            if self._zygote.socket.fileno() in ready:
+                poller.unregister(self._zygote.socket.fileno())
+                self._reset()
+            if ready.get(self._link, 0) & zmq.POLLIN:
+                self._obey(msgspec.msgpack.decode(self._link.recv(), type=hosts.Command))
+            if self._outputs.fileno() in ready:
+                self._forward_output()
+            if self._signals in ready:
+                read_available(self._signals)
+                self._bury()
+
+    @property
+    def rank_pids(self) -> list[int]:
+        return [rank.pid for rank in self._ranks.values()]
+
+    def _report(self, report: hosts.Report) -> None:
+        self._outbox.append(msgspec.msgpack.encode(report))
+
+    def _flush(self) -> None:
+        with contextlib.suppress(zmq.Again):
+            while self._outbox:
+                self._link.send(self._outbox[0], zmq.NOBLOCK)
+                self._outbox.popleft()
+
+    def _obey(self, command: hosts.Command) -> None:
+        if isinstance(command, hosts.Launch):
+            self._launch(command)
+        elif isinstance(command, hosts.Reset):
+            self._reset()
+        elif isinstance(command, hosts.Measure):
+            self._report(hosts.Measured({u: _memory(r.pid) for u, r in self._ranks.items()}))
+        elif rank := self._ranks.get(command.uid):
+            reaping.send_signal(rank.pid, command.number, group=command.children)
+
+    def _reset(self) -> None:
+        reaping.end_descendants(self.rank_pids, spare=[self._zygote.pid])
+        for rank in list(self._ranks.values()):
+            self._forget(rank)
+        try:
+            self._inventory = self._inventory or self._zygote.read_inventory()
+            with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+                self._zygote.fork_store(listener)
+                port = listener.getsockname()[1]
+        except ZygoteGone as gone:
+            self._report(hosts.Broken(str(gone)))
+            return
+        inventory = msgspec.structs.replace(self._inventory, free_bytes=free_bytes())
+        self._report(hosts.Ready(socket.gethostname(), inventory, port))
+
+    def _launch(self, command: hosts.Launch) -> None:
+        spec = command.spec
+        # A lone rank keeps torch's own thread count, as under torchrun. The zygote has just one.
+        spawn = command.spawn or (spec.world_size == 1 and "OMP_NUM_THREADS" not in os.environ)
+        try:
+            rank = RankProcess(spec.uid)
+            if not spawn:
+                with contextlib.suppress(ZygoteGone):
+                    rank.pid = self._zygote.fork_rank(spec, rank.far_ends)
+            rank.pid = rank.pid or spawn_rank(spec, rank.far_ends)
+        except OSError as error:
+            self._report(hosts.Emitted(spec.uid, b"", b"", f"{error}\n".encode()))
+            self._report(hosts.Exited(spec.uid, 1))
+            return
+        self._ranks[rank.uid] = rank
+        for descriptor in rank.watched:
+            self._by_descriptor[descriptor] = rank
+            self._outputs.register(descriptor, select.EPOLLIN)
+        self._report(hosts.Started(rank.uid, rank.pid))
+
+    def _forward_output(self) -> None:
+        ranks = {self._by_descriptor[descriptor] for descriptor, _ in self._outputs.poll(0)}
+        waiting = [self._collect(rank) for rank in ranks]
+        if self._burst > _BURST and not any(waiting):
+            # Let a stream of small writes pile up, so that it travels in few messages.
+            self._flush()
+            time.sleep(0.002)
+
+    def _collect(self, rank: RankProcess) -> bool:
+        emitted, waiting = rank.collect()
+        if emitted:
+            self._report(emitted)
+        return waiting
+
+    def _bury(self) -> None:
+        by_pid = {rank.pid: rank for rank in self._ranks.values()}
+        for pid, status in reaping.reap():
+            if rank := by_pid.get(pid):
+                reaping.send_signal(pid, signal.SIGKILL, group=True)  # its DataLoader workers
+                self._collect(rank)
+                self._report(rank.obituary(status))
+                self._forget(rank)
+
+    def _forget(self, rank: RankProcess) -> None:
+        for descriptor in rank.watched:
+            self._outputs.unregister(descriptor)
+            del self._by_descriptor[descriptor]
+        del self._ranks[rank.uid]
+        rank.close()
+
+
+def _memory(pid: int) -> int:
+    try:
+        return int(psutil.Process(pid).memory_full_info().pss)
+    except psutil.Error:
+        return 0
+
+
+def main() -> None:
+    reaping.adopt_orphans()
+    zygote = Zygote()
+    # Each rank takes a dozen descriptors here.
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 16), hard_limit))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit(1))
+    agent = None
+    try:
+        bootstrap = msgspec.json.decode(sys.stdin.buffer.readline(), type=hosts.Bootstrap)
+        agent = Agent(bootstrap, zygote)
+        agent.run()
+    finally:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        reaping.end_descendants(agent.rank_pids if agent else ())

@@ -1,0 +1,105 @@
+"""One rank as its agent sees it: a pid, and the far ends of its descriptors."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+import termios
+
+import msgspec
+
+from ddpkernel.model.events import Warned
+from ddpkernel.model.hosts import Emitted, Exited
+from ddpkernel.model.snapshots import LAST_OP_BYTES, LAST_OP_SEQ_BYTES, LastOp
+from ddpkernel.model.torch_logs import extract_warnings
+
+_PIPE_BYTES = 1 << 18
+_MOST_WARNINGS = 100
+
+
+def read_available(fd: int, size: int | None = None) -> bytes:
+    size = _available(fd) if size is None else size
+    return os.read(fd, size) if size else b""
+
+
+def _available(fd: int) -> int:
+    return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0"))[0])
+
+
+class RankProcess:
+    """The rank's side of this protocol is in rank/journal.py.
+
+    The agent keeps both ends of each pipe, so none ever reports end of file.
+    """
+
+    def __init__(self, uid: str) -> None:
+        self.uid = uid
+        self.pid = 0
+        self._pipes = [os.pipe() for _ in range(4)]
+        self._stdout, self._stderr, self._journal, self._crash = (r for r, _ in self._pipes)
+        for fd in (self._stdout, self._stderr, self._journal):
+            with contextlib.suppress(OSError):  # past the user's quota, pipes keep their size
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        os.set_blocking(self._pipes[3][1], False)  # a crashing rank must never wait for us
+        self._doorbell, self._far_doorbell = socket.socketpair()
+        self._last_op = os.memfd_create("ddpkernel-last-op")
+        os.ftruncate(self._last_op, LAST_OP_BYTES)
+        self._rung = False
+        self._warnings: dict[Warned, None] = {}
+
+    @property
+    def far_ends(self) -> list[int]:
+        """In the order of model.hosts.Descriptors."""
+        stdout, stderr, journal, crash = (w for _, w in self._pipes)
+        doorbell = self._far_doorbell.fileno()
+        return [stdout, stderr, journal, doorbell, crash, self._last_op, self._stdout, self._stderr]
+
+    @property
+    def watched(self) -> list[int]:
+        return [self._stdout, self._stderr, self._journal, self._doorbell.fileno()]
+
+    def collect(self) -> tuple[Emitted | None, bool]:
+        """What the rank has written, and whether it was waiting for us to take that."""
+        asked = bool(read_available(self._doorbell.fileno()))
+        # Sizes first: the rank journals nothing while a descriptor holds text, so whatever is
+        # in the journal now was written before these bytes.
+        stdout_size, stderr_size = _available(self._stdout), _available(self._stderr)
+        journal = read_available(self._journal)
+        if stderr_size and not (self._rung or asked):
+            # Before the pipe empties, or the rank could miss a warning that is in our hands.
+            self._doorbell.sendall(b"\n")
+            self._rung = True
+        stdout = read_available(self._stdout, stdout_size)
+        stderr, warnings = extract_warnings(read_available(self._stderr, stderr_size))
+        if len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.update(dict.fromkeys(warnings))
+        if asked:
+            self._answer()
+        emitted = Emitted(self.uid, journal, stdout, stderr)
+        return emitted if journal or stdout or stderr else None, asked
+
+    def _answer(self) -> None:
+        # Cut to fit the socket's buffer, so that a stopped rank can't block the agent.
+        warnings = [Warned(w.category, w.message[:1500], w.location, True) for w in self._warnings]
+        self._doorbell.sendall(msgspec.json.encode(warnings[:_MOST_WARNINGS]) + b"\n")
+        self._warnings, self._rung = {}, False
+
+    def obituary(self, status: int) -> Exited:
+        stacks = read_available(self._crash).decode(errors="replace")
+        return Exited(self.uid, status, stacks, self._read_last_op(), tuple(self._warnings))
+
+    def _read_last_op(self) -> LastOp | None:
+        record = os.pread(self._last_op, LAST_OP_BYTES, 0)
+        seq = int.from_bytes(record[:LAST_OP_SEQ_BYTES], "little")
+        try:
+            op = msgspec.json.decode(record[LAST_OP_SEQ_BYTES:].partition(b"\0")[0], type=LastOp)
+        except msgspec.DecodeError:
+            return None
+        return msgspec.structs.replace(op, seq=seq)
+
+    def close(self) -> None:
+        for fd in (*(end for pipe in self._pipes for end in pipe), self._last_op):
+            os.close(fd)
+        self._doorbell.close()
+        self._far_doorbell.close()

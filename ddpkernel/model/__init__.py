@@ -1,0 +1,1 @@
+"""Plain data that crosses processes, and the pure functions that read it."""

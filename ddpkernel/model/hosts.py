@@ -1,0 +1,115 @@
+"""What the front and a host agent say to each other."""
+
+import sys
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from ddpkernel.model.events import Warned
+from ddpkernel.model.placement import Inventory
+from ddpkernel.model.snapshots import LastOp
+
+# Asks a rank to flush its files and exit. Unlike SIGTERM, no library has a use for it.
+FAREWELL_SIGNAL = 40
+
+
+class Descriptors(NamedTuple):
+    """What an agent hands to a rank."""
+
+    stdout: int
+    stderr: int
+    journal: int
+    doorbell: int
+    crash: int
+    last_op: int
+    stdout_reader: int  # only to see whether the agent has emptied the pipe
+    stderr_reader: int
+
+
+def python_command(module: str) -> list[str]:
+    """Runs module.main(), without letting files in the working directory shadow its imports."""
+    code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.main()"
+    return [sys.executable, "-c", code]
+
+
+class Bootstrap(Struct, frozen=True):
+    """An agent's first line of input. It holds a key, so it never goes in argv."""
+
+    address: str
+    server_key: str
+
+
+class RankSpec(Struct, frozen=True):
+    uid: str  # names this process; a replacement gets a new one
+    rank: int
+    local_rank: int
+    world_size: int
+    device: str
+    backend: str
+    no_nccl: str
+    environment: dict[str, str]
+    connection: dict[str, Any]  # the controller's, for engines
+    rendezvous: str  # a private directory that outlives any rank
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Launch(_Message, frozen=True):
+    spec: RankSpec
+    spawn: bool
+
+
+class Signal(_Message, frozen=True):
+    uid: str
+    number: int
+    children: bool = False
+
+
+class Reset(_Message, frozen=True):
+    """End every rank, and open a new store. Answered with Ready."""
+
+
+class Measure(_Message, frozen=True):
+    """Answered with Measured."""
+
+
+class Ready(_Message, frozen=True):
+    host: str
+    inventory: Inventory
+    store_port: int
+
+
+class Broken(_Message, frozen=True):
+    stderr: str
+
+
+class Started(_Message, frozen=True):
+    uid: str
+    pid: int
+
+
+class Emitted(_Message, frozen=True):
+    """What a rank wrote. The journal's part came before the descriptors'."""
+
+    uid: str
+    journal: bytes
+    stdout: bytes
+    stderr: bytes
+
+
+class Exited(_Message, frozen=True):
+    uid: str
+    status: int  # the exit code, or minus the signal
+    stacks: str = ""  # faulthandler's
+    last_op: LastOp | None = None
+    warnings: tuple[Warned, ...] = ()  # from C++, which the rank never got to filter
+
+
+class Measured(_Message, frozen=True):
+    memory: dict[str, int]  # proportional set size by uid
+
+
+Command = Launch | Signal | Reset | Measure
+Report = Ready | Broken | Started | Emitted | Exited | Measured

@@ -1,0 +1,41 @@
+"""Everything that went wrong in a cell, and what was done about it."""
+
+from dataclasses import dataclass, field
+
+from ddpkernel.model.hosts import Exited
+from ddpkernel.model.ranksets import Ranks
+from ddpkernel.model.requests import Failure
+from ddpkernel.model.snapshots import Site
+from ddpkernel.model.verdicts import Activity, Verdict, Wait
+
+
+@dataclass(frozen=True)
+class Death:
+    exit: Exited
+    last_words: str = ""
+    last_seen: Site | None = None
+    killed: bool = False  # by the kernel, because it would not stop
+    lost: str = ""  # what went missing, if the rank went with it
+
+
+@dataclass
+class Incident:
+    activity: dict[int, Activity] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    deaths: dict[int, Death] = field(default_factory=dict)
+    verdict: Verdict | None = None
+    waits: tuple[Wait, ...] = ()  # operations left without a partner
+    interrupted: bool = False
+    before_cell: bool = False  # found between cells, so this one did not run
+
+    rebuilt: bool = False
+    replaced: set[int] = field(default_factory=set)
+    lost_groups: set[Ranks] = field(default_factory=set)
+    diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
+    unrepaired: str = ""  # why the repair was given up
+
+    @property
+    def failed(self) -> bool:
+        """An interrupt that every rank caught, and that broke nothing, is no failure."""
+        trouble = self.failures or self.deaths or self.verdict or self.unrepaired
+        return bool(trouble or (self.interrupted and (self.rebuilt or self.diverged)))

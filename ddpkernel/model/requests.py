@@ -1,0 +1,134 @@
+"""What the front asks of a rank, and the rank's replies."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from ddpkernel.model.snapshots import Site, Snapshot
+
+
+class Execute(Struct, frozen=True):
+    """Run part of a cell."""
+
+    token: str
+    typed: str  # the whole cell as typed, for history
+    source: str  # the whole cell as this rank sees it, line for line
+    lines: tuple[int, int]  # the part of source to run, as a slice
+    file: str
+    count: int
+    groups_named: int
+    silent: bool = False
+    store_history: bool = True
+    show_result: bool = True
+    check: bool = False
+    allow_stdin: bool = False
+    user_expressions: dict[str, str] = {}
+
+
+class Failure(Struct, frozen=True):
+    ename: str
+    evalue: str
+    traceback: tuple[str, ...] = ()
+    path: tuple[Site, ...] = ()  # every frame; equal paths are the same failure
+    where: Site | None = None
+    time: float = 0.0
+    halted: bool = False  # the kernel or the user stopped it
+    transport: bool = False  # a peer's connection closed under it
+    handling: str = ""  # the exception that was on its way out when it was halted
+
+
+class Executed(Struct, frozen=True):
+    snapshot: Snapshot
+    seconds: float
+    failure: Failure | None = None
+    payload: list[dict[str, Any]] = []
+    user_expressions: dict[str, Any] = {}
+
+
+class Look(Struct, frozen=True):
+    """Ask for a snapshot."""
+
+    deep: bool = False  # with every operation on record
+
+
+class Halt(Struct, frozen=True):
+    """Stop the request with this token, and release the rank from any collective."""
+
+    token: str
+
+
+class Replica(Struct, frozen=True):
+    """One rank's copy of a DDP model."""
+
+    key: str  # the same on every rank
+    name: str
+    phase: str  # equal on ranks whose next step will issue the same collectives
+    torn: bool  # a step was left half done
+    checksum: int | None = None
+
+
+class Examine(Struct, frozen=True):
+    """Ask an idle rank for a Survey."""
+
+
+class Survey(Struct, frozen=True):
+    snapshot: Snapshot
+    replicas: tuple[Replica, ...] = ()
+    sharded_torn: bool = False  # a failure passed through an FSDP model
+
+
+class Mend(Struct, frozen=True):
+    """Bring groups and models back in step. A rank with no group yet joins the default one."""
+
+    token: str
+    epoch: int = 0
+    rebuild: tuple[str, ...] = ()
+    retire: tuple[str, ...] = ()
+    groups_named: int = 0
+    reset_replicas: tuple[str, ...] = ()
+    reset_sharded: bool = False
+    checksums: bool = False
+
+
+class Dump(Struct, frozen=True):
+    """Serialise variables, to be read in chunks."""
+
+    names: tuple[str, ...]
+
+
+CHUNK_BYTES = 8 << 20
+
+
+class Chunk(Struct, frozen=True):
+    """A piece of serialised variables. Its bytes travel as the message's buffer."""
+
+    offset: int
+
+
+class Load(Struct, frozen=True):
+    """Set the variables whose chunks have arrived."""
+
+    source_device: str
+
+
+class Dumped(Struct, frozen=True):
+    size: int
+    replicas: tuple[str, ...]  # keys of the DDP models among the variables
+
+
+def home_group(world_size: int) -> str:
+    """The key of the default group that the kernel makes."""
+    return group_key("0", tuple(range(world_size)), 0)
+
+
+def group_key(name: str, members: tuple[int, ...], generation: int) -> str:
+    # Two subgroups may share a name, and a destroyed group's name may come back.
+    return f"{name}-{hash(members) & 0xFFFFFFFFFF:x}-{generation}"
+
+
+Request = Execute | Look | Halt | Examine | Mend | Dump | Chunk | Load
+ON_CONTROL = (Look, Halt)  # served by a thread of its own, even while a cell is blocked
+
+
+def message_type(kind: type[Request]) -> str:
+    return f"ddp_{kind.__name__.lower()}_request"

@@ -1,0 +1,141 @@
+"""One cell's output: takes the ranks' events and the clock, and says what to publish."""
+
+from collections.abc import Callable, Iterable
+
+from ddpkernel.model.events import Display, Output
+from ddpkernel.model.ranksets import Ranks
+from ddpkernel.output.displays import Displays
+from ddpkernel.output.live import HOLD, Appender, Area, open_lines_text
+from ddpkernel.output.page import Page
+from ddpkernel.output.settled import Settled, settle
+from ddpkernel.output.transcript import Transcript
+from ddpkernel.output.units import Message, Unit
+
+_REDRAWN_BYTES_PER_SECOND = 400_000
+
+
+class CellOutput:
+    """A cell is a series of sections: runs of code on some ranks, and the kernel's own output."""
+
+    def __init__(self, name: str, count: int, limit: int, live: bool, displays: Displays) -> None:
+        self._count, self.limit, self.live, self._displays = count, limit, live, displays
+        self._sections: list[Message] = []  # the settled form of those that have ended
+        self._sections_due = False
+        self._shown: list[Message] = []  # what is on the page
+        self._open_lines = Area(f"{name}-lines")
+        self._note = Area(f"{name}-note")
+        self.note = ""  # shown while the cell runs, and gone when it ends
+        self._redraw_at: float | None = None
+        self._next_redraw = 0.0
+        self._finished = False
+        self.begin(())
+
+    def begin(self, selected: Ranks) -> None:
+        """Starts a section of code."""
+        self._page = Page(selected, self._count, self._displays)
+        self.transcripts: dict[int, Transcript] = {}
+        self._appender = Appender(self._page, self.limit // 2)
+
+    def add(self, rank: int, events: Iterable[Output], now: float) -> None:
+        if rank not in self.transcripts:
+            self.transcripts[rank] = Transcript(self.limit)
+        transcript = self.transcripts[rank]
+        clears = transcript.clears
+        units: list[Unit] = []
+        for event in events:
+            if type(event) is not Display:
+                units += transcript.add(event)  # type: ignore[arg-type]
+                continue
+            unit = self._displays.unit(rank, event)
+            if event.kind == "update_display_data":
+                transcript.update(unit.display_id or "", unit)
+            else:
+                units += transcript.add(unit)
+        if transcript.clears != clears and not self._finished:
+            self._sections = []
+            self._redraw_at = self._redraw_at or max(now + HOLD, self._next_redraw)
+        if self.live and units:
+            self._appender.add(rank, units, now)
+
+    def end(self, explain_gap: Callable[[], str]) -> None:
+        """Ends a section of code. explain_gap is called only if text has to be left out."""
+        for transcript in self.transcripts.values():
+            transcript.close()
+        self._sections += self._lay_out(self._settle(), explain_gap)
+        self._sections_due = True
+        self.begin(self._page.selected)
+
+    def show(self, message: Message) -> None:
+        """Adds a section of the kernel's own."""
+        self._sections.append(message)
+        self._sections_due = True
+
+    @property
+    def waiting(self) -> bool:
+        """Whether a later tick has something to publish."""
+        return self._appender.waiting or (self.live and self._redraw_at is not None)
+
+    def tick(self, now: float) -> list[Message]:
+        if not self.live:
+            return []
+        if self._redraw_at is not None:
+            if now < self._redraw_at:
+                return []
+            messages = self._redraw(now)
+        else:
+            messages = self._replace(self._sections) if self._sections_due else []
+            messages += self._track(self._appender.take_due(now))
+        self._sections_due = False
+        messages += self._track(self._open_lines.show(self._open_lines_text()))
+        messages += self._track(self._note.show(self.note))
+        return messages + self._displays.take_updates()
+
+    def finish(self) -> list[Message]:
+        """Puts the settled form on the page. Later output, from threads, is only appended."""
+        messages = self._replace(self._sections) + self._displays.take_updates()
+        self._finished = True
+        self._sections, self._shown, self._sections_due = [], [], False
+        self.note, self._redraw_at = "", None
+        return messages
+
+    def _settle(self) -> Settled:
+        used = sum(len(m.content["text"].encode()) for m in self._sections if m.type == "stream")
+        return settle(self.transcripts, self._page, max(self.limit - used, 0))
+
+    def _lay_out(self, settled: Settled, explain_gap: Callable[[], str]) -> list[Message]:
+        messages = self._page.messages(settled.head)
+        if settled.clipped:
+            messages.append(Message("stream", {"name": "stderr", "text": explain_gap()}))
+        return messages + self._page.messages(settled.tail)
+
+    def _redraw(self, now: float) -> list[Message]:
+        wanted = self._sections + self._lay_out(self._settle(), lambda: "[...]\n")
+        size = sum(len(message.content.get("text", "")) for message in wanted)
+        self._next_redraw = now + size / _REDRAWN_BYTES_PER_SECOND + len(wanted) / 500
+        self._redraw_at = None
+        self._appender = Appender(self._page, max(self.limit // 2 - size, 0))
+        return self._replace(wanted)
+
+    def _replace(self, wanted: list[Message]) -> list[Message]:
+        # Messages are compared, not their text: runners save each as an output of its own.
+        if wanted[: len(self._shown)] == self._shown:
+            messages = wanted[len(self._shown) :]
+        else:
+            messages = [Message("clear_output", {"wait": bool(wanted)}), *wanted]
+            self._open_lines.forget()
+            self._note.forget()
+        self._shown = list(wanted)
+        return messages
+
+    def _track(self, messages: list[Message]) -> list[Message]:
+        if not self._finished:
+            self._shown += [m for m in messages if m.type != "update_display_data"]
+        return messages
+
+    def _open_lines_text(self) -> str:
+        lines = {rank: transcript.open_lines() for rank, transcript in self.transcripts.items()}
+        if not self._appender.full:
+            return open_lines_text(lines, self._page)
+        for rank, last in self._appender.last_text.items():
+            lines[rank] = [last, *lines[rank]]
+        return f"[...] The latest output:\n{open_lines_text(lines, self._page)}"

@@ -1,0 +1,100 @@
+"""Writes merged entries as Jupyter messages."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ddpkernel.model.events import Bundle
+from ddpkernel.model.ranksets import Ranks
+from ddpkernel.output.displays import Displays
+from ddpkernel.output.merge import Entry
+from ddpkernel.output.units import Message, Notice, Rich, Text
+from ddpkernel.render.bundles import folded, is_plain, labelled_plain
+from ddpkernel.render.labels import label, label_lines, warning_text
+
+MOST_VARIANTS = 8
+
+
+def display_message(data: Bundle) -> Message:
+    return Message("display_data", {"data": data, "metadata": {}, "transient": {}})
+
+
+class Page:
+    """Lays out the output of a cell that runs on the `selected` ranks."""
+
+    def __init__(self, selected: Ranks, count: int, displays: Displays) -> None:
+        self.selected = selected
+        self._count = count
+        self._displays = displays
+        self._labels: dict[Ranks, str] = {}
+
+    def text(self, entry: Entry) -> str:
+        """A unit of text as it will show."""
+        assert type(entry.unit) is Text
+        if entry.ranks == self.selected:
+            return entry.unit.text
+        if entry.ranks not in self._labels:
+            self._labels[entry.ranks] = label(entry.ranks)
+        return label_lines(self._labels[entry.ranks], entry.unit.text)
+
+    def messages(self, entries: Iterable[Entry]) -> list[Message]:
+        streams = _Streams()
+        variants: list[tuple[Ranks, Rich]] = []
+        shown_by: set[int] = set()
+        for entry in entries:
+            ranks, unit = entry
+            if variants and (not isinstance(unit, Rich) or not shown_by.isdisjoint(ranks)):
+                self._show_variants(variants, streams)
+                variants, shown_by = [], set()
+            if isinstance(unit, Rich):
+                variants.append((ranks, unit))
+                shown_by.update(ranks)
+            elif isinstance(unit, Notice):
+                text = warning_text(ranks, unit.category, unit.message, unit.location)
+                streams.write("stderr", text, new_line=True)
+            else:
+                streams.write(unit.stream, self.text(entry), new_line=ranks != self.selected)
+        self._show_variants(variants, streams)
+        return streams.finish()
+
+    def _show_variants(self, variants: list[tuple[Ranks, Rich]], streams: "_Streams") -> None:
+        for ranks, unit in variants[:MOST_VARIANTS]:
+            labelled, data = ranks != self.selected, unit.data
+            if labelled and is_plain(data):
+                data = {"text/plain": labelled_plain(ranks, data)}
+            elif labelled:
+                streams.write("stdout", label(ranks) + "\n", new_line=True)
+            content: dict[str, Any] = {"data": data, "metadata": unit.metadata}
+            if unit.kind == "execute_result":
+                content["execution_count"] = self._count
+            elif unit.display_id:
+                content["transient"] = {"display_id": self._displays.place(ranks, unit, labelled)}
+            streams.add(Message(unit.kind, content))
+        if rest := variants[MOST_VARIANTS:]:
+            streams.add(display_message(folded([(ranks, unit.data) for ranks, unit in rest])))
+
+
+class _Streams:
+    """Joins neighbouring text into one message."""
+
+    def __init__(self) -> None:
+        self._messages: list[Message] = []
+        self._name = ""
+        self._parts: list[str] = []
+
+    def write(self, name: str, text: str, new_line: bool) -> None:
+        if name != self._name:
+            self.finish()
+            self._name = name
+        if new_line and self._parts and not self._parts[-1].endswith("\n"):
+            self._parts.append("\n")
+        self._parts.append(text)
+
+    def add(self, message: Message) -> None:
+        self.finish().append(message)
+
+    def finish(self) -> list[Message]:
+        if self._parts:
+            content = {"name": self._name, "text": "".join(self._parts)}
+            self._messages.append(Message("stream", content))
+            self._parts = []
+        return self._messages

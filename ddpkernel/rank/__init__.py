@@ -1,0 +1,1 @@
+"""What runs inside a rank. The only package that uses torch."""

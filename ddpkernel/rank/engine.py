@@ -1,0 +1,48 @@
+"""Runs a rank as an ipyparallel engine. Everything private to ipyparallel's engine is here."""
+
+import json
+from typing import Any
+
+from ipyparallel.engine import app as engine_app
+from traitlets.config import Config
+
+from ddpkernel.model.hosts import Descriptors, RankSpec
+from ddpkernel.rank.kernel import RankKernel
+
+for _name in ("Kernel", "IPEngine.redirect_output", "IPEngine.start_heartbeat"):
+    if not hasattr(engine_app.IPEngine if "." in _name else engine_app, _name.split(".")[-1]):
+        raise ImportError(f"ipyparallel.engine.app has no {_name}, so ranks can't be started.")
+
+# There is no setting for the kernel's class.
+engine_app.Kernel = RankKernel
+
+
+class RankEngine(engine_app.IPEngine):  # type: ignore[misc]
+    spec: RankSpec
+    descriptors: Descriptors
+
+    def init_signal(self) -> None:
+        """Called once the kernel exists, and before IPython runs the user's start-up files."""
+        self.kernel.become(self.spec, self.descriptors)
+
+    def redirect_output(self, iopub_socket: Any) -> None:
+        """The kernel has done that."""
+
+    def start_heartbeat(self, *args: Any) -> None:
+        super().start_heartbeat(*args)
+        self.kernel.announce()
+
+
+def run_engine(spec: RankSpec, descriptors: Descriptors) -> None:
+    config = Config()
+    config.Session.session = spec.uid
+    config.Session.digest_history_size = 0  # CurveZMQ already stops replays
+    config.IPEngine.log_level = "ERROR"
+    config.IPEngine.timeout = 120.0
+    # The host agent watches the rank, and ends it when the kernel goes.
+    config.IPEngine.enable_nanny = False
+    config.IPEngine.max_heartbeat_misses = 0
+    engine = RankEngine.instance(config=config, connection_info_env=json.dumps(spec.connection))
+    engine.spec, engine.descriptors = spec, descriptors
+    engine.initialize([])
+    engine.start()

@@ -1,0 +1,80 @@
+"""Describes an exception for the front, without the kernel's own frames."""
+
+import asyncio
+import re
+import time
+import traceback
+from collections.abc import Iterator
+from types import TracebackType
+
+from ddpkernel.model.requests import Failure
+from ddpkernel.model.snapshots import Site
+from ddpkernel.rank import frames
+
+_TRANSPORT = re.compile(
+    r"gloo/transport/|Connection (closed|reset) by peer|NCCL communicator was aborted"
+    r"|ncclRemoteError|remote process exited"
+)
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def hide_kernel_frames(error: BaseException) -> None:
+    for link in chain_of(error):
+        first = kept = None
+        entry: TracebackType | None = link.__traceback__
+        while entry is not None:
+            if not entry.tb_frame.f_code.co_filename.startswith(frames.KERNEL_DIRECTORY):
+                if kept is not None:
+                    kept.tb_next = entry
+                first, kept = first or entry, entry
+            entry = entry.tb_next
+        if kept is not None:
+            kept.tb_next = None
+        link.__traceback__ = first
+
+
+def _is_transport(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_TRANSPORT.search(_text(error)))
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<the exception could not be printed>"
+
+
+def describe(error: BaseException, halted: bool) -> Failure:
+    """Everything but IPython's traceback, which is slow to make and is often not needed."""
+    chain = list(chain_of(error))
+    stops = [e for e in chain if isinstance(e, KeyboardInterrupt | asyncio.CancelledError)]
+    broken = [e for e in chain if _is_transport(e)]
+    knock_on = (stops if halted else []) + broken
+    # A library may answer an interrupt with sys.exit. The place that matters is the interrupt's.
+    origin = next((e for e in reversed(chain) if e in knock_on and e.__traceback__), error)
+    stack = [
+        entry
+        for entry in traceback.extract_tb(error.__traceback__ if broken else origin.__traceback__)
+        if "/IPython/" not in entry.filename
+    ]
+    path = tuple(Site(entry.filename, entry.lineno or 0) for entry in stack)
+    handling = chain[-1] if knock_on and chain[-1] not in knock_on else None
+    library = [entry for entry in stack[-8:] if entry.filename not in frames.cell_files]
+    return Failure(
+        ename=type(error).__name__,
+        evalue=_text(error),
+        traceback=tuple("".join(traceback.format_list(library)).splitlines()),
+        path=path,
+        where=next((site for site in reversed(path) if site.file in frames.cell_files), None),
+        time=time.time(),
+        halted=halted and bool(knock_on),
+        transport=bool(broken),
+        handling=f"{type(handling).__name__}: {_text(handling)}" if handling else "",
+    )

@@ -1,0 +1,112 @@
+"""Reads stacks: where the user's code is, and what the user's threads are doing."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+from ddpkernel.model.snapshots import Site, Threads
+
+KERNEL_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_DISTRIBUTED = _TORCH + "distributed" + os.sep
+_COMMUNICATION = frozenset(
+    ["all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all", "all_to_all_single", "backward", "barrier", "batch_isend_irecv", "broadcast", "broadcast_object_list", "gather_object", "irecv", "isend", "new_group", "recv_object_list", "reduce_scatter", "reduce_scatter_tensor", "send_object_list"]
+)
+_NEEDS_DIST = frozenset(["gather", "recv", "reduce", "scatter", "send"])
+# Loops that never run the user's code, by the end of their file's name and their function.
+_HOUSEKEEPING = (
+    ("multiprocessing/queues.py", "_feed"),
+    ("multiprocessing/resource_sharer.py", "_serve"),
+    ("_utils/pin_memory.py", "_pin_memory_loop"),
+    ("tqdm/_monitor.py", "run"),
+    ("rich/live.py", "run"),
+    ("IPython/core/history.py", "run"),
+)
+
+cell_files: set[str] = set()
+_service_threads: set[threading.Thread] = set()
+
+
+def walk(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def cell_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame that runs code from a cell."""
+    while frame is not None and frame.f_code.co_filename not in cell_files:
+        frame = frame.f_back
+    return frame
+
+
+def site_of(frame: FrameType | None) -> Site | None:
+    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def in_user_thread() -> bool:
+    """False also on C++ threads, such as autograd's, which work for the main one."""
+    thread = threading.current_thread()
+    return thread is not threading.main_thread() and type(thread).__name__ != "_DummyThread"
+
+
+def note_service_threads() -> None:
+    """The threads that exist before any cell has run are the kernel's."""
+    _service_threads.update(threading.enumerate())
+
+
+def user_threads(communicators: set[int]) -> Threads:
+    threads = [
+        thread
+        for thread in threading.enumerate()
+        if thread not in _service_threads
+        and not thread.name.startswith(("ddpkernel-", "pydevd", "debugpy"))
+        and type(thread).__name__ != "_DummyThread"
+    ]
+    tops = sys._current_frames() if threads else {}
+    communicators &= {thread.ident for thread in threads}
+    states = (_state(t, tops.get(t.ident or 0), t.ident in communicators) for t in threads)
+    return max(states, default=Threads.IDLE)
+
+
+def _state(thread: threading.Thread, top: FrameType | None, has_communicated: bool) -> Threads:
+    codes = [frame.f_code for frame in walk(top)]
+    if any(c.co_filename.endswith(f) and c.co_name == n for c in codes for f, n in _HOUSEKEEPING):
+        return Threads.IDLE
+    if codes and codes[0].co_name == "_worker" and "concurrent" in codes[0].co_filename:
+        return Threads.IDLE  # a pool's worker, between jobs
+    if timed := getattr(getattr(thread, "function", None), "__code__", None):
+        codes.append(timed)  # what a Timer is about to call
+    names = {name for code in codes if code.co_filename in cell_files for name in code.co_names}
+    if (
+        has_communicated
+        or any(code.co_filename.startswith(_DISTRIBUTED) for code in codes)
+        or names & _COMMUNICATION
+        or (names & _NEEDS_DIST and names & {"dist", "distributed"})
+    ):
+        return Threads.COMMUNICATING
+    return Threads.BUSY
+
+
+def main_asleep_in_torch() -> bool:
+    """Whether the main thread waits inside torch's C++, as DDP's backward does."""
+    before = main_frame()
+    if before is None or not before.f_code.co_filename.startswith(_TORCH):
+        return False
+    main = threading.main_thread()
+    clock = time.pthread_getcpuclockid(main.ident or 0)
+    position, used = before.f_lasti, time.clock_gettime_ns(clock)
+    time.sleep(0.005)  # frees the GIL, in case that is all it was waiting for
+    with open(f"/proc/self/task/{main.native_id}/stat") as stat:
+        sleeping = stat.read().rpartition(")")[2].split()[0] == "S"
+    unmoved = main_frame() is before and before.f_lasti == position
+    return sleeping and unmoved and time.clock_gettime_ns(clock) == used

@@ -1,0 +1,281 @@
+"""Sees every collective, send and recv in torch's dispatcher, whether Python or C++ issued it.
+
+That one place serves both backends. It records the operation, refuses it on a halted rank or a
+cut group, and redirects it to the group's substitute after a repair.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddpkernel.model.errors import CollectiveDeadlock, CollectiveMismatch
+from ddpkernel.model.snapshots import Channel
+from ddpkernel.rank import cuda, frames, torch_private
+from ddpkernel.rank.calls import OPERATORS, Facts, Operator, describe
+from ddpkernel.rank.groups import Group, Groups
+from ddpkernel.rank.interrupts import Interrupts
+from ddpkernel.rank.ledger import Entry, Lane, Ledger, Origin
+from ddpkernel.rank.rendezvous import Rendezvous
+from ddpkernel.rank.torch_private import BELOW_INTERCEPT, unbox_group, unbox_work, untraced
+
+_MOST_ORIGINS = 1000
+_MAIN_THREAD = threading.main_thread
+
+
+class _Schema:
+    """Where an operator keeps each argument."""
+
+    def __init__(self, operator: Operator, names: list[str]) -> None:
+        def position(*choices: str) -> int | None:
+            return next((names.index(name) for name in choices if name in names), None)
+
+        self.operator = operator
+        self.group = names.index("process_group")
+        self.reduction, self.root = position("reduce_op"), position("root_rank")
+        self.peer, self.tag = position("dst", "src"), position("tag")
+        self.asynchronous = position("async_op")
+
+    def facts(self, args: Sequence[Any]) -> Facts:
+        return (
+            tuple([(tensor.dtype, tensor.shape) for tensor in self.operator.tensors(args)]),
+            None if self.reduction is None else args[self.reduction].op(),
+            None if self.root is None else args[self.root],
+        )
+
+    def is_synchronous(self, args: Sequence[Any]) -> bool:
+        at = self.asynchronous  # the dispatcher leaves out trailing defaults, and this one is True
+        return at is not None and at < len(args) and not args[at]
+
+
+class Intercept:
+    def __init__(
+        self, groups: Groups, ledger: Ledger, rendezvous: Rendezvous, interrupts: Interrupts
+    ) -> None:
+        self._groups, self._ledger = groups, ledger
+        self._rendezvous, self._interrupts = rendezvous, interrupts
+        self.check = False
+        self._library = torch.library.Library("c10d", "IMPL")
+        for name, operator in OPERATORS.items():
+            if found := torch_private.operator(name):
+                kernel = self._kernel(_Schema(operator, found[0]), found[1])
+                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        self._watch_works()
+        for method in torch_private.BACKEND_METHODS:
+            self._redirect(method)
+
+    def _kernel(self, schema: _Schema, redispatch: Callable[..., Any]) -> Callable[..., Any]:
+        by_handle, ledger, at = self._groups.by_handle, self._ledger, schema.group
+
+        @untraced
+        def kernel(keys: Any, *args: Any) -> Any:
+            keys &= BELOW_INTERCEPT
+            group = by_handle.get(id(unbox_group(args[at])))
+            entry = self._begin(schema, group, args) if group else None
+            if group is None or entry is None:
+                return redispatch(keys, *args)
+            try:
+                if group.boxed_substitute is not None:
+                    args = (*args[:at], group.boxed_substitute, *args[at + 1 :])
+                if entry.lane.on_nccl:
+                    return self._issue_on_nccl(entry, group, schema, redispatch, keys, args)
+                result = redispatch(keys, *args)
+                if result is None:
+                    ledger.finish(entry)
+                else:
+                    ledger.attach(entry, unbox_work(result[1] if type(result) is tuple else result))
+                    entry.blocking = False
+                return result
+            except BaseException:
+                group.faulted = True
+                if not (group.cut or self._interrupts.halted):
+                    ledger.withdraw(entry)
+                    if self.check:
+                        self._rendezvous.retract(_check_key(entry))
+                raise
+
+        return kernel
+
+    def _begin(self, schema: _Schema, group: Group, args: Sequence[Any]) -> Entry | None:
+        on_main = threading.get_ident() == _MAIN_THREAD().ident
+        background = not on_main and frames.in_user_thread()
+        if self._interrupts.halted and not background:
+            raise KeyboardInterrupt
+        if group.cut:
+            raise group.refusal()
+        try:
+            facts = schema.facts(args)
+            lane = self._lane(schema, group, args)
+        except IndexError:  # an empty list, or a peer out of range: torch has the words for it
+            if group.boxed_substitute is not None:
+                raise ValueError(f"{schema.operator.name} got no tensor, or no such rank") from None
+            return None
+        if lane is None:
+            return None
+        frame = frames.cell_frame(
+            sys._getframe(2) if on_main or background else frames.main_frame()
+        )
+        key = (schema, facts, frame and (frame.f_code.co_filename, frame.f_lineno))
+        origin: Origin | None = lane.origins.get(key)
+        if origin is None:
+            if len(lane.origins) > _MOST_ORIGINS:
+                lane.origins.clear()
+            call = describe(schema.operator, facts, group.members)
+            origin = lane.origins[key] = lane.origin(call, frame)
+        if lane.unfinished and not (lane.on_nccl and cuda.capturing()):
+            self._ledger.prune(lane, oldest_only=True)
+        entry = self._ledger.begin(lane, origin, background)
+        if self.check and lane.ordered and not lane.channel.any_source:
+            self._compare(entry, group)
+        return entry
+
+    def _lane(self, schema: _Schema, group: Group, args: Sequence[Any]) -> Lane | None:
+        tensor = args[0] or args[1] if type(args[0]) is list else args[0]
+        while type(tensor) is list:
+            tensor = tensor[0]
+        if tensor.is_meta:
+            return None
+        on_nccl = bool(group.nccl) and tensor.is_cuda
+        if schema.tag is None and (lane := group.lanes.get(on_nccl)):
+            return lane
+        members, tag = group.members, None
+        if schema.tag is not None:
+            tag = 0 if on_nccl else args[schema.tag]  # NCCL ignores tags
+            peer = () if schema.peer is None else (group.members[args[schema.peer]],)
+            members = (group.rank, *peer) if schema.operator.name == "send" else (*peer, group.rank)
+        device = "cuda" if on_nccl and "gloo" in group.backend else ""
+        lane = self._ledger.lane(Channel(group.key, members, tag, device), on_nccl)
+        lane.on_nccl = on_nccl  # the group's creation may have opened the lane
+        if tag is None:
+            group.lanes[on_nccl] = lane
+        return lane
+
+    def _compare(self, entry: Entry, group: Group) -> None:
+        if not self._rendezvous.agrees(_check_key(entry), entry.origin.call.code):
+            # It stays on record, where the front finds the mismatch.
+            self._ledger.finish(entry)
+            group.faulted = True
+            call = entry.origin.call
+            raise CollectiveMismatch(f"{call.op}({call.details}) differs from another rank's call.")
+
+    def _issue_on_nccl(
+        self,
+        entry: Entry,
+        group: Group,
+        schema: _Schema,
+        redispatch: Callable[..., Any],
+        keys: Any,
+        args: Sequence[Any],
+    ) -> Any:
+        channel = entry.lane.channel
+        if channel.tag is not None and group.batch is None and len(set(channel.members)) == 2:
+            # The first message between two ranks makes a communicator, in a wait like _connect's.
+            [peer] = set(channel.members) - {group.rank}
+            if peer not in group.met:
+                self._rendezvous.meet(f"{group.key}/{sorted(channel.members)}", 2)
+                group.met.add(peer)
+        result = redispatch(keys, *args)
+        entry.blocking, entry.awaited = False, True
+        if group.batch is not None:
+            group.batch.append(entry)
+        else:
+            boxed = result[1] if type(result) is tuple else result
+            self._follow_on_nccl(
+                [entry], None if schema.is_synchronous(args) else unbox_work(boxed)
+            )
+        return result
+
+    def _follow_on_nccl(self, entries: list[Entry], work: Any) -> None:
+        for entry in entries:
+            if cuda.capturing():  # it runs when the graph is replayed, out of our sight
+                self._ledger.finish(entry)
+                continue
+            entry.on_stream = cuda.on_default_stream()
+            self._ledger.attach(entry, work or cuda.StreamMark())
+            if work is None:
+                self._hold_stream(entry)
+
+    def _hold_stream(self, entry: Entry) -> None:
+        if cuda.on_default_stream() and not entry.background:
+            entry.blocking = True
+            entry.blocks_after = entry.blocks_after or self._ledger.issued
+
+    def _watch_works(self) -> None:
+        work_type: Any = dist.Work
+        ledger, real_wait, real_is_completed = self._ledger, work_type.wait, work_type.is_completed
+
+        @untraced
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            entries = list(ledger.entries_of(work) or ())
+            if work in ledger.abandoned:
+                raise CollectiveDeadlock(
+                    "This operation was abandoned when its group was repaired, so its tensors "
+                    "hold no result. Issue it again, on all ranks."
+                )
+            on_host = [entry for entry in entries if not entry.lane.on_nccl]
+            blocks = not (args or kwargs or frames.in_user_thread())  # not with a timeout
+            for entry in on_host:
+                entry.blocking = blocks
+            try:
+                result = real_wait(work, *args, **kwargs)
+            except BaseException:
+                for entry in entries:
+                    entry.blocking = False
+                    self._groups.fault(entry.lane.channel.group)
+                raise
+            for entry in entries:
+                if entry.lane.on_nccl:
+                    self._hold_stream(entry)
+                elif entry.lane.channel.any_source:
+                    self._learn_source(entry, work)
+                else:
+                    ledger.finish(entry)
+            return result
+
+        @functools.wraps(real_is_completed)
+        @untraced
+        def is_completed(work: Any) -> Any:
+            for entry in ledger.entries_of(work) or ():
+                entry.awaited = True
+            return real_is_completed(work)
+
+        work_type.wait, work_type.is_completed = wait, is_completed
+
+    def _learn_source(self, entry: Entry, work: Any) -> None:
+        channel = entry.lane.channel
+        sender = self._groups.members(channel.group)[torch_private.source_of(work)]
+        lane = self._ledger.lane(
+            Channel(channel.group, (sender, *channel.members), channel.tag), False
+        )
+        lane.ordered = False
+        self._ledger.finish(self._ledger.begin(lane, entry.origin, entry.background))
+        self._ledger.withdraw(entry)
+
+    def _redirect(self, name: str) -> None:
+        real = getattr(dist.ProcessGroup, name)
+
+        @untraced
+        def method(handle: Any, *args: Any, **kwargs: Any) -> Any:
+            group = self._groups.by_handle.get(id(handle))
+            if group is None:
+                return real(handle, *args, **kwargs)
+            result = real(group.substitute or handle, *args, **kwargs)
+            if name == "_start_coalescing":
+                group.batch = []
+            elif name == "_end_coalescing":
+                entries, group.batch = group.batch or [], None
+                self._follow_on_nccl(entries, result)
+            return result
+
+        method.__name__ = name
+        setattr(dist.ProcessGroup, name, method)
+
+
+def _check_key(entry: Entry) -> str:
+    channel = entry.lane.channel
+    ends = "" if channel.tag is None else f"{channel.members}{channel.tag}"
+    return f"{channel.group}{channel.device}{ends}/{entry.seq}"

@@ -1,0 +1,94 @@
+"""Stops the user's code, and only the user's: an interrupt must never cost a reply."""
+
+import asyncio
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from IPython.core.events import EventManager
+from IPython.core.interactiveshell import InteractiveShell
+
+from ddpkernel.rank import frames
+from ddpkernel.rank.torch_private import untraced
+
+# The front halts a rank, and signals it too if that is slow to work. The two are one interrupt.
+_SAME_INTERRUPT_SECONDS = 1.0
+_RUNS_USER_CODE = (InteractiveShell.run_code.__code__, EventManager.trigger.__code__)
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.token: str | None = None  # of the request being served
+        self.halted = False
+        self.task: asyncio.Task[Any] | None = None  # of a cell that awaits
+        self._halted_token: str | None = None
+        self._pending = False
+        self._raised_at = -_SAME_INTERRUPT_SECONDS
+        self._lock = threading.Lock()
+
+    def install(self) -> None:
+        signal.signal(signal.SIGINT, self._on_signal)
+
+    @contextmanager
+    def serving(self, token: str) -> Iterator[None]:
+        with self._lock:
+            self.token = token
+            self._raised_at = -_SAME_INTERRUPT_SECONDS
+            self.halted = self._pending = token == self._halted_token  # the halt came first
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.token, self.halted, self._pending, self.task = None, False, False, None
+
+    def halt(self, token: str) -> bool:
+        """From the control thread. Returns whether that request is being served."""
+        with self._lock:
+            self._halted_token = token
+            if token != self.token:
+                return False
+            self.halted = True
+            if not self._just_raised():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            return True
+
+    def raise_pending(self) -> None:
+        """For a signal that arrived between two statements of a cell."""
+        if self._pending:
+            self._pending, self._raised_at = False, time.monotonic()
+            raise KeyboardInterrupt
+
+    def give_up_if_halted(self) -> None:
+        if self.halted and not frames.in_user_thread():
+            raise KeyboardInterrupt
+
+    def _just_raised(self) -> bool:
+        return time.monotonic() - self._raised_at < _SAME_INTERRUPT_SECONDS
+
+    @untraced
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self.halted and self._just_raised():
+            return
+        if _in_user_code(frame):
+            self._raised_at = time.monotonic()
+            raise KeyboardInterrupt
+        if self.token is not None:
+            self._pending = True
+        if self.task is not None:
+            self._raised_at = time.monotonic()
+            self.task.get_loop().call_soon_threadsafe(self.task.cancel)
+
+
+def _in_user_code(top: FrameType | None) -> bool:
+    for frame in frames.walk(top):
+        if frame.f_code.co_name == "showtraceback":
+            return False
+        if frame.f_code in _RUNS_USER_CODE:
+            return frame is not top
+        if frame.f_code.co_filename in frames.cell_files:
+            return True  # a callback or task that a cell left behind
+    return False

@@ -1,0 +1,187 @@
+"""The kernel inside a rank's engine: serves the front's requests."""
+
+import inspect
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from ipyparallel.engine.kernel import IPythonParallelKernel
+from traitlets import Type
+
+from ddpkernel.model import requests
+from ddpkernel.model.errors import KernelError
+from ddpkernel.model.events import Clear, Display, Mark, Relay, without_surrogates
+from ddpkernel.model.hosts import Descriptors, RankSpec
+from ddpkernel.model.snapshots import Snapshot
+from ddpkernel.rank import frames
+from ddpkernel.rank.interrupts import Interrupts
+from ddpkernel.rank.journal import Journal
+from ddpkernel.rank.magics import register_magics
+from ddpkernel.rank.shell import CellCompiler, RankShell
+from ddpkernel.rank.streams import capture_streams
+from ddpkernel.rank.transfer import Transfer
+from ddpkernel.rank.warning_capture import WarningCapture
+from ddpkernel.rank.world import World
+
+
+class _NoDebugger:
+    """ipykernel's own can't work in an engine."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+
+class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
+    shell_class = Type(RankShell)
+    compiler_class = Type(CellCompiler)
+    debugger_class = Type(_NoDebugger)
+
+    def become(self, spec: RankSpec, descriptors: Descriptors) -> None:
+        self._spec = spec
+        self._journal = Journal(descriptors)
+        self._interrupts = Interrupts()
+        self._interrupts.install()
+        self._world = World(spec, descriptors.last_op, self._interrupts)
+        self._transfer = Transfer(self.shell.user_ns, self._world)
+        capture_streams(self._journal)
+        self._streams = (sys.stdout, sys.stderr)
+        self.shell.interrupts = self._interrupts
+        self.shell.after_statement = WarningCapture(
+            self._journal, self._describe_file
+        ).raise_pending
+        register_magics(self.shell)
+        self._divert_iopub()
+        for kind, handler in (
+            (requests.Execute, self._execute),
+            (requests.Examine, lambda _: self._world.survey(self.shell.user_ns)),
+            (requests.Mend, self._mend),
+            (requests.Dump, self._transfer.dump),
+            (requests.Chunk, self._transfer.chunk),
+            (requests.Load, self._transfer.load),
+        ):
+            self.shell_handlers[requests.message_type(kind)] = self._serve(kind, handler)
+        for kind, handler in ((requests.Look, self._look), (requests.Halt, self._halt)):
+            self.control_handlers[requests.message_type(kind)] = self._serve(kind, handler)
+
+    def announce(self) -> None:
+        frames.note_service_threads()
+        self._journal.emit(Mark("ready"))
+
+    def pre_handler_hook(self) -> None:
+        self._interrupts.install()
+
+    def post_handler_hook(self) -> None:
+        self._interrupts.install()
+
+    def _publish_status(self, *args: Any, **kwargs: Any) -> None:
+        """The front keeps the status."""
+
+    def _serve(self, kind: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+        reply_type = requests.message_type(kind).replace("_request", "_reply")
+
+        async def serve(stream: Any, identities: Any, message: dict[str, Any]) -> None:
+            buffers = []
+            try:
+                result = handler(msgspec.convert(message["content"], kind), *message["buffers"])
+                result = await result if inspect.isawaitable(result) else result
+                if isinstance(result, memoryview):
+                    result, buffers = None, [result]
+                content = {"result": without_surrogates(msgspec.to_builtins(result, enc_hook=repr))}
+            except BaseException as error:
+                ours = isinstance(error, KernelError)
+                text = str(error) if ours else "".join(traceback.format_exception_only(error))
+                content = {"error": without_surrogates(text.strip())}
+            self.session.send(stream, reply_type, content, message, identities, buffers)
+
+        return serve
+
+    async def _execute(self, request: requests.Execute) -> requests.Executed:
+        self._journal.flush_descriptors()
+        self._journal.emit(Mark("begin", request.token))
+        started = time.perf_counter()
+        with self._interrupts.serving(request.token):
+            self._world.prepare_for_cell(request.groups_named, request.check)
+            self._define_variables()
+            self._forward_input(request.allow_stdin)
+            try:
+                failed = await self.shell.run_part(request)
+            finally:
+                self._restore_input()
+        seconds = time.perf_counter() - started
+        if failed:
+            self._world.replicas.note_failure(failed[0].__traceback__)
+        expressions = {} if failed else self.shell.user_expressions(request.user_expressions)
+        payload = self.shell.payload_manager.read_payload()
+        self.shell.payload_manager.clear_payload()
+        self._mend_streams()
+        self._journal.flush_descriptors()
+        self._journal.emit(Mark("end", request.token))
+        failure = failed[1] if failed else None
+        return requests.Executed(self._world.snapshot(), seconds, failure, payload, expressions)
+
+    def _define_variables(self) -> None:
+        """Again after %reset or del, but never over a value of the user's."""
+        spec = self._spec
+        values = {
+            "rank": spec.rank,
+            "local_rank": spec.local_rank,
+            "world_size": spec.world_size,
+            "device": self._world.groups.device,
+        }
+        missing = {name: value for name, value in values.items() if name not in self.shell.user_ns}
+        self.shell.push(missing, interactive=False)
+
+    def _mend_streams(self) -> None:
+        """ipykernel flushes both after each request, and stops serving if that raises."""
+        for name, ours in zip(("stdout", "stderr"), self._streams, strict=True):
+            try:
+                getattr(sys, name).flush()
+            except Exception:
+                setattr(sys, name, ours)
+
+    def _mend(self, request: requests.Mend) -> requests.Survey:
+        self._journal.emit(Mark("mute", request.token))
+        try:
+            with self._interrupts.serving(request.token):
+                self._world.mend(request)
+            self._define_variables()
+            return self._world.survey(self.shell.user_ns, request.checksums)
+        finally:
+            self._journal.flush_descriptors()
+            self._journal.emit(Mark("unmute", request.token))
+
+    def _look(self, request: requests.Look) -> Snapshot:
+        return self._world.snapshot(request.deep)
+
+    def _halt(self, request: requests.Halt) -> None:
+        self._world.halt(request.token)
+
+    def _describe_file(self, file: str) -> str:
+        cell = self.shell.compile.format_code_name(file)
+        return f"cell {cell[1].strip('In[]')}" if cell else file
+
+    def _divert_iopub(self) -> None:
+        """Displays and comms go in the journal too, so that all output has one order."""
+        send = self.session.send
+
+        def divert(stream: Any, message: Any, content: Any = None, *args: Any, **more: Any) -> Any:
+            if stream is not self.iopub_socket:
+                return send(stream, message, content, *args, **more)
+            kind = message if isinstance(message, str) else message["header"]["msg_type"]
+            content = content if isinstance(message, str) else message["content"]
+            if kind in ("display_data", "update_display_data", "execute_result"):
+                display_id = (content.get("transient") or {}).get("display_id")
+                metadata = content.get("metadata") or {}
+                name = None if display_id is None else str(display_id)
+                self._journal.emit(Display(kind, content["data"], metadata, name))
+            elif kind == "clear_output":
+                self._journal.emit(Clear(bool(content["wait"])))
+            elif kind.startswith("comm_"):
+                buffers = tuple(bytes(buffer) for buffer in more.get("buffers") or ())
+                self._journal.emit(Relay(kind, content, more.get("metadata") or {}, buffers))
+            return None
+
+        self.session.send = divert

@@ -1,0 +1,74 @@
+"""Keeps track of DDP and FSDP models, so that a half-done step can be undone."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpkernel.model.requests import Replica
+from ddpkernel.rank import torch_private
+
+
+class Replicas:
+    def __init__(self, position: Callable[[Any], str]) -> None:
+        """position(group) names a point in the group's history, alike on all its members."""
+        self._position = position
+        self.keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._made_at: Counter[str] = Counter()
+        self._torn: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.sharded_torn = False
+        torch_private.after_reducer_is_built(self._register)
+
+    def _register(self, model: Any) -> None:
+        if model not in self.keys:
+            position = self._position(model.process_group)
+            self._made_at = Counter({position: self._made_at[position] + 1})
+            self.keys[model] = f"{position}+{self._made_at[position]}"
+
+    def note_failure(self, traceback: TracebackType | None) -> None:
+        while traceback is not None:
+            frame, traceback = traceback.tb_frame, traceback.tb_next
+            file = frame.f_code.co_filename
+            if file.endswith("nn/parallel/distributed.py"):
+                if isinstance(model := frame.f_locals.get("self"), DistributedDataParallel):
+                    self._torn.add(model)
+            # FSDP works through hooks, so a failed forward shows only the module's own frames.
+            self.sharded_torn |= "/torch/nn/modules/" in file or "/torch/autograd/" in file
+
+    def survey(self, namespace: Mapping[str, Any], checksums: bool) -> tuple[Replica, ...]:
+        models = {id(model): model for model in list(self.keys)}
+        names = {id(v): k for k, v in list(namespace.items()) if id(v) in models and k[0] != "_"}
+        return tuple(
+            Replica(
+                key=self.keys[model],
+                name=names.get(identity, ""),
+                phase=torch_private.reducer_phase(model),
+                torn=model in self._torn or torch_private.reducer_is_midway(model),
+                checksum=_checksum(model) if checksums else None,
+            )
+            for identity, model in models.items()
+        )
+
+    def reset(self, keys: Collection[str], sharded: bool) -> None:
+        for model, key in list(self.keys.items()):
+            if key in keys:
+                torch_private.renew_reducer(model)
+                self._torn.discard(model)
+        if sharded:
+            for root in torch_private.sharded_roots():
+                root.reset_iter_state()
+            self.sharded_torn = False
+
+
+def _checksum(model: Any) -> int:
+    """Of the parameters' bits. Buffers are left out, since they differ in healthy training."""
+    sums = []
+    for parameter in torch_private.synced_parameters(model):
+        data = torch_private.local_part(parameter).detach().reshape(-1)
+        bits = data.view(torch.int32 if data.element_size() % 4 == 0 else torch.uint8)
+        sums += [piece.sum(dtype=torch.int64) for piece in bits.split(1 << 22)]
+    return hash(tuple(int(total) for total in sums))

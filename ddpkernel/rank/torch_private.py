@@ -1,0 +1,244 @@
+"""Every private name of torch that the kernel uses."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+c10d: Any = getattr(dist, "distributed_c10d", None)
+
+_NEEDED = {
+    "distributed.distributed_c10d._new_process_group_helper": "process groups can't be followed",
+    "distributed.distributed_c10d._update_default_pg": "init_process_group can't be repeated",
+    "distributed.distributed_c10d._world.pg_map": "process groups can't be rebuilt",
+    "distributed.distributed_c10d._register_process_group": "process groups can't be rebuilt",
+    "distributed.distributed_c10d._unregister_process_group": "process groups can't be rebuilt",
+    "distributed.ProcessGroup.unbox": "collectives can't be recorded",
+    "distributed.Work.unbox": "collectives can't be recorded",
+    "_C._dispatch_keyset_full_after": "collectives can't be recorded",
+    "_C._dynamo.eval_frame.set_code_exec_strategy": "torch.compile would trace the kernel",
+    "distributed.Reducer._check_reducer_finalized": "DDP models can't be repaired",
+    "nn.parallel.DistributedDataParallel._ddp_init_helper": "DDP models can't be repaired",
+}
+
+
+def _check() -> None:
+    if not dist.is_available():
+        raise ImportError(f"torch {torch.__version__} was built without torch.distributed.")
+    for path, loss in _NEEDED.items():
+        found: Any = torch
+        for name in path.split("."):
+            found = getattr(found, name, None)
+        if found is None:
+            raise ImportError(
+                f"torch {torch.__version__} has no torch.{path}, so {loss}. "
+                "Install a version of torch that this ddpkernel supports."
+            )
+
+
+_check()
+
+
+def untraced(function: F) -> F:
+    """Keeps torch.compile out of the function and all that it calls, without importing dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+# Collectives
+
+BELOW_INTERCEPT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+unbox_group = dist.ProcessGroup.unbox
+unbox_work = dist.Work.unbox
+
+
+def operator(name: str) -> tuple[list[str], Callable[..., Any]] | None:
+    """A c10d operator's argument names, and a function that runs it below a key set."""
+    packet = getattr(torch.ops.c10d, name, None)
+    if packet is None:
+        return None
+    names = [argument.name for argument in packet.default._schema.arguments]
+    return names, packet.default._handle.redispatch_boxed
+
+
+def source_of(work: Any) -> int:
+    return int(work._source_rank())
+
+
+# Process groups
+
+create_group = c10d._new_process_group_helper
+CREATE_GROUP_SIGNATURE = inspect.signature(create_group)
+# Methods that reach a group's backend without passing the dispatcher.
+BACKEND_METHODS = (
+    "_get_backend",
+    "_get_sequence_number_for_group",
+    "_start_coalescing",
+    "_end_coalescing",
+    "abort",
+    "set_timeout",
+    "shutdown",
+)
+_TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
+
+
+def replace_everywhere(original: object, replacement: object) -> None:
+    """Also where one of torch.distributed's modules has imported the name."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.distributed"):
+            for attribute, value in list(vars(module).items()):
+                if value is original:
+                    setattr(module, attribute, replacement)
+
+
+def use_agent_store_when(condition: Callable[[], bool]) -> None:
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    rendezvous._torchelastic_use_agent_store = condition
+
+
+def default_group() -> Any:
+    return c10d._world.default_pg
+
+
+def set_default_group(group: Any) -> None:
+    c10d._update_default_pg(group)
+
+
+def groups_named() -> int:
+    return int(c10d._world.group_count)
+
+
+def set_groups_named(count: int) -> None:
+    c10d._world.group_count = count
+
+
+def backends_of(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def unlist(group: Any) -> dict[str, Any]:
+    """Takes a group out of torch's tables without shutting it down. Returns its rows."""
+    world = c10d._world
+    rows = {name: getattr(world, name).pop(group, None) for name in _TABLES}
+    world.pg_coalesce_state.pop(group, None)
+    rows["tags"] = [tag for tag, groups in world.tags_to_pg.items() if group in groups]
+    for tag in rows["tags"]:
+        world.tags_to_pg[tag].remove(group)
+        if not world.tags_to_pg[tag]:
+            del world.tags_to_pg[tag]
+    c10d._unregister_process_group(group.group_name)
+    return rows
+
+
+def unlist_name(name: str) -> None:
+    for group, its_name in list(c10d._world.pg_names.items()):
+        if its_name == name:
+            unlist(group)
+
+
+def relist(group: Any, rows: dict[str, Any]) -> None:
+    world = c10d._world
+    for name in _TABLES:
+        if rows[name] is not None:
+            getattr(world, name)[group] = rows[name]
+    for tag in rows["tags"]:
+        world.tags_to_pg.setdefault(tag, []).append(group)
+    c10d._register_process_group(group.group_name, group)
+
+
+@contextmanager
+def set_aside(group: Any) -> Iterator[dict[str, Any]]:
+    """Frees the group's name for a while. Changes to the rows are kept."""
+    rows = unlist(group)
+    try:
+        yield rows
+    finally:
+        relist(group, rows)
+
+
+def unlist_all() -> list[Any]:
+    groups = list(c10d._world.pg_map)
+    for group in groups:
+        unlist(group)
+    set_default_group(None)
+    set_groups_named(0)
+    return groups
+
+
+# Models
+
+
+def after_reducer_is_built(hook: Callable[[Any], None]) -> None:
+    """Calls the hook with each DDP model that is constructed, copied or unpickled."""
+    ddp: Any = DistributedDataParallel
+    original = ddp._ddp_init_helper
+
+    def _ddp_init_helper(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        hook(self)
+
+    ddp._ddp_init_helper = _ddp_init_helper
+
+
+def reducer_is_midway(model: Any) -> bool:
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def reducer_phase(model: Any) -> str:
+    """What decides which collectives the model's next step issues."""
+    delayed = getattr(model, "_static_graph_delay_allreduce_enqueued", None)
+    return f"{model._has_rebuilt_buckets} {model.will_sync_module_buffers()} {delayed}"
+
+
+def synced_parameters(model: Any) -> list[torch.Tensor]:
+    return list(model._module_parameters)
+
+
+def renew_reducer(model: Any) -> None:
+    """A new reducer, as unpickling makes. Resetting the old would keep its bucket layout."""
+    builtin_hook = model._get_ddp_logging_data().get("comm_hook", "")
+    model._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    model._has_rebuilt_buckets = False
+    model.require_forward_param_sync = True
+    if model.static_graph:
+        model._static_graph_delay_allreduce_enqueued = False
+        model.reducer._set_static_graph()
+        model.logger._set_static_graph()
+    hooks, model._comm_hooks = model._comm_hooks, []
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
+    for kind in dist.BuiltinCommHookType.__members__.values():
+        if builtin_hook == str(kind):
+            model._register_builtin_comm_hook(kind)
+
+
+def sharded_roots() -> list[Any]:
+    """The FSDP2 models that have run a forward."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
+        return []
+    modules = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
+    return [m for m in modules if isinstance(m, fsdp.FSDPModule) and m._get_fsdp_state()._is_root]
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """A DTensor's shard, without communicating, or the tensor itself."""
+    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part

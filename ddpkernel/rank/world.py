@@ -1,0 +1,105 @@
+"""A rank's place in torch.distributed: watching it, releasing it and mending it."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ddpkernel.model.hosts import RankSpec
+from ddpkernel.model.requests import Mend, Survey, home_group
+from ddpkernel.model.snapshots import Channel, Snapshot
+from ddpkernel.rank import cuda, frames, torch_private
+from ddpkernel.rank.groups import Groups
+from ddpkernel.rank.intercept import Intercept
+from ddpkernel.rank.interrupts import Interrupts
+from ddpkernel.rank.ledger import Ledger
+from ddpkernel.rank.rendezvous import Rendezvous
+from ddpkernel.rank.replicas import Replicas
+from ddpkernel.rank.torchrun import DefaultGroup
+
+# Long enough for a rank that is not blocked to leave the cell, so that nothing is cut needlessly.
+_RELEASE_SECONDS = 0.02
+
+
+class World:
+    def __init__(self, spec: RankSpec, last_op_fd: int, interrupts: Interrupts) -> None:
+        self._spec, self._interrupts = spec, interrupts
+        self._ledger = Ledger(last_op_fd)
+        self._rendezvous = Rendezvous(spec.rendezvous, interrupts.give_up_if_halted)
+        self.groups = Groups(spec, self._ledger, self._rendezvous)
+        self._intercept = Intercept(self.groups, self._ledger, self._rendezvous, interrupts)
+        self._default = DefaultGroup(spec, self.groups)
+        self.replicas = Replicas(self._position)
+        self._serials = itertools.count(1)
+        if self.groups.device.type == "cuda":
+            torch.cuda.set_device(self.groups.device)
+
+    def prepare_for_cell(self, groups_named: int, check: bool) -> None:
+        self._default.restore()
+        self._intercept.check = check
+        # Torch names groups by a counter, which a cell on some ranks leaves uneven.
+        torch_private.set_groups_named(max(groups_named, torch_private.groups_named()))
+
+    def snapshot(self, deep: bool = False) -> Snapshot:
+        on_main = threading.current_thread() is threading.main_thread()
+        if not on_main:
+            cuda.prepare_thread(self.groups.device)
+        # Threads before counts: one that ends in between has then been seen, or its ops have.
+        serial, threads = next(self._serials), frames.user_threads(self._ledger.communicators)
+        issued, tallies = self._ledger.issued, self._ledger.tallies(deep)
+        pending = [op for tally in tallies for op in tally.ops if not (op.done or op.background)]
+        asleep = bool(pending) and not (on_main or any(op.blocking for op in pending))
+        return Snapshot(
+            serial=serial,
+            tallies=tallies,
+            groups=self.groups.describe(),
+            threads=threads,
+            asleep=asleep and frames.main_asleep_in_torch() and self._ledger.issued == issued,
+            where=None if on_main else frames.site_of(frames.cell_frame(frames.main_frame())),
+            groups_named=torch_private.groups_named(),
+            issued=issued,
+        )
+
+    def halt(self, token: str) -> None:
+        """Arms the interrupt first: a released NCCL call returns garbage rather than raising."""
+        if self._interrupts.halt(token):
+            name = "ddpkernel-release"
+            threading.Thread(target=self._release, args=(token,), name=name, daemon=True).start()
+
+    def _release(self, token: str) -> None:
+        cuda.prepare_thread(self.groups.device)
+        while True:
+            time.sleep(_RELEASE_SECONDS)
+            with self.groups.lock, contextlib.suppress(RuntimeError):  # mending will report it
+                if self._interrupts.token != token:
+                    return
+                self.groups.cut_waiting()
+
+    def survey(self, namespace: Mapping[str, Any], checksums: bool = False) -> Survey:
+        with self.groups.lock:  # a cut may still be under way
+            replicas = self.replicas.survey(namespace, checksums)
+            return Survey(self.snapshot(), replicas, self.replicas.sharded_torn)
+
+    def mend(self, request: Mend) -> None:
+        self._rendezvous.enter(request.epoch)
+        rebuild = list(request.rebuild)
+        if self.groups.home is None and rebuild:
+            rebuild.remove(home_group(self._spec.world_size))
+            self._default.join()
+        self.groups.mend(rebuild, request.retire)
+        self.prepare_for_cell(request.groups_named, self._intercept.check)
+        self.replicas.reset(request.reset_replicas, request.reset_sharded)
+
+    def _position(self, handle: Any) -> str:
+        group = self.groups.by_handle.get(id(handle))
+        if group is None:
+            return f"rank {self._spec.rank}"
+        lanes = [
+            self._ledger.lanes.get(Channel(group.key, group.members, None, d)) for d in ("", "cuda")
+        ]
+        count = sum(lane.entries[-1].seq for lane in lanes if lane and lane.entries)
+        return f"{group.key}@{self._rendezvous.epoch}:{count}"

@@ -1,0 +1,60 @@
+"""What a cell says while it runs. None of it is left when the cell ends."""
+
+from collections.abc import Iterable, Mapping
+
+from ddpkernel.model.incidents import Death, Incident
+from ddpkernel.model.ranksets import Ranks, name_ranks
+from ddpkernel.model.requests import Failure
+from ddpkernel.model.snapshots import Site
+from ddpkernel.model.verdicts import Wait
+from ddpkernel.render import verdicts
+from ddpkernel.render.labels import agree, alike, at_most, label
+from ddpkernel.render.report import cause
+from ddpkernel.render.sources import Sources
+
+SLOW_SECONDS = 10.0
+
+Places = Mapping[int, Site | None]  # of the ranks that answered; None outside a cell's code
+
+
+def early_cause(failures: dict[int, Failure], deaths: dict[int, Death], sources: Sources) -> str:
+    own = {rank: f for rank, f in failures.items() if not (f.halted or f.transport)}
+    if not (own or deaths):
+        return ""
+    return "\n".join(cause(Incident(failures=own, deaths=deaths), sources).traceback)
+
+
+def slow(waits: Iterable[Wait], places: Places, world_size: int, sources: Sources) -> str:
+    waits = [wait for wait in waits if wait.op.age >= SLOW_SECONDS]
+    lines = [
+        f"{label(ranks)} {agree(ranks, 'has', 'have')} waited {wait.op.age:.0f} s for "
+        f"{verdicts.awaited(wait)} in {verdicts.operation(wait, world_size, sources)}."
+        for ranks, wait in verdicts.grouped(waits)
+    ]
+    awaited = {rank for wait in waits for rank in wait.missing} - {wait.rank for wait in waits}
+    return "\n".join([*at_most(lines), *_whereabouts(awaited, places, sources)])
+
+
+def stubborn(ranks: Ranks, places: Places, sources: Sources) -> str:
+    has, it, its = agree(ranks, "has it its", "have them their").split()
+    advice = (
+        f"{name_ranks(ranks).capitalize()} {has} not stopped. You can wait, or interrupt again "
+        f"to replace {it}, which loses {its} variables."
+    )
+    return "\n".join([*_whereabouts(ranks, places, sources), advice])
+
+
+def mending(busy: Ranks) -> str:
+    return "Repairing the process group" + (
+        f", and waiting for {name_ranks(busy)}." if busy else "."
+    )
+
+
+def _whereabouts(ranks: Iterable[int], places: Places, sources: Sources) -> list[str]:
+    def place(rank: int) -> str:
+        if rank not in places:
+            return "not answering: in C code that holds the GIL, or stopped"
+        return f"at {sources.describe(places[rank])}" if places[rank] else "outside any cell"
+
+    found = alike({rank: place(rank) for rank in ranks})
+    return at_most([f"{label(group)} {agree(group, 'is', 'are')} {text}" for group, text in found])

@@ -1,0 +1,215 @@
+"""The one error of a failed cell: the cause first, then what followed, then what is left."""
+
+from typing import NamedTuple
+
+from ddpkernel.model.incidents import Incident
+from ddpkernel.model.ranksets import Ranks, format_ranks, name_ranks
+from ddpkernel.model.requests import Failure
+from ddpkernel.model.verdicts import Deadlock, Mismatch, Wait
+from ddpkernel.render import deaths, verdicts
+from ddpkernel.render.labels import agree, alike, at_most, label
+from ddpkernel.render.sources import Sources
+
+# Failures this close together are simultaneous, and go in rank order, so that runs repeat.
+_SIMULTANEOUS = 0.25
+_MOST_TRACEBACKS = 4
+
+
+class Error(NamedTuple):
+    ename: str
+    evalue: str
+    traceback: list[str]
+
+
+def _headline(ename: str, evalue: str, ranks: Ranks = ()) -> str:
+    text = f"\x1b[31m{ename}\x1b[0m" + (f": {evalue}" if evalue else "")
+    return f"{label(ranks)} {text}" if ranks else text
+
+
+def kernel_error(ename: str, evalue: str, lines: list[str] | None = None) -> Error:
+    return Error(ename, evalue, [_headline(ename, evalue), *(lines or [])])
+
+
+def report(incident: Incident, sources: Sources) -> Error:
+    error = cause(incident, sources)
+    lines = _stopped(incident, sources) + _state(incident)
+    return error._replace(traceback=error.traceback + lines)
+
+
+def cause(incident: Incident, sources: Sources) -> Error:
+    own = _own_failures(incident)
+    raised = _raised(own, sources) if own else None
+    died = _died(incident, sources) if incident.deaths else None
+    verdict = incident.verdict
+    over_sizes = any(deaths.killed_over_sizes(death) for death in incident.deaths.values())
+    if isinstance(verdict, Mismatch) or over_sizes:
+        # Whatever was raised came after the mismatch, and most likely from its garbage.
+        return _mismatch(incident, sources, over_sizes, died, own)
+    if isinstance(verdict, Deadlock):
+        summary, lines = verdicts.explain_deadlock(verdict, incident.activity, sources)
+        first = kernel_error("CollectiveDeadlock", summary, lines)
+        return _join(first, died, raised)
+    by_user = incident.interrupted and not any(not d.killed for d in incident.deaths.values())
+    if died and not (by_user or all(death.killed for death in incident.deaths.values())):
+        return _join(died, raised)
+    if raised:
+        return _join(raised, died)
+    if incident.interrupted:
+        return _join(kernel_error("KeyboardInterrupt", ""), died)
+    return died or kernel_error("CollectiveDeadlock", "the process group could not be repaired")
+
+
+def _join(first: Error, *others: Error | None) -> Error:
+    lines = [line for other in others if other for line in other.traceback]
+    return first._replace(traceback=first.traceback + lines)
+
+
+def _own_failures(incident: Incident) -> dict[int, Failure]:
+    failures = incident.failures
+    own = {rank: f for rank, f in failures.items() if not (f.halted or f.transport)}
+    if own or incident.deaths or incident.verdict or incident.interrupted:
+        return own
+    return {rank: f for rank, f in failures.items() if not f.halted} or failures
+
+
+def _raised(failures: dict[int, Failure], sources: Sources) -> Error:
+    start = min(failure.time for failure in failures.values())
+    groups = alike(failures, lambda failure: (failure.ename, failure.evalue, failure.path))
+    groups.sort(key=lambda g: min(failures[rank].time for rank in g[0]) > start + _SIMULTANEOUS)
+    full: dict[object, list[str]] = {}
+    brief = []
+    for ranks, failure in groups:
+        place = (failure.ename, failure.path)
+        if place in full or len(full) >= _MOST_TRACEBACKS:
+            brief.append(_one_line(ranks, failure, sources))
+        else:
+            full[place] = [_headline(failure.ename, failure.evalue, ranks), *failure.traceback]
+            if not failure.traceback and failure.where:
+                full[place].append(f"  at {sources.describe(failure.where)}")
+    first = groups[0][1]
+    lines = [line for traceback in full.values() for line in traceback]
+    return Error(first.ename, first.evalue, lines + at_most(brief))
+
+
+def _one_line(ranks: Ranks, failure: Failure, sources: Sources) -> str:
+    headline = _headline(failure.ename, failure.evalue.partition("\n")[0][:300], ranks)
+    return headline + (f" ({sources.describe(failure.where)})" if failure.where else "")
+
+
+def _died(incident: Incident, sources: Sources) -> Error:
+    when = " between cells" if incident.before_cell else ""
+    told = {r: (deaths.how(d), *deaths.details(d, sources)) for r, d in incident.deaths.items()}
+    summaries, lines = [], []
+    for index, (ranks, (how, *details)) in enumerate(alike(told)):
+        how = how.replace("was ", agree(ranks, "was ", "were "))
+        summaries.append(f"{name_ranks(ranks)} {how}{when}")
+        lines.append(_headline("RankDied", summaries[-1]))
+        lines += details if index < _MOST_TRACEBACKS else []
+    return Error("RankDied", summaries[0], lines)
+
+
+def _mismatch(
+    incident: Incident,
+    sources: Sources,
+    over_sizes: bool,
+    died: Error | None,
+    own: dict[int, Failure],
+) -> Error:
+    summary = "ranks sent tensors of different sizes"
+    lines: list[str] = []
+    if isinstance(incident.verdict, Mismatch):
+        summary, lines = verdicts.explain_mismatch(
+            incident.verdict, len(incident.activity), sources
+        )
+    if over_sizes:
+        victims = name_ranks(r for r, d in incident.deaths.items() if deaths.killed_over_sizes(d))
+        lines.append(
+            f"Gloo killed {victims} because the sizes differ. "
+            "After `%ddp start --check`, ranks compare before sending, and none dies."
+        )
+    others = {rank: f for rank, f in own.items() if f.ename != "CollectiveMismatch"}
+    groups = alike(others, lambda failure: (failure.ename, failure.evalue, failure.where))
+    lines += at_most([_one_line(ranks, failure, sources) for ranks, failure in groups])
+    return _join(kernel_error("CollectiveMismatch", summary, lines), died)
+
+
+def _stopped(incident: Incident, sources: Sources) -> list[str]:
+    """A line for each set of ranks that failed only because something else did."""
+    own = _own_failures(incident)
+    stopped = {rank: f for rank, f in incident.failures.items() if rank not in own}
+    lines = [
+        f"{label(ranks)} got there while handling {text}"
+        for ranks, text in alike({r: f.handling for r, f in stopped.items() if f.handling})
+    ]
+    verdict = incident.verdict
+    if isinstance(verdict, Mismatch):
+        return at_most(lines)
+    if verdict:
+        told = {wait.rank for wait in verdict.waits}
+        stopped = {rank: f for rank, f in stopped.items() if rank not in told}
+    culprits = own.keys() | incident.deaths.keys()
+    waits = [w for rank, f in stopped.items() if (w := _wait_of(rank, f, incident, culprits))]
+    for ranks, wait in verdicts.grouped(waits):
+        were = agree(ranks, "was", "were")
+        operation = verdicts.operation(wait, len(incident.activity), sources)
+        lines.append(
+            f"{label(ranks)} {were} waiting for {verdicts.awaited(wait)} in {operation} "
+            f"and {were} released."
+        )
+    for wait in waits:
+        del stopped[wait.rank]
+    for index, (ranks, failure) in enumerate(alike(stopped, lambda f: (f.where, f.transport))):
+        were = agree(ranks, "was", "were")
+        did = "released from a collective" if failure.transport else "interrupted"
+        place = f"at {sources.describe(failure.where)}" if failure.where else "between statements"
+        lines.append(f"{label(ranks)} {were} {did} {place}")
+        if (
+            incident.interrupted
+            and not (culprits or failure.transport)
+            and index < _MOST_TRACEBACKS
+        ):
+            lines[-1] = "\n".join([lines[-1], *failure.traceback])
+    return at_most(lines)
+
+
+def _wait_of(rank: int, failure: Failure, incident: Incident, culprits: set[int]) -> Wait | None:
+    waits = [wait for wait in incident.waits if wait.rank == rank and not wait.op.background]
+    here = [wait for wait in waits if wait.op.site == failure.where]
+    wait = min(here or (waits if failure.transport else []), key=lambda w: w.op.age, default=None)
+    if wait and (blamed := tuple(rank for rank in wait.missing if rank in culprits)):
+        return Wait(wait.rank, wait.channel, wait.op, blamed)
+    return wait
+
+
+def _state(incident: Incident) -> list[str]:
+    lines = ["This cell was not run."] if incident.before_cell else []
+    for name, sets in incident.diverged.items():
+        most = max(sets, key=len)
+        model = f"`{name}`" if name else "a DDP model"
+        lines.append(
+            f"The replicas of {model} now have different weights "
+            f"({' / '.join(at_most([name_ranks(ranks) for ranks in sets], 8))}). To make them equal: "
+            f"%ddp copy {name or 'MODEL'} OPTIMIZER --from {most[0]} --to all"
+        )
+    if incident.lost_groups:
+        groups = "; ".join(at_most([name_ranks(g) for g in sorted(incident.lost_groups)], 8))
+        lines.append(f"These subgroups are gone, and must be made again on all ranks: {groups}.")
+    survivors = sorted(incident.activity.keys() - incident.deaths.keys())
+    if replaced := tuple(sorted(incident.replaced)):
+        fresh = agree(replaced, "A fresh, empty rank has", "Fresh, empty ranks have")
+        lines.append(f"{fresh} taken the place of {name_ranks(replaced)}.")
+        if survivors:
+            command = f"%ddp copy NAMES --from {survivors[0]} --to {format_ranks(replaced)}"
+            lines[-1] += f" To refill: {command}"
+    if incident.unrepaired:
+        lines.append(
+            f"The process group could not be repaired: {incident.unrepaired}\n"
+            "Save what you need, then run `%ddp restart`."
+        )
+    ready = (
+        "The process group is ready again. " if incident.rebuilt and not incident.unrepaired else ""
+    )
+    if not survivors:
+        return [*lines, f"{ready}All variables are lost."]
+    where = f" on {name_ranks(survivors)}" if incident.deaths else ""
+    return [*lines, f"{ready}Variables{where} are intact."]

@@ -1,0 +1,42 @@
+"""Tables, as plain text and as HTML."""
+
+from collections.abc import Sequence
+from html import escape
+
+from ddpkernel.model.events import Bundle
+
+Rows = Sequence[Sequence[str]]
+
+
+def text_table(rows: Rows) -> str:
+    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    )
+
+
+def table(caption: str, header: Sequence[str], rows: Rows, footer: str = "") -> Bundle:
+    def html_row(cells: Sequence[str], tag: str) -> str:
+        style = 'style="text-align: left"'
+        return f"<tr>{''.join(f'<{tag} {style}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    html = (
+        f"<p>{escape(caption)}</p><table><thead>{html_row(header, 'th')}</thead>"
+        f"<tbody>{''.join(html_row(row, 'td') for row in rows)}</tbody></table>"
+        + (f"<pre>{escape(footer)}</pre>" if footer else "")
+    )
+    text = "\n".join(filter(None, [caption, text_table([header, *rows]), footer]))
+    return {"text/plain": text, "text/html": html}
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 1000:
+            return f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"

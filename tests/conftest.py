@@ -1,0 +1,67 @@
+import os
+import subprocess
+
+import pytest
+from harness import IMPORTS, Kernel
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=200,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keeps the tests away from the user's own Jupyter and IPython files."""
+    home = tmp_path_factory.mktemp("home")
+    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR", "TMPDIR"):
+        (home / name).mkdir()
+        os.environ[name] = str(home / name)
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        try:
+            listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+        except OSError:
+            listing = ""
+        if listing.count("UUID: GPU-") < marker.args[0]:
+            pytest.skip(f"needs {marker.args[0]} GPU(s)")
+
+
+def shared_kernel(ranks):
+    @pytest.fixture(scope="session")
+    def kernel(private_home, tmp_path_factory):
+        with Kernel(ranks, cwd=tmp_path_factory.mktemp("notebook")) as running:
+            yield running
+
+    return kernel
+
+
+shared_two, shared_four = shared_kernel(2), shared_kernel(4)
+
+
+def emptied(kernel):
+    if not all(cell.idle for cell in kernel.cells.values()):  # the last test failed midway
+        kernel.manager.restart_kernel(now=True)
+        kernel.client.wait_for_ready(60)
+    kernel.cells.clear()
+    kernel.run("%reset -f")
+    kernel.run(IMPORTS)
+    return kernel
+
+
+@pytest.fixture
+def two(shared_two):
+    return emptied(shared_two)
+
+
+@pytest.fixture
+def four(shared_four):
+    return emptied(shared_four)

@@ -1,0 +1,252 @@
+import random
+import re
+
+import pytest
+from harness import Cell
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpkernel.model.events import (
+    Clear,
+    Display,
+    EventReader,
+    RawWrite,
+    Warned,
+    Write,
+    encode_event,
+)
+from ddpkernel.model.ranksets import parse_ranks
+from ddpkernel.model.torch_logs import extract_warnings
+from ddpkernel.output.cell import CellOutput
+from ddpkernel.output.displays import Displays
+from ddpkernel.output.merge import merge
+from ddpkernel.output.units import Text
+
+
+def printed(*texts, stream="stdout"):
+    return [Write(stream, part) for text in texts for part in (text, "\n")]
+
+
+def shown(text, display_id=None, kind="display_data"):
+    return Display(kind, {"text/plain": text}, {}, display_id)
+
+
+class Run:
+    """A CellOutput, and the page that its messages make."""
+
+    def __init__(self, size, limit=1_000_000, live=True):
+        self.output = CellOutput("c", 1, limit, live, Displays())
+        self.output.begin(tuple(range(size)))
+        self.page, self.now, self.spilled = Cell("c"), 0.0, {}
+
+    def publish(self, messages):
+        for kind, content in messages:
+            if kind == "update_display_data":
+                self.page.update(content)
+            self.page.receive({"msg_type": kind, "content": dict(content)})
+
+    def add(self, rank, events):
+        self.output.add(rank, events, self.now)
+        self.spill(rank, final=False)
+
+    def spill(self, rank, final):
+        text = self.output.transcripts[rank].record.take_spill(final)
+        self.spilled[rank] = self.spilled.get(rank, "") + text
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.publish(self.output.tick(self.now))
+
+    def finish(self):
+        def explain_gap():
+            for rank in self.output.transcripts:
+                self.spill(rank, final=True)
+            return "[gap]\n"
+
+        self.output.end(explain_gap)
+        self.publish(self.output.finish())
+        return self.page
+
+
+def settled(*ranks, **options):
+    run = Run(len(ranks), **options)
+    for rank, events in enumerate(ranks):
+        run.add(rank, events)
+    return run.finish()
+
+
+def shuffled(ranks, seed, **options):
+    """The same events, in some arrival order, with descriptor text cut anywhere."""
+    chance, run = random.Random(seed), Run(len(ranks), **options)
+    queues = {rank: list(events) for rank, events in enumerate(ranks) if events}
+    while queues:
+        rank = chance.choice(sorted(queues))
+        event = queues[rank].pop(0)
+        if isinstance(event, RawWrite) and len(event.text) > 1 and chance.random() < 0.5:
+            cut = chance.randrange(1, len(event.text))
+            queues[rank].insert(0, RawWrite(event.stream, event.text[cut:]))
+            event = RawWrite(event.stream, event.text[:cut])
+        run.add(rank, [event])
+        run.wait(chance.choice([0, 0, 0.05, 0.3]))
+        queues = {rank: queue for rank, queue in queues.items() if queue}
+    return run.finish()
+
+
+streams = st.sampled_from(["stdout", "stderr"])
+texts = st.text("ab \n\r", max_size=6)
+events = st.one_of(
+    st.builds(Write, streams, texts),
+    st.builds(RawWrite, streams, texts.filter(bool)),
+    st.builds(shown, st.sampled_from("xy"), st.sampled_from([None, "1", "2"])),
+    st.builds(shown, st.sampled_from("yz"), st.sampled_from("12"), st.just("update_display_data")),
+    st.builds(Warned, st.just("UserWarning"), st.sampled_from("vw"), st.just(""), st.booleans()),
+    st.builds(Clear, st.booleans()),
+)
+
+
+@given(
+    st.lists(st.lists(events, max_size=12), min_size=1, max_size=4),
+    st.integers(),
+    st.sampled_from([20, 10**6]),
+)
+def test_no_arrival_order_changes_the_settled_form(ranks, seed, limit):
+    expected = settled(*ranks, live=False, limit=limit)
+    assert shuffled(ranks, seed, limit=limit).outputs == expected.outputs
+    assert not any(message["msg_type"] == "clear_output" for message in expected.messages)
+
+
+lines = st.lists(
+    st.lists(st.sampled_from(["a", "b", "c", "a\nb", "", "d\n"]), max_size=10),
+    min_size=1,
+    max_size=5,
+)
+
+
+@given(lines, st.integers())
+def test_each_ranks_output_can_be_read_back_whole_and_in_order(ranks, seed):
+    page = shuffled([printed(*texts) for texts in ranks], seed)
+    read = [""] * len(ranks)
+    for line in page.stdout.splitlines(keepends=True):
+        spec, text = re.fullmatch(r"(?:\[ranks? (\S+)\] )?(.*)", line, re.DOTALL).groups()
+        for rank in parse_ranks(spec or "all", len(ranks)):
+            read[rank] += text
+    assert read == ["".join(text + "\n" for text in texts) for texts in ranks]
+
+
+@given(
+    st.lists(st.lists(st.sampled_from("abc"), max_size=8), min_size=1, max_size=5),
+    st.integers(0, 8),
+)
+def test_a_line_that_all_ranks_print_once_shows_once(ranks, at):
+    units = {
+        r: [Text("stdout", t) for t in (*ts[:at], "all", *ts[at:])] for r, ts in enumerate(ranks)
+    }
+    for rank, sequence in units.items():  # what surrounds it is each rank's own
+        units[rank] = [
+            u if u.text == "all" else Text("stdout", f"{u.text}{rank}") for u in sequence
+        ]
+    assert [e.ranks for e in merge(units) if e.unit.text == "all"] == [tuple(range(len(ranks)))]
+
+
+def test_one_print_stays_whole():
+    def rank(value):
+        return [Write("stdout", text) for text in ("header\n", " ", value, "\n")]
+
+    assert settled(rank("1"), rank("2")).stdout == (
+        "[rank 0] header\n[rank 0]  1\n[rank 1] header\n[rank 1]  2\n"
+    )
+
+
+def test_lines_go_step_by_step():
+    page = settled(printed("a0", "b0", "end"), printed("a1", "b1", "end"))
+    assert page.stdout == "[rank 0] a0\n[rank 1] a1\n[rank 0] b0\n[rank 1] b1\nend\n"
+
+
+def test_which_pipe_was_read_first_does_not_matter():
+    out, err, warning = (
+        RawWrite("stdout", "o\n"),
+        RawWrite("stderr", "e\n"),
+        Warned("W", "w", "", True),
+    )
+    assert settled([warning, err, out]).outputs == settled([out, err, warning]).outputs
+
+
+def test_a_warning_shows_once_wherever_it_was_raised():
+    warning = Warned("UserWarning", "w")
+    page = settled([warning, *printed("a"), warning], [*printed("a"), warning])
+    assert page.stderr == "[ranks 0-1] UserWarning: w\n"
+
+
+def test_a_progress_bar_keeps_its_last_state():
+    bar = [
+        Write("stderr", "\r 10%"),
+        *printed("log"),
+        Write("stderr", "\r"),
+        Write("stderr", "100"),
+        Write("stderr", "%\n"),
+    ]
+    assert settled(bar, bar).text == "log\n100%\n"
+
+
+def test_past_eight_results_fold_and_stay_text():
+    page = settled(*([shown(f"<b>{rank}")] for rank in range(11)))
+    assert len(page.outputs) == 9
+    assert page.text.splitlines() == [f"[rank {rank}] <b>{rank}" for rank in range(11)]
+    assert "3 more, from ranks 8-10" in page.data[8]["text/html"]
+    assert "<b>" not in page.data[8]["text/html"]
+
+
+def test_output_is_live_even_if_other_ranks_are_silent():
+    run = Run(2)
+    run.add(1, [*printed("done"), Write("stdout", "half")])
+    run.wait(0.15)
+    assert run.page.text == "[rank 1] done\n[rank 1] half\n"
+
+
+def test_a_note_leaves_no_trace():
+    run = Run(2)
+    run.output.note = "waiting"
+    run.wait(0.1)
+    assert run.page.text == "waiting\n"
+    assert run.finish().outputs == []
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_limit_keeps_head_tail_and_displays_and_spills_everything(size):
+    run = Run(size, limit=2000)
+    for rank in range(size):
+        run.add(rank, printed(*(f"{rank}:{i}" for i in range(500))))
+        run.add(rank, [shown("plot")])
+        run.add(rank, printed(*(f"{rank}:{i}" for i in range(500, 1000))))
+    page = run.finish()
+    assert 1900 < len(page.stdout) <= 2000
+    assert re.search(rf"0:0\n.*\[gap\]\nplot\n.*{size - 1}:999\n$", page.text, re.DOTALL)
+    assert run.spilled == {r: "".join(f"{r}:{i}\n" for i in range(1000)) for r in range(size)}
+
+
+def test_one_huge_line_is_clipped_too():
+    page = settled(printed("<" + "\u00e9" * 300_000 + ">"), limit=10_000)
+    assert 9900 < len(page.stdout.encode()) <= 10_000
+    assert page.stdout.startswith("<") and page.stdout.endswith(">\n")
+
+
+def test_a_torn_event_costs_only_itself():
+    first, last = Write("stdout", "a"), Write("stdout", "\udc80")
+    data = encode_event(first) + encode_event(first)[:-5] + encode_event(last)
+    reader = EventReader()
+    read = [event for at in range(0, len(data), 3) for event in reader.feed(data[at : at + 3])]
+    assert read == [first, Write("stdout", "\\udc80")]
+
+
+@pytest.mark.parametrize("head", ["[rank0]:[W1225 02:51:36.555140576 ", "[W105 02:51:36.5 ", "[W "])
+def test_cpp_warnings_are_found(head):
+    text = f"before\n{head}reducer.cpp:1529] Warning: one\ntwo (function operator())\nafter\n"
+    assert extract_warnings(text.encode()) == (
+        b"before\nafter\n",
+        [Warned("UserWarning", "one\ntwo", "reducer.cpp:1529", native=True)],
+    )
+
+
+def test_other_log_lines_stay():
+    text = b"[E1225 02:51:36.5 a.cpp:1] bad\n[Warn] mine\n"
+    assert extract_warnings(text) == (text, [])

@@ -1,0 +1,90 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpkernel.model.errors import UsageError
+from ddpkernel.model.placement import Gpu, Inventory, Seat, parse_gpu_listing, place
+
+FOUR = tuple(Gpu(f"GPU-{name}") for name in ("aa11", "ab22", "cc33", "dd44"))
+SLICED = parse_gpu_listing(
+    "GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa11)\n"
+    "  MIG 3g.20gb     Device  0: (UUID: MIG-one)\n"
+    "  MIG 3g.20gb     Device  1: (UUID: MIG-two)\n"
+    "GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-bb22)\n"
+    "  MIG 7g.40gb     Device  0: (UUID: MIG-three)\n"
+)
+
+
+def placed(gpus=FOUR, visible=None, ranks=None, backend="auto"):
+    return place(Inventory(gpus, visible, cuda=True, nccl=True), ranks, backend, "fork")
+
+
+@pytest.mark.parametrize(
+    ("visible", "gpus"),
+    [
+        (None, 4),
+        ("2,0", 2),
+        (" 1, 3", 2),
+        ("GPU-cc33,GPU-aa", 2),
+        ("0,2,-1,1", 2),
+        ("0,7,1", 1),
+        ("", 0),
+        ("-1", 0),
+        ("0,0", 0),
+        ("GPU-a", 0),
+    ],
+)
+def test_the_default_is_a_rank_for_each_visible_gpu(visible, gpus):
+    placement = placed(visible=visible)
+    assert placement.backend == ("nccl" if gpus else "gloo")
+    assert [s.device for s in placement.seats] == (
+        [f"cuda:{i}" for i in range(gpus)] or ["cpu"] * 2
+    )
+    assert not placement.notice
+
+
+def test_a_cpu_build_ignores_gpus():
+    assert place(Inventory(FOUR), None, "auto", "fork").seats == (Seat("cpu"),) * 2
+
+
+def test_auto_shares_gpus_over_gloo_and_says_so():
+    placement = placed(visible="0,1", ranks=3)
+    assert placement.backend == "gloo"
+    assert [seat.device for seat in placement.seats] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert "3 rank(s) for 2 GPU(s)" in placement.notice
+
+
+def test_nccl_is_refused_with_the_counts_and_the_ways_out():
+    with pytest.raises(UsageError, match=r"5 rank\(s\) for 4 GPU\(s\).*-n 4.*--backend gloo"):
+        placed(ranks=5, backend="nccl")
+
+
+def test_slices_of_one_gpu_never_meet_on_nccl():
+    assert placed(SLICED).backend == "gloo"
+    assert [seat.visible for seat in placed(SLICED).seats] == ["MIG-one", "MIG-two", "MIG-three"]
+    for apart in (placed(SLICED, ranks=2), placed(SLICED, backend="nccl")):
+        assert apart.backend == "nccl"
+        assert apart.seats == (Seat("cuda:0", "MIG-one"), Seat("cuda:0", "MIG-three"))
+    with pytest.raises(UsageError, match="MIG slices"):
+        placed(SLICED, "MIG-one,MIG-two", ranks=2, backend="nccl")
+
+
+@given(
+    st.lists(st.sampled_from(["0", "1", "2", "MIG-one", "MIG-two", "MIG-three", "GPU-aa11", "x"])),
+    st.sampled_from([FOUR, SLICED, ()]),
+    st.none() | st.integers(1, 6),
+)
+def test_nccl_never_gets_a_duplicate_gpu(names, gpus, ranks):
+    placement = placed(gpus, ",".join(names), ranks)
+    assert len(placement.seats) == (ranks or len(placement.seats))
+    if placement.backend == "nccl":
+        parents = {"MIG-two": "MIG-one"}
+        used = {(seat.device, parents.get(seat.visible, seat.visible)) for seat in placement.seats}
+        assert len(used) == len(placement.seats)
+
+
+def test_limits():
+    with pytest.raises(UsageError, match="limit of 256"):
+        place(Inventory(), 257, "auto", "fork")
+    with pytest.raises(UsageError, match="At most 4 fit"):
+        place(Inventory(free_bytes=1 << 30), 8, "auto", "spawn")
