@@ -111,7 +111,7 @@ class Kernel:
     def __init__(self, ranks=None, name="ddpkernel", cwd=None, manager=None, **environment):
         if ranks:
             environment["DDPKERNEL_RANKS"] = str(ranks)
-        self.manager = manager or KernelManager(kernel_name=name)
+        self.manager = manager or KernelManager(kernel_name=name, transport_encryption="auto")
         self.manager.start_kernel(env=clean_environment(**environment), cwd=cwd and str(cwd))
         self.client = self.manager.client()
         self.client.start_channels()

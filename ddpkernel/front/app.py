@@ -1,6 +1,7 @@
 """Starts the kernel's process."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ddpkernel.cluster.services import Services
 
@@ -8,12 +9,18 @@ from ddpkernel.cluster.services import Services
 def run_kernel(connection_file: str, flags: Sequence[str]) -> None:
     services = Services()  # first, so that torch is imported while we import ipykernel
 
-    from ipykernel.kernelapp import IPKernelApp
+    from ipykernel import iostream, kernelapp
     from tornado.ioloop import IOLoop
 
     from ddpkernel.front.kernel import FrontKernel
 
-    app = IPKernelApp.instance(kernel_class=FrontKernel, outstream_class=None)
+    class IOPubThread(iostream.IOPubThread):  # type: ignore[misc]
+        def __init__(self, socket: Any, pipe: bool = False, **options: Any) -> None:
+            # The pipe is an unencrypted port for forked children, which the front never has.
+            super().__init__(socket, pipe=False, **options)
+
+    kernelapp.IOPubThread = IOPubThread
+    app = kernelapp.IPKernelApp.instance(kernel_class=FrontKernel, outstream_class=None)
     app.initialize(["-f", connection_file])
     IOLoop.current().run_sync(lambda: app.kernel.attach(services, flags))
     app.start()

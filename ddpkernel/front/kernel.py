@@ -23,7 +23,7 @@ from ddpkernel.render.report import Error
 from ddpkernel.render.sources import Sources
 
 
-class FrontKernel(Kernel):
+class FrontKernel(Kernel):  # type: ignore[misc]
     implementation = "ddpkernel"
     implementation_version = __version__
     banner = f"ddpkernel {__version__}: cells run on N PyTorch ranks. Try %ddp help."

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from traitlets.log import get_logger
+
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.cluster.member import Member
+from ddpkernel.cluster.member import Member, RankError
 from ddpkernel.hang.diagnosis import Diagnosis, diagnose
-from ddpkernel.model.errors import KernelError
+from ddpkernel.model.errors import RankDied
 from ddpkernel.model.requests import Look
 from ddpkernel.model.snapshots import Site, Snapshot
 from ddpkernel.model.verdicts import Activity, Mismatch, Verdict
@@ -22,10 +24,14 @@ async def look(cluster: Cluster, deep: bool = False, patience: float = _ANSWER_S
     """Refreshes the ranks' snapshots, and returns those that answered in time."""
 
     async def ask(member: Member) -> int | None:
-        with contextlib.suppress(KernelError):
+        try:
             await member.ask(Look(deep), Snapshot)
-            return member.rank
-        return None
+        except RankDied:
+            return None
+        except RankError as error:
+            get_logger().warning("A rank could not be looked at: %s", error)
+            return None
+        return member.rank
 
     tasks = [asyncio.ensure_future(ask(m)) for m in cluster.members if m.answering]
     done = (await asyncio.wait(tasks, timeout=patience + 0.01 * len(tasks)))[0] if tasks else ()

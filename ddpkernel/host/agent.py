@@ -34,7 +34,7 @@ class Agent:
         self._outputs = select.epoll()
         self._outbox: deque[bytes] = deque()
         self._burst = 0
-        self._link = zmq.Context.instance().socket(zmq.DEALER)
+        self._link: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._link.curve_publickey, self._link.curve_secretkey = zmq.curve_keypair()
         self._link.curve_serverkey = bootstrap.server_key.encode()
         # Small buffers: a flood then slows the ranks that cause it, and delays no interrupt.
@@ -95,6 +95,8 @@ class Agent:
         reaping.end_descendants(self.rank_pids, spare=[self._zygote.pid])
         for rank in list(self._ranks.values()):
             self._forget(rank)
+        if self._inventory and not psutil.pid_exists(self._zygote.pid):
+            self._zygote, self._inventory = Zygote(), None
         try:
             self._inventory = self._inventory or self._zygote.read_inventory()
             with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:

@@ -36,7 +36,7 @@ def settle(transcripts: Mapping[int, Transcript], page: Page, limit: int) -> Set
 
 def take(entries: Iterable[Entry], page: Page, budget: int) -> tuple[list[Entry], Entry | None]:
     """The entries that fit in so many bytes of text, and the first that does not."""
-    taken = []
+    taken: list[Entry] = []
     for entry in entries:
         if type(entry.unit) is Text:
             budget -= len(page.text(entry).encode())

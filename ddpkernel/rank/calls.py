@@ -11,7 +11,7 @@ from ddpkernel.model.ranksets import Ranks
 from ddpkernel.model.snapshots import Call
 
 _REDUCTIONS = {
-    int(op): name for name, op in torch.distributed.ReduceOp.RedOpType.__members__.items()
+    op.value: name for name, op in torch.distributed.ReduceOp.RedOpType.__members__.items()
 }
 
 

@@ -14,9 +14,12 @@ from ddpkernel.model.snapshots import Site, Threads
 KERNEL_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _DISTRIBUTED = _TORCH + "distributed" + os.sep
-_COMMUNICATION = frozenset(
-    ["all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all", "all_to_all_single", "backward", "barrier", "batch_isend_irecv", "broadcast", "broadcast_object_list", "gather_object", "irecv", "isend", "new_group", "recv_object_list", "reduce_scatter", "reduce_scatter_tensor", "send_object_list"]
-)
+_COMMUNICATION = frozenset({
+    "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all",
+    "all_to_all_single", "backward", "barrier", "batch_isend_irecv", "broadcast",
+    "broadcast_object_list", "gather_object", "irecv", "isend", "new_group", "recv_object_list",
+    "reduce_scatter", "reduce_scatter_tensor", "send_object_list",
+})  # fmt: skip
 _NEEDS_DIST = frozenset(["gather", "recv", "reduce", "scatter", "send"])
 # Loops that never run the user's code, by the end of their file's name and their function.
 _HOUSEKEEPING = (
@@ -106,7 +109,7 @@ def main_asleep_in_torch() -> bool:
     clock = time.pthread_getcpuclockid(main.ident or 0)
     position, used = before.f_lasti, time.clock_gettime_ns(clock)
     time.sleep(0.005)  # frees the GIL, in case that is all it was waiting for
-    with open(f"/proc/self/task/{main.native_id}/stat") as stat:
+    with open(f"/proc/self/task/{os.getpid()}/stat") as stat:
         sleeping = stat.read().rpartition(")")[2].split()[0] == "S"
     unmoved = main_frame() is before and before.f_lasti == position
     return sleeping and unmoved and time.clock_gettime_ns(clock) == used

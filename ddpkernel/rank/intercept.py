@@ -134,8 +134,8 @@ class Intercept:
         return entry
 
     def _lane(self, schema: _Schema, group: Group, args: Sequence[Any]) -> Lane | None:
-        tensor = args[0] or args[1] if type(args[0]) is list else args[0]
-        while type(tensor) is list:
+        tensor: Any = (args[0] or args[1]) if type(args[0]) is list else args[0]
+        while type(tensor) in (list, tuple):
             tensor = tensor[0]
         if tensor.is_meta:
             return None

@@ -15,7 +15,6 @@ from ddpkernel.model import requests
 from ddpkernel.model.errors import KernelError
 from ddpkernel.model.events import Clear, Display, Mark, Relay, without_surrogates
 from ddpkernel.model.hosts import Descriptors, RankSpec
-from ddpkernel.model.snapshots import Snapshot
 from ddpkernel.rank import frames
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.journal import Journal
@@ -61,10 +60,11 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (requests.Dump, self._transfer.dump),
             (requests.Chunk, self._transfer.chunk),
             (requests.Load, self._transfer.load),
+            (requests.Look, lambda request: self._world.snapshot(request.deep)),
+            (requests.Halt, lambda request: self._world.halt(request.token)),
         ):
-            self.shell_handlers[requests.message_type(kind)] = self._serve(kind, handler)
-        for kind, handler in ((requests.Look, self._look), (requests.Halt, self._halt)):
-            self.control_handlers[requests.message_type(kind)] = self._serve(kind, handler)
+            handlers = self.control_handlers if kind in requests.ON_CONTROL else self.shell_handlers
+            handlers[requests.message_type(kind)] = self._serve(kind, handler)
 
     def announce(self) -> None:
         frames.note_service_threads()
@@ -152,12 +152,6 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         finally:
             self._journal.flush_descriptors()
             self._journal.emit(Mark("unmute", request.token))
-
-    def _look(self, request: requests.Look) -> Snapshot:
-        return self._world.snapshot(request.deep)
-
-    def _halt(self, request: requests.Halt) -> None:
-        self._world.halt(request.token)
 
     def _describe_file(self, file: str) -> str:
         cell = self.shell.compile.format_code_name(file)

@@ -33,9 +33,9 @@ class Replicas:
         while traceback is not None:
             frame, traceback = traceback.tb_frame, traceback.tb_next
             file = frame.f_code.co_filename
-            if file.endswith("nn/parallel/distributed.py"):
-                if isinstance(model := frame.f_locals.get("self"), DistributedDataParallel):
-                    self._torn.add(model)
+            model = file.endswith("nn/parallel/distributed.py") and frame.f_locals.get("self")
+            if isinstance(model, DistributedDataParallel):
+                self._torn.add(model)
             # FSDP works through hooks, so a failed forward shows only the module's own frames.
             self.sharded_torn |= "/torch/nn/modules/" in file or "/torch/autograd/" in file
 

@@ -18,7 +18,7 @@ from ddpkernel.rank import failures, frames
 from ddpkernel.rank.interrupts import Interrupts
 
 
-class CellCompiler(XCachingCompiler):
+class CellCompiler(XCachingCompiler):  # type: ignore[misc]
     """Gives a cell the same file name on every rank, and the lines that the user typed."""
 
     cell: tuple[str, str] | None = None  # the file and text for the next code to be compiled
@@ -32,7 +32,7 @@ class CellCompiler(XCachingCompiler):
         return name
 
 
-class RankShell(ZMQInteractiveShell):
+class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     interrupts: Interrupts
     after_statement: Callable[[], None]
     _request: Execute | None = None
@@ -161,7 +161,7 @@ class RankShell(ZMQInteractiveShell):
         """exit() ends the cell, as sys.exit() does, and not the rank."""
         raise SystemExit
 
-    def _tee(self, channel: str) -> contextlib.AbstractContextManager[None]:
+    def _tee(self, channel: str) -> Any:
         """IPython would keep a copy of everything that is ever printed."""
         return contextlib.nullcontext()
 

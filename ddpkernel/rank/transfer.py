@@ -60,7 +60,7 @@ class Transfer:
         module = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
         data = io.BytesIO()
         try:
-            torch.save(value, data, pickle_module=module, pickle_protocol=5)  # type: ignore[arg-type]
+            torch.save(value, data, pickle_module=module, pickle_protocol=5)
         except Exception as error:
             raise UsageError(f"`{name}` can't be copied: {error}") from None
         return data.getvalue()

@@ -36,6 +36,8 @@ _ALSO_PRELOADED = (
 def main() -> None:
     agent = os.getppid()
     link = socket.socket(fileno=os.dup(0))
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)  # or a child would keep the link open after we die
     gc.disable()  # imports make no garbage to speak of, and collecting takes a tenth of the time
     from ddpkernel.rank.inventory import take_inventory
     from ddpkernel.rank.main import become_rank, die_with

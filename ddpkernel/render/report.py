@@ -185,10 +185,11 @@ def _state(incident: Incident) -> list[str]:
     lines = ["This cell was not run."] if incident.before_cell else []
     for name, sets in incident.diverged.items():
         most = max(sets, key=len)
+        agreeing = " / ".join(at_most([name_ranks(ranks) for ranks in sets], 8))
         model = f"`{name}`" if name else "a DDP model"
         lines.append(
             f"The replicas of {model} now have different weights "
-            f"({' / '.join(at_most([name_ranks(ranks) for ranks in sets], 8))}). To make them equal: "
+            f"({agreeing}). To make them equal: "
             f"%ddp copy {name or 'MODEL'} OPTIMIZER --from {most[0]} --to all"
         )
     if incident.lost_groups:

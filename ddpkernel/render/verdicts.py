@@ -98,7 +98,7 @@ def explain_mismatch(
     untrusted = f"Don't trust the result of that {what}, or anything computed from it."
     if not mismatch.rows:
         return f"ranks disagreed about an earlier {what}{_on_group(channel, world_size)}", [
-            "It is no longer on record. After `%ddp start --check`, the cell will stop right at it.",
+            "It is no longer on record. After `%ddp start --check`, the cell stops at it.",
             untrusted,
         ]
     calls = [f"{row.call.op}({row.call.details})" for row in mismatch.rows]

@@ -1,0 +1,122 @@
+import re
+
+import pytest
+
+
+def test_a_rank_has_its_variables(four):
+    assert four.run(
+        "print(rank == local_rank == dist.get_rank(), world_size, repr(device))"
+    ).stdout == ("True 4 device(type='cpu')\n")
+
+
+def test_ranks_are_ipyparallel_engines(two):
+    code = "from ipyparallel.engine.app import IPEngine; isinstance(get_ipython().kernel.parent, IPEngine)"
+    assert two.run(code).text == "True\n"
+
+
+def test_only_selected_ranks_run(four):
+    four.run("x = 0")
+    four.run("\n%%rank ::2 # even\nx += 1")
+    four.run("def f():\n    y = 10\n    %rank 0,1 y *= 2\n    return y\nx += f()")
+    assert four.run("x").text == "[rank 0] 21\n[rank 1] 20\n[rank 2] 11\n[rank 3] 10\n"
+
+
+def test_another_cell_magic_may_follow(two):
+    assert two.run("%%rank 1\n%%capture kept\nprint(rank)").outputs == []
+    assert two.run("%%rank 1\nkept.stdout").text == "'1\\n'\n"
+
+
+@pytest.mark.parametrize(
+    "head",
+    ["", "\n\n", "%%rank 1\n", "\n%%rank 1\n\n", "x = 1\n%ddp warnings\n", "%rank 0 (1,\n2)\n"],
+)
+def test_line_numbers_match_the_cell_as_typed(two, head):
+    line = head.count("\n") + 1
+    cell = two.fail(head + "1 / 0", "ZeroDivisionError")
+    assert f"Cell In[{cell.reply['execution_count']}], line {line}\n" in cell.traceback
+    assert re.search(rf"-> {line} 1 / 0", cell.traceback)
+    assert f"line {line}\n" in two.fail(head + "1 +* 2", "SyntaxError").traceback
+
+
+def test_identical_failures_fold(four):
+    cell = four.fail("raise ValueError('same')", "ValueError")
+    assert cell.reply["evalue"] == "same"
+    assert cell.traceback.startswith("[ranks 0-3] ValueError: same\n")
+    assert cell.traceback.count("Traceback") == 1
+    assert cell.traceback.endswith("\nVariables are intact.")
+
+
+def test_different_failures_each_show(four):
+    cell = four.fail(
+        "dist.barrier()\nif rank == 3: {}['k']\nraise ValueError(rank // 2)", "ValueError"
+    )
+    heads = re.findall(r"^\[rank.*", cell.traceback, re.MULTILINE)
+    assert [head.split(" (")[0] for head in heads] == [
+        "[ranks 0-1] ValueError: 0",
+        "[rank 3] KeyError: 'k'",
+        "[rank 2] ValueError: 1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("code", "ename"),
+    [
+        ("%nonsense", "UsageError"),
+        ("sys.exit(3)", "SystemExit"),
+        ("exit()", "SystemExit"),
+        ("raise KeyboardInterrupt", "KeyboardInterrupt"),
+        ("def f(): f()\nf()", "RecursionError"),
+        ("class A:\n    def __repr__(self): raise OSError\nA()", "OSError"),
+        ("class E(Exception):\n    def __str__(self): 1 / 0\nraise E", "E"),
+        ("raise ValueError('\\udc80')", "ValueError"),
+        ("dist.all_reduce(torch.ones(1), op=dist.ReduceOp.BAND)", "RuntimeError"),
+        ("dist.broadcast(torch.ones(1), group_src=7)", "RuntimeError"),
+        ("import asyncio\nawait asyncio.sleep(0)\n1 / 0", "ZeroDivisionError"),
+    ],
+)
+def test_any_failure_is_one_error_and_costs_one_cell(two, code, ename):
+    two.fail(code, ename)
+    two.check_group()
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        ("%%rank 2", "no rank 2"),
+        ("%%rank", "No ranks"),
+        ("%%rank 0 --keepgoing", "Did you mean --keep-going"),
+        ("%ddp stats", "Did you mean status"),
+        ("%ddp status now", "takes no options"),
+        ("%ddp restart --bakend gloo", "Did you mean --backend"),
+        ("%ddp restart -n 100000", "limit of 256"),
+        ("%ddp restart --backend nccl", "--backend gloo"),
+        ("%ddp restart -n 1\n%%rank 1", "no rank 1"),
+        ("x = 2\n%rank 5 x = 3", "no rank 5"),
+    ],
+)
+def test_bad_input_runs_nothing(two, header, cause):
+    two.run("x = 1")
+    assert cause in two.fail(header + "\nx = 4", "UsageError").reply["evalue"]
+    assert two.run("x").text == "1\n"
+
+
+def test_commands_and_code_take_turns(two):
+    cell = two.run("print('before')\n%ddp status\nprint('after')\n5")
+    assert re.fullmatch(
+        r"before\n2 ranks on gloo\nrank +host +pid +device +state +memory +last cell\n"
+        r"(\d +\S+ +\d+ +cpu +idle +\d+ MB +[\d.]+ m?s\n){2}after\n5\n",
+        cell.text,
+    )
+
+
+def test_help(two):
+    assert "%ddp restart" in two.run("%ddp help").stdout
+    assert "SPEC is 0" in two.run("%%rank?").reply["payload"][0]["data"]["text/plain"]
+
+
+def test_queued_cells_are_dropped_after_a_failure(two):
+    failing = two.submit("time.sleep(0.2); 1 / rank", stop_on_error=True)
+    queued = two.submit("x = 1")
+    assert two.finish(queued).reply["status"] == "aborted"
+    two.failed(failing, "ZeroDivisionError")
+    assert two.run("'x' in dir()").text == "False\n"

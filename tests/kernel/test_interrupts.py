@@ -1,0 +1,84 @@
+import os
+import random
+import re
+import signal
+import time
+
+import pytest
+
+
+def interrupted(kernel, code):
+    cell = kernel.submit("dist.barrier(); print('running')\n" + code)
+    kernel.until(lambda: re.search("^running", cell.text, re.MULTILINE) or cell.text.count("running") > 1)
+    kernel.interrupt()
+    return cell
+
+
+def test_it_shows_where_each_rank_was(four):
+    cell = four.failed(interrupted(four, "if rank == 1: time.sleep(600)\ndist.barrier()"), "KeyboardInterrupt")
+    assert re.search(r"\[ranks 0,2-3\] were waiting for rank 1 in barrier \(cell \d+, line 3", cell.traceback)
+    assert re.search(r"\[rank 1\] was interrupted at cell \d+, line 2", cell.traceback)
+    four.check_group()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "while True: dist.barrier()",
+        "os.system('sleep 600'); time.sleep(600)",
+        "!sleep 600\ntime.sleep(600)",
+        "import asyncio; await asyncio.sleep(600)",
+        "if rank: dist.new_group()\nelse: time.sleep(600)",
+    ],
+)
+def test_it_reaches(two, code):
+    two.failed(interrupted(two, code), "KeyboardInterrupt")
+    two.check_group()
+
+
+def test_a_signal_to_the_kernel_is_an_interrupt_too(two):
+    cell = two.submit("print('running'); time.sleep(600)")
+    two.until(lambda: "running" in cell.text)
+    os.kill(two.processes()[0].pid, signal.SIGINT)
+    two.failed(cell, "KeyboardInterrupt")
+
+
+def test_ranks_may_catch_it_and_clean_up_in_peace(two):
+    code = "try: time.sleep(600)\nexcept KeyboardInterrupt: time.sleep(1.2); print('saved')"
+    cell = two.finish(interrupted(two, code))
+    assert (cell.reply["status"], cell.text) == ("ok", "running\nsaved\n")
+
+
+def test_an_idle_kernel_ignores_it(two):
+    two.interrupt()
+    two.client.control_channel.send(two.client.session.msg("kernel_info_request"))
+    two.client.get_control_msg(timeout=30)
+    assert two.run("time.sleep(0.3); 1").text == "1\n"
+
+
+@pytest.mark.parametrize("stubborn", ["signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)", "os.kill(os.getpid(), signal.SIGSTOP)"])
+def test_a_rank_that_will_not_stop_is_named_and_replaced_only_on_request(two, stubborn):
+    two.run("kept = 1")
+    cell = interrupted(two, f"if rank: {stubborn}\ndist.barrier()")
+    two.until(lambda: "Rank 1 has not stopped" in cell.text)
+    assert not cell.idle
+    two.interrupt()
+    two.failed(cell, "KeyboardInterrupt")
+    assert "rank 1 would not stop, and was killed" in cell.traceback
+    assert two.run("'kept' in dir()").text == "[rank 0] True\n[rank 1] False\n"
+    two.run("import torch, torch.distributed as dist")
+    two.check_group()
+
+
+def test_a_storm_of_interrupts_through_failures_and_repairs(two):
+    chance = random.Random(0)
+    for _ in range(15):
+        cell = two.submit("for i in range(20): dist.barrier()\n1 / rank; dist.barrier()")
+        for _ in range(3):
+            time.sleep(chance.random() * 0.04)  # to land anywhere
+            two.interrupt()
+        assert two.finish(cell).ename in ("KeyboardInterrupt", "ZeroDivisionError")
+        assert cell.traceback.endswith("Variables are intact.") or cell.traceback == "KeyboardInterrupt"
+        two.client.control_channel.send(two.client.session.msg("kernel_info_request"))
+        two.client.get_control_msg(timeout=30)
+        two.check_group()

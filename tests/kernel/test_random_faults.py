@@ -1,0 +1,12 @@
+from faults import footprint, inject
+from harness import Kernel, wait_for
+
+
+def test_random_faults_leave_right_sums_and_a_flat_footprint():
+    with Kernel(3) as kernel:
+        for index in inject(kernel, 3, 60, deaths=False):
+            if index == 15:
+                threads, descriptors, memory = footprint(kernel)
+        wait_for(lambda: footprint(kernel)[0] <= threads + 3)
+        assert footprint(kernel)[1] <= descriptors + 10
+        assert footprint(kernel)[2] <= memory + 40e6
