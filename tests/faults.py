@@ -65,7 +65,9 @@ def inject(kernel, size, count, seed=0, deaths=True):
         # A mismatch of equal sizes, so that gloo returns garbage and kills nobody.
         work = "total()" if "CollectiveMismatch" in errors else chance.choice(WORK)
         kernel.run(f"mark = {index}")
-        cell = kernel.submit(f"for i in range(3):\n    if (rank, i) == ({victim}, {moment}): {fault}\n    {work}")
+        cell = kernel.submit(
+            f"for i in range(3):\n    if (rank, i) == ({victim}, {moment}): {fault}\n    {work}"
+        )
         if "KeyboardInterrupt" in errors:
             kernel.until(lambda cell=cell: "waiting" in cell.text)
             kernel.interrupt()

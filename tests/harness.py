@@ -139,7 +139,7 @@ class Kernel:
             del self.cells[next(iter(self.cells))]
         return cell
 
-    def until(self, condition, seconds=90):
+    def until(self, condition, seconds=60):
         """Reads messages until the condition holds."""
         deadline = time.monotonic() + seconds
         while not (found := condition()):
@@ -156,7 +156,7 @@ class Kernel:
                 cell.receive(message)
         return found
 
-    def finish(self, cell, seconds=90):
+    def finish(self, cell, seconds=60):
         self.until(lambda: cell.idle, seconds)
         while cell.reply is None:
             reply = self.client.get_shell_msg(timeout=seconds)

@@ -45,7 +45,7 @@ def plan_repair(surveys: Mapping[int, Survey], fresh: Collection[int]) -> Plan:
         rebuild=tuple(sorted(rebuild, key=lambda key: (key != home, key))),
         retire=tuple(sorted(retire)),
         lost=tuple(sorted({groups[key].members for key in retire if key in groups})),
-        reset_replicas=_replicas_to_reset(surveys),
+        reset_replicas=_replicas_to_reset(surveys, fresh),
     )
 
 
@@ -69,12 +69,30 @@ def _by_key(surveys: Mapping[int, Survey]) -> dict[str, dict[int, Replica]]:
     return models
 
 
-def _replicas_to_reset(surveys: Mapping[int, Survey]) -> tuple[str, ...]:
+def _groups_left_in_backward(surveys: Mapping[int, Survey], fresh: Collection[int]) -> set[str]:
+    """DDP counts a backward as done even if its all-reduce failed, or on NCCL never ran."""
+    torn = set()
+    cut = {(rank, g.key) for rank, s in surveys.items() for g in s.snapshot.groups if g.cut}
+    for channel, tallies in by_channel({rank: s.snapshot for rank, s in surveys.items()}).items():
+        # A fresh rank has no count, and no model that could be out of step.
+        counts = (
+            tallies[r].count if r in tallies else 0 for r in channel.members if r not in fresh
+        )
+        matched = min(counts, default=0)
+        for rank, tally in tallies.items():
+            sound = min(matched, tally.count - ((rank, channel.group) in cut))
+            if any(op.backward and op.seq > sound for op in tally.ops):
+                torn.add(channel.group)
+    return torn
+
+
+def _replicas_to_reset(surveys: Mapping[int, Survey], fresh: Collection[int]) -> tuple[str, ...]:
+    torn = _groups_left_in_backward(surveys, fresh)
     # An untouched model is left alone: a forward from an earlier cell may await its backward.
     return tuple(
         key
         for key, replicas in sorted(_by_key(surveys).items())
-        if any(replica.torn for replica in replicas.values())
+        if any(replica.torn or replica.group in torn for replica in replicas.values())
         or len({replica.phase for replica in replicas.values()}) > 1
     )
 

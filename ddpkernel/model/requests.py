@@ -62,6 +62,7 @@ class Replica(Struct, frozen=True):
 
     key: str  # the same on every rank
     name: str
+    group: str
     phase: str  # equal on ranks whose next step will issue the same collectives
     torn: bool  # a step was left half done
     checksum: int | None = None

@@ -47,6 +47,7 @@ class Op(Struct, frozen=True, array_like=True):
     awaited: bool = False  # the rank needs it, but may issue other ops meanwhile
     background: bool = False  # issued by a thread that the user started
     age: float = 0.0
+    backward: bool = False  # issued during a backward pass, as DDP's and FSDP's are
 
 
 def chain(digest: int, code: int) -> int:

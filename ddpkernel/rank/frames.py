@@ -4,8 +4,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -100,10 +101,21 @@ def _state(thread: threading.Thread, top: FrameType | None, has_communicated: bo
     return Threads.BUSY
 
 
+def with_visible_frame(wait: Callable[..., Any]) -> Callable[..., Any]:
+    """Called straight from a cell, a wait in C++ would look no different from time.sleep."""
+
+    def wait_in_torch(future: Any) -> Any:
+        return wait(future)
+
+    return wait_in_torch
+
+
 def main_asleep_in_torch() -> bool:
     """Whether the main thread waits inside torch's C++, as DDP's backward does."""
     before = main_frame()
-    if before is None or not before.f_code.co_filename.startswith(_TORCH):
+    if before is None or not (
+        before.f_code.co_filename.startswith(_TORCH) or before.f_code.co_name == "wait_in_torch"
+    ):
         return False
     main = threading.main_thread()
     clock = time.pthread_getcpuclockid(main.ident or 0)

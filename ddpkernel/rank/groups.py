@@ -156,7 +156,8 @@ class Groups:
                 group.retired = True
                 self._discard_substitute(group)
         for key in rebuild:
-            self._rebuild(self._by_key[key])
+            if key in self._by_key:  # this rank is a member
+                self._rebuild(self._by_key[key])
 
     def _rebuild(self, group: Group) -> None:
         self._discard_substitute(group)

@@ -65,6 +65,7 @@ class Intercept:
                 kernel = self._kernel(_Schema(operator, found[0]), found[1])
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
         self._watch_works()
+        torch_private.wrap_future_wait(lambda wait: untraced(frames.with_visible_frame(wait)))
         for method in torch_private.BACKEND_METHODS:
             self._redirect(method)
 
@@ -221,7 +222,11 @@ class Intercept:
             for entry in on_host:
                 entry.blocking = blocks
             try:
-                result = real_wait(work, *args, **kwargs)
+                if on_host and on_host[0].lane.channel.any_source:
+                    # It belongs to no connection yet, so cutting them all would not end it.
+                    result = self._rendezvous.run_apart(lambda: real_wait(work, *args, **kwargs))
+                else:
+                    result = real_wait(work, *args, **kwargs)
             except BaseException:
                 for entry in entries:
                     entry.blocking = False

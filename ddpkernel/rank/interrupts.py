@@ -53,6 +53,7 @@ class Interrupts:
                 return False
             self.halted = True
             if not self._just_raised():
+                self._pending = True  # in case the signal is being ignored, as in os.system
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             return True
 
@@ -74,7 +75,7 @@ class Interrupts:
         if self.halted and self._just_raised():
             return
         if _in_user_code(frame):
-            self._raised_at = time.monotonic()
+            self._pending, self._raised_at = False, time.monotonic()
             raise KeyboardInterrupt
         if self.token is not None:
             self._pending = True

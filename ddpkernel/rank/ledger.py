@@ -21,7 +21,7 @@ from ddpkernel.model.snapshots import (
     Tally,
     chain,
 )
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, torch_private
 
 _REMEMBERED = 4096
 _REPORTED = 4
@@ -33,6 +33,7 @@ class Origin(NamedTuple):
     call: Call
     site: Site | None
     last_op: bytes
+    backward: bool
 
 
 class Entry:
@@ -58,6 +59,7 @@ class Entry:
         return Op(
             self.seq, self.origin.call, self.origin.site, self.digest, self.done,
             live and self.blocking, live and self.awaited, self.background, now - self.issued,
+            self.origin.backward,
         )  # fmt: skip
 
 
@@ -75,7 +77,8 @@ class Lane:
     def origin(self, call: Call, frame: FrameType | None) -> Origin:
         site = frames.site_of(frame)
         record = msgspec.json.encode(LastOp(self.channel, call, site))
-        return Origin(call, site, record[: LAST_OP_BYTES - LAST_OP_SEQ_BYTES - 1] + b"\0")
+        record = record[: LAST_OP_BYTES - LAST_OP_SEQ_BYTES - 1] + b"\0"
+        return Origin(call, site, record, torch_private.in_backward())
 
 
 class Ledger:
@@ -149,8 +152,7 @@ class Ledger:
     def abandon(self, group: str) -> None:
         """The group is being cut: what is unfinished now will hold no result."""
         for lane in list(self.lanes.values()):
-            if lane.channel.group == group:
-                self.prune(lane)
+            if lane.channel.group == group:  # no pruning: a peer's cut completes them too
                 self.abandoned.update(e.work for e in list(lane.unfinished) if e.work is not None)
 
     def _erase_last_op(self) -> None:

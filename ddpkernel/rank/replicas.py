@@ -14,8 +14,8 @@ from ddpkernel.rank import torch_private
 
 
 class Replicas:
-    def __init__(self, position: Callable[[Any], str]) -> None:
-        """position(group) names a point in the group's history, alike on all its members."""
+    def __init__(self, position: Callable[[Any], tuple[str, str]]) -> None:
+        """position(handle) gives a group's key, and a point in its history that members share."""
         self._position = position
         self.keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._made_at: Counter[str] = Counter()
@@ -25,7 +25,7 @@ class Replicas:
 
     def _register(self, model: Any) -> None:
         if model not in self.keys:
-            position = self._position(model.process_group)
+            position = "@".join(self._position(model.process_group))
             self._made_at = Counter({position: self._made_at[position] + 1})
             self.keys[model] = f"{position}+{self._made_at[position]}"
 
@@ -46,6 +46,7 @@ class Replicas:
             Replica(
                 key=self.keys[model],
                 name=names.get(identity, ""),
+                group=self._position(model.process_group)[0],
                 phase=torch_private.reducer_phase(model),
                 torn=model in self._torn or torch_private.reducer_is_midway(model),
                 checksum=_checksum(model) if checksums else None,

@@ -71,6 +71,14 @@ def operator(name: str) -> tuple[list[str], Callable[..., Any]] | None:
     return names, packet.default._handle.redispatch_boxed
 
 
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def wrap_future_wait(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    _C.Future.wait = wrapper(_C.Future.wait)
+
+
 def source_of(work: Any) -> int:
     return int(work._source_rank())
 

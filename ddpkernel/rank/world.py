@@ -94,12 +94,12 @@ class World:
         self.prepare_for_cell(request.groups_named, self._intercept.check)
         self.replicas.reset(request.reset_replicas, request.reset_sharded)
 
-    def _position(self, handle: Any) -> str:
+    def _position(self, handle: Any) -> tuple[str, str]:
         group = self.groups.by_handle.get(id(handle))
         if group is None:
-            return f"rank {self._spec.rank}"
+            return "", f"rank {self._spec.rank}"
         lanes = [
             self._ledger.lanes.get(Channel(group.key, group.members, None, d)) for d in ("", "cuda")
         ]
         count = sum(lane.entries[-1].seq for lane in lanes if lane and lane.entries)
-        return f"{group.key}@{self._rendezvous.epoch}:{count}"
+        return group.key, f"{self._rendezvous.epoch}:{count}"

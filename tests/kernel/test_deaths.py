@@ -27,10 +27,15 @@ def kernel(three):
     ],
 )
 def test_a_death_costs_only_that_ranks_variables(kernel, victim, crash, how):
-    cell = kernel.fail(f"if rank == {victim}:\n    print('last words', end=''); {crash}\ndist.barrier()", "RankDied")
+    cell = kernel.fail(
+        f"if rank == {victim}:\n    print('last words', end=''); {crash}\ndist.barrier()",
+        "RankDied",
+    )
     assert cell.reply["evalue"].startswith(f"rank {victim} {how}")
     assert cell.stdout == f"[rank {victim}] last words\n"
-    assert re.search(r"cell \d+, line 2: print.*Its last output:\n    last words\n", cell.traceback, re.DOTALL)
+    assert re.search(
+        r"cell \d+, line 2: print.*Its last output:\n    last words\n", cell.traceback, re.DOTALL
+    )
     assert f"were waiting for rank {victim} in barrier" in cell.traceback
     assert f"A fresh, empty rank has taken the place of rank {victim}" in cell.traceback
     kernel.run(f"assert ('kept' in dir()) == (rank != {victim})\n" + IMPORTS)
@@ -54,7 +59,9 @@ def test_all_ranks_die(kernel):
 
 
 def test_a_dead_ranks_workers_go_with_it(kernel):
-    worker = psutil.Process(int(kernel.run("%%rank 1\nimport subprocess; subprocess.Popen(['sleep', '600']).pid").text))
+    worker = psutil.Process(
+        int(kernel.run("%%rank 1\nimport subprocess; subprocess.Popen(['sleep', '600']).pid").text)
+    )
     kernel.fail("%%rank 1\nos._exit(0)", "RankDied")
     wait_for(lambda: not alive([worker]))
 
@@ -71,21 +78,31 @@ def test_subgroups_survive_unless_they_held_the_dead_rank(kernel):
     kernel.run("safe, lost = dist.new_group([0, 1]), dist.new_group([1, 2])")
     assert "subgroups are gone" in kernel.fail("%%rank 2\nos._exit(1)", "RankDied").traceback
     kernel.run("%%rank 0,1\ndist.barrier(safe)")
-    assert "Make it again" in kernel.fail("%%rank 1\ndist.barrier(lost)", "CollectiveDeadlock").traceback
+    assert (
+        "Make it again"
+        in kernel.fail("%%rank 1\ndist.barrier(lost)", "CollectiveDeadlock").traceback
+    )
     kernel.run(IMPORTS + "\nlost = dist.new_group([1, 2])\nif rank: dist.barrier(lost)")
 
 
 @pytest.mark.parametrize("moment", ["meet", "run_apart"])
 def test_a_second_death_in_the_middle_of_the_repair(kernel, moment):
-    kernel.run(f"%%rank 1\nget_ipython().kernel._world._rendezvous.{moment} = lambda *_: os._exit(9)")
+    kernel.run(
+        f"%%rank 1\nget_ipython().kernel._world._rendezvous.{moment} = lambda *_: os._exit(9)"
+    )
     cell = kernel.fail("1 / (rank - 2); dist.barrier()", "RankDied")
-    assert "ZeroDivisionError" in cell.traceback and "Variables on ranks 0,2 are intact" in cell.traceback
+    assert (
+        "ZeroDivisionError" in cell.traceback
+        and "Variables on ranks 0,2 are intact" in cell.traceback
+    )
     kernel.run(IMPORTS)
     kernel.check_group()
 
 
 def test_a_group_that_cannot_be_repaired_says_so_and_never_hangs(kernel):
-    kernel.run("%%rank 1\nmeeting = get_ipython().kernel._world._rendezvous\nmeeting.meet = lambda *_: {}['poisoned']")
+    kernel.run(
+        "%%rank 1\nmeeting = get_ipython().kernel._world._rendezvous\nmeeting.meet = lambda *_: {}['poisoned']"
+    )
     cell = kernel.fail("1 / rank; dist.barrier()", "ZeroDivisionError")
     assert re.search("could not be repaired: on rank 1, KeyError: 'poisoned'", cell.traceback)
     assert kernel.run("kept == rank").text == "True\n"
@@ -106,7 +123,10 @@ def step():
 step(); step()
 big, state = torch.arange(5_000_000), {'step': 2, 'weights': net.state_dict()}""")
     kernel.fail("if rank == 0: os._exit(1)\nstep()", "RankDied")
-    assert "Copy the two together" in kernel.fail("%ddp copy optimizer --from 1 --to 0", "UsageError").traceback
+    assert (
+        "Copy the two together"
+        in kernel.fail("%ddp copy optimizer --from 1 --to 0", "UsageError").traceback
+    )
     kernel.run("%ddp copy schedule, optimizer model net step big state --from 1 --to 0")
     cell = kernel.run(
         "before = net.weight.clone(); step(); step(); assert not torch.equal(before, net.weight)\n"

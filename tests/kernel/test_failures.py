@@ -45,7 +45,12 @@ step(*hurt); step(*spared)
 
 
 @pytest.mark.parametrize(
-    ("wait", "op"), [("dist.barrier()", "barrier"), ("dist.recv(torch.ones(1), 2)", "recv"), ("dist.new_group()", "new_group")]
+    ("wait", "op"),
+    [
+        ("dist.barrier()", "barrier"),
+        ("dist.recv(torch.ones(1), 2)", "recv"),
+        ("dist.new_group()", "new_group"),
+    ],
 )
 def test_a_rank_raises_while_others_wait(four, wait, op):
     four.run("kept = rank")
@@ -54,15 +59,17 @@ def test_a_rank_raises_while_others_wait(four, wait, op):
     assert cell.traceback.startswith("[rank 2] ZeroDivisionError: division by zero\n")
     assert cell.traceback.endswith(
         f"\n[ranks 0-1,3] were waiting for rank 2 in {op} (cell {count}, line 2: {wait}) and were released.\n"
-        + ("" if op == "new_group" else "The process group is ready again. ")
-        + "Variables are intact."
+        "The process group is ready again. Variables are intact."
     )
     assert cell.text == ""
     four.run("assert kept == rank; dist.barrier(dist.new_group())")
     four.check_group()
 
 
-@pytest.mark.parametrize("options", ["", "find_unused_parameters=True", "static_graph=True", "gradient_as_bucket_view=True"])
+@pytest.mark.parametrize(
+    "options",
+    ["", "find_unused_parameters=True", "static_graph=True", "gradient_as_bucket_view=True"],
+)
 @pytest.mark.parametrize("steps_before", [0, 1, 3])
 def test_ddp_trains_on_after_a_failure_before_backward(two, options, steps_before):
     two.run(DDP_MODEL.format(options) + f"for _ in range({steps_before}): step()")
@@ -114,17 +121,23 @@ def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
 
 
 def test_ranks_that_compute_get_a_moment_and_then_an_interrupt(four):
-    cell = four.fail("1 / rank\ntime.sleep(0.1 if rank == 1 else 600)\ndone = True", "ZeroDivisionError")
-    assert re.search(r"\[ranks 2-3\] were interrupted at cell \d+, line 2: time.sleep", cell.traceback)
+    cell = four.fail(
+        "1 / rank\ntime.sleep(0.1 if rank == 1 else 600)\ndone = True", "ZeroDivisionError"
+    )
+    assert re.search(
+        r"\[ranks 2-3\] were interrupted at cell \d+, line 2: time.sleep", cell.traceback
+    )
     assert four.run("if 'done' in dir(): print('done')").stdout == "[rank 1] done\n"
 
 
-@pytest.mark.parametrize(("setting", "header"), [("--no-keep-going", "%%rank all --keep-going\n"), ("--keep-going", "")])
+@pytest.mark.parametrize(
+    ("setting", "header"), [("--no-keep-going", "%%rank all --keep-going\n"), ("--keep-going", "")]
+)
 def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, header):
     two.run(f"%ddp start {setting}")
     cell = two.submit(header + "1 / rank\ntime.sleep(2); print('got here')\ndist.barrier()")
     two.until(lambda: "ZeroDivisionError" in cell.text)
-    assert "got here" not in cell.text
+    assert not cell.stdout
     assert two.failed(cell, "ZeroDivisionError").text == "[rank 1] got here\n"
     two.run("%ddp start --no-keep-going")
     two.check_group()
@@ -139,13 +152,28 @@ def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, 
         ("%%rank 0\ndist.new_group([0, 1])", "Call new_group on all ranks"),
         ("%%rank 1\ndist.recv(torch.ones(1))", "rank 1 waits in recv for rank 0"),
         ("%%rank 1\ndist.monitored_barrier()", "waits in monitored_barrier"),
-        ("%%rank 1\ndist.all_reduce(torch.ones(1), async_op=True).get_future().wait()", "waits in all_reduce"),
-        ("%%rank 1\nw = dist.barrier(async_op=True)\nwhile not w.is_completed(): time.sleep(0.01)", "waits in barrier"),
-        ("%%rank 1\nwhile True:\n    try: dist.barrier()\n    except Exception: pass", "waits in barrier"),
-        ("%%rank 1\nt = threading.Thread(target=dist.barrier); t.start(); t.join()", "rank 0 never did"),
+        (
+            "%%rank 1\ndist.all_reduce(torch.ones(1), async_op=True).get_future().wait()",
+            "waits in all_reduce",
+        ),
+        (
+            "%%rank 1\nw = dist.barrier(async_op=True)\nwhile not w.is_completed(): time.sleep(0.01)",
+            "waits in barrier",
+        ),
+        (
+            "%%rank 1\nwhile True:\n    try: dist.barrier()\n    except Exception: pass",
+            "waits in barrier",
+        ),
+        (
+            "%%rank 1\nt = threading.Thread(target=dist.barrier); t.start(); t.join()",
+            "rank 0 never did",
+        ),
         ("%%rank 0\nDDP(nn.Linear(1, 1))", "waits in all_gather"),
         ("dist.send(torch.ones(1), 1 - rank)", "cycle: rank 0 -> rank 1 -> rank 0"),
-        ("dist.recv(torch.ones(1), 0, tag=1) if rank else dist.send(torch.ones(1), 1)", "recv with tag 1"),
+        (
+            "dist.recv(torch.ones(1), 0, tag=1) if rank else dist.send(torch.ones(1), 1)",
+            "recv with tag 1",
+        ),
         ("dist.barrier(side) if rank else dist.barrier()", "in the same order"),
         ("step(lambda: rank and dist.barrier(side))", "cycle"),
         ("%%rank 0\nw = dist.isend(torch.ones(1), 1)", "rank 0 issued send, and rank 1 never did"),
@@ -157,48 +185,74 @@ def test_deadlocks(two, code, said):
     assert said in cell.traceback
     if "different weights" in cell.traceback:
         two.run("%ddp copy model optimizer --from 0 --to 1")
-    two.run(TRAINS + "dist.barrier(side); dist.barrier(dist.new_group()); dist.destroy_process_group()")
+    two.run(
+        TRAINS + "dist.barrier(side); dist.barrier(dist.new_group()); dist.destroy_process_group()"
+    )
 
 
 def test_a_stray_collective_never_pairs_with_a_later_one(two):
-    two.fail("if rank == 0: stray = dist.all_reduce(torch.tensor([100.0]), async_op=True)", "CollectiveDeadlock")
+    two.fail(
+        "if rank == 0: stray = dist.all_reduce(torch.tensor([100.0]), async_op=True)",
+        "CollectiveDeadlock",
+    )
     two.check_group()
     assert "abandoned" in two.fail("%%rank 0\nstray.wait()", "CollectiveDeadlock").reply["evalue"]
 
 
 def test_an_error_that_a_finally_block_hid_is_shown(two):
     code = "try:\n    1 / rank; dist.all_reduce(torch.ones(1))\nfinally:\n    dist.barrier()"
-    assert "[rank 0] got there while handling ZeroDivisionError" in two.fail(code, "CollectiveMismatch").traceback
+    assert (
+        "[rank 0] got there while handling ZeroDivisionError"
+        in two.fail(code, "CollectiveMismatch").traceback
+    )
 
 
 @pytest.mark.parametrize(
     ("call", "odd", "usual"),
     [
-        ("dist.barrier() if odd else dist.all_reduce(t)", "barrier()", "all_reduce(float32[6], SUM)"),
+        (
+            "dist.barrier() if odd else dist.all_reduce(t)",
+            "barrier()",
+            "all_reduce(float32[6], SUM)",
+        ),
         ("dist.all_reduce(t.int() if odd else t)", "int32[6]", "float32[6]"),
         ("dist.all_reduce(t.view(2, 3) if odd else t.view(3, 2))", "[2, 3]", "[3, 2]"),
         ("dist.all_reduce(t, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)", "MAX", "SUM"),
         ("dist.broadcast(t, 2 if odd else 0)", "root 2", "root 0"),
-        ("dist.all_reduce(t.int() if odd else t)\nfor _ in range(50): dist.barrier()", "int32", "float32"),
+        (
+            "dist.all_reduce(t.int() if odd else t)\nfor _ in range(50): dist.barrier()",
+            "int32",
+            "float32",
+        ),
     ],
 )
 def test_mismatches(four, call, odd, usual):
     cell = four.fail(f"t, odd = torch.ones(6), rank == 2\n{call}", "CollectiveMismatch")
-    rows = dict(re.findall(r"^(\[rank.*?\]) +(.*?) +cell \d+, line 2", cell.traceback, re.MULTILINE))
+    rows = dict(
+        re.findall(r"^(\[rank.*?\]) +(.*?) +cell \d+, line 2", cell.traceback, re.MULTILINE)
+    )
     assert odd in rows["[rank 2]"] and usual in rows["[ranks 0-1,3]"]
     four.check_group()
 
 
 def test_a_message_of_the_wrong_dtype(two):
-    two.fail("dist.recv(torch.ones(2).int(), 0) if rank else dist.send(torch.ones(2), 1)", "CollectiveMismatch")
+    two.fail(
+        "dist.recv(torch.ones(2).int(), 0) if rank else dist.send(torch.ones(2), 1)",
+        "CollectiveMismatch",
+    )
     two.check_group()
 
 
 def test_garbage_stops_a_cell_that_would_run_for_ever(two):
-    two.fail("dist.all_reduce(torch.ones(2).int() if rank else torch.ones(2))\nwhile True: dist.barrier()", "CollectiveMismatch")
+    two.fail(
+        "dist.all_reduce(torch.ones(2).int() if rank else torch.ones(2))\nwhile True: dist.barrier()",
+        "CollectiveMismatch",
+    )
 
 
-@pytest.mark.parametrize("call", ["dist.all_reduce(t)", "dist.send(t, 0) if rank else dist.recv(t, 1)"])
+@pytest.mark.parametrize(
+    "call", ["dist.all_reduce(t)", "dist.send(t, 0) if rank else dist.recv(t, 1)"]
+)
 def test_with_check_no_rank_dies_over_sizes(two, call):
     two.run("%ddp start --check\nkept = 1; dist.barrier()")
     cell = two.fail(f"t = torch.ones(5000 if rank else 5); {call}", "CollectiveMismatch")
@@ -208,10 +262,21 @@ def test_with_check_no_rank_dies_over_sizes(two, call):
 
 
 HEALTHY = {
-    "subgroup": ["pair = dist.new_group([0, 1])", "%%rank 0,1\ntime.sleep(rank); dist.barrier(pair)"],
-    "subgroup made by its members": ["%%rank 2,3\ndist.barrier(dist.new_group([2, 3]))", "dist.barrier(dist.new_group())"],
-    "subgroup destroyed unevenly": ["g = dist.new_group(); dist.barrier(g)", "%%rank 0\ndist.destroy_process_group(g)"],
-    "join": ["m = DDP(nn.Linear(1, 1))\nwith m.join():\n    for _ in range(1 + rank): m(torch.ones(1)).backward(); time.sleep(0.2)"],
+    "subgroup": [
+        "pair = dist.new_group([0, 1])",
+        "%%rank 0,1\ntime.sleep(rank); dist.barrier(pair)",
+    ],
+    "subgroup made by its members": [
+        "%%rank 2,3\ndist.barrier(dist.new_group([2, 3]))",
+        "dist.barrier(dist.new_group())",
+    ],
+    "subgroup destroyed unevenly": [
+        "g = dist.new_group(); dist.barrier(g)",
+        "%%rank 0\ndist.destroy_process_group(g)",
+    ],
+    "join": [
+        "m = DDP(nn.Linear(1, 1))\nwith m.join():\n    for _ in range(1 + rank): m(torch.ones(1)).backward(); time.sleep(0.2)"
+    ],
     "awaited later": [
         "t = torch.ones(1); w = dist.all_reduce(t, async_op=True); r = dist.irecv(t.clone(), rank ^ 1); s = dist.isend(t.clone(), rank ^ 1)",
         "w.wait(); r.wait(); s.wait(); assert t == 4",
@@ -228,7 +293,9 @@ HEALTHY = {
         "try: 1 / rank\nexcept ZeroDivisionError: time.sleep(1.2)\ndist.barrier()",
         "try: dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)\nexcept RuntimeError: pass",
     ],
-    "any source": ["dist.send(torch.ones(1), 0) if rank else [time.sleep(0.3) or dist.recv(torch.ones(1)) for _ in range(3)]"],
+    "any source": [
+        "dist.send(torch.ones(1), 0) if rank else [time.sleep(0.3) or dist.recv(torch.ones(1)) for _ in range(3)]"
+    ],
     "uneven by design": [
         "dist.all_to_all_single(torch.ones(10), torch.ones(4 * (rank + 1)), [1, 2, 3, 4], [rank + 1] * 4)\n"
         "out = [None] * 4; dist.all_gather_object(out, 'x' * rank); dist.gather_object(rank, out if rank == 1 else None, 1)\n"
@@ -260,9 +327,14 @@ def test_a_failure_leaves_another_groups_background_work_alone(two):
 
 def test_a_slow_rank_gets_a_note_and_is_waited_for(two, tmp_path):
     flag = tmp_path / "go"
-    cell = two.submit(f"while rank and not os.path.exists({str(flag)!r}): time.sleep(0.05)\ndist.barrier()")
+    cell = two.submit(
+        f"while rank and not os.path.exists({str(flag)!r}): time.sleep(0.05)\ndist.barrier()"
+    )
     two.until(lambda: "is at" in cell.text)
-    assert re.match(r"\[rank 0\] has waited 1\d s for rank 1 in barrier .*\n\[rank 1\] is at cell \d+, line 1", cell.text)
+    assert re.match(
+        r"\[rank 0\] has waited 1\d s for rank 1 in barrier .*\n\[rank 1\] is at cell \d+, line 1",
+        cell.text,
+    )
     flag.touch()
     assert two.finish(cell).reply["status"] == "ok"
     assert cell.outputs == []

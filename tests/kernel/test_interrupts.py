@@ -9,14 +9,20 @@ import pytest
 
 def interrupted(kernel, code):
     cell = kernel.submit("dist.barrier(); print('running')\n" + code)
-    kernel.until(lambda: re.search("^running", cell.text, re.MULTILINE) or cell.text.count("running") > 1)
+    kernel.until(
+        lambda: re.search("^running", cell.text, re.MULTILINE) or cell.text.count("running") > 1
+    )
     kernel.interrupt()
     return cell
 
 
 def test_it_shows_where_each_rank_was(four):
-    cell = four.failed(interrupted(four, "if rank == 1: time.sleep(600)\ndist.barrier()"), "KeyboardInterrupt")
-    assert re.search(r"\[ranks 0,2-3\] were waiting for rank 1 in barrier \(cell \d+, line 3", cell.traceback)
+    cell = four.failed(
+        interrupted(four, "if rank == 1: time.sleep(600)\ndist.barrier()"), "KeyboardInterrupt"
+    )
+    assert re.search(
+        r"\[ranks 0,2-3\] were waiting for rank 1 in barrier \(cell \d+, line 3", cell.traceback
+    )
     assert re.search(r"\[rank 1\] was interrupted at cell \d+, line 2", cell.traceback)
     four.check_group()
 
@@ -26,7 +32,7 @@ def test_it_shows_where_each_rank_was(four):
     [
         "while True: dist.barrier()",
         "os.system('sleep 600'); time.sleep(600)",
-        "!sleep 600\ntime.sleep(600)",
+        "import subprocess; subprocess.run(['sleep', '600'])",
         "import asyncio; await asyncio.sleep(600)",
         "if rank: dist.new_group()\nelse: time.sleep(600)",
     ],
@@ -56,7 +62,13 @@ def test_an_idle_kernel_ignores_it(two):
     assert two.run("time.sleep(0.3); 1").text == "1\n"
 
 
-@pytest.mark.parametrize("stubborn", ["signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)", "os.kill(os.getpid(), signal.SIGSTOP)"])
+@pytest.mark.parametrize(
+    "stubborn",
+    [
+        "signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)",
+        "os.kill(os.getpid(), signal.SIGSTOP)",
+    ],
+)
 def test_a_rank_that_will_not_stop_is_named_and_replaced_only_on_request(two, stubborn):
     two.run("kept = 1")
     cell = interrupted(two, f"if rank: {stubborn}\ndist.barrier()")
@@ -78,7 +90,10 @@ def test_a_storm_of_interrupts_through_failures_and_repairs(two):
             time.sleep(chance.random() * 0.04)  # to land anywhere
             two.interrupt()
         assert two.finish(cell).ename in ("KeyboardInterrupt", "ZeroDivisionError")
-        assert cell.traceback.endswith("Variables are intact.") or cell.traceback == "KeyboardInterrupt"
+        assert (
+            cell.traceback.endswith("Variables are intact.")
+            or cell.traceback == "KeyboardInterrupt"
+        )
         two.client.control_channel.send(two.client.session.msg("kernel_info_request"))
         two.client.get_control_msg(timeout=30)
         two.check_group()

@@ -62,7 +62,10 @@ def test_a_subgroup_that_held_a_dead_rank_is_retired():
 
 def test_replicas():
     def survey(torn, checksum):
-        replicas = (Replica("a", "model", "", torn, checksum), Replica("b", "other", "", False, 7))
+        replicas = (
+            Replica("a", "model", HOME.key, "", torn, checksum),
+            Replica("b", "other", HOME.key, "", False, 7),
+        )
         return Survey(Snapshot(groups=(HOME,)), replicas)
 
     found = {0: survey(False, 1), 1: survey(True, 2), 2: survey(False, 1)}

@@ -1,0 +1,139 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from harness import ANSI, Kernel, clean_environment
+
+ROOT = Path(__file__).parents[2]
+NOTEBOOKS = ROOT / "notebooks"
+
+
+def run(*command, cwd=None, **environment):
+    done = subprocess.run(
+        command, cwd=cwd, env=clean_environment(**environment), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def execute(notebook, directory, **environment):
+    run(
+        "jupyter",
+        "nbconvert",
+        "--execute",
+        "--to",
+        "notebook",
+        "--output-dir",
+        directory,
+        notebook,
+        cwd=directory,
+        **environment,
+    )
+    executed = nbformat.read(directory / notebook.name, 4)
+    nbformat.validate(executed)
+    return [output for cell in executed.cells for output in cell.get("outputs", [])]
+
+
+def errors(outputs):
+    return [output.ename for output in outputs if output.output_type == "error"]
+
+
+def test_the_tour_runs_from_a_built_wheel(tmp_path):
+    """The wheel goes in a new environment, which borrows only the dependencies from this one."""
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    python = tmp_path / "env/bin/python"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-deps",
+        "--no-index",
+        *tmp_path.glob("*.whl"),
+    )
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(str(Path(nbformat.__file__).parents[1]))
+    assert str(packages) in run(
+        python, "-c", "import ddpkernel; print(ddpkernel.__file__)", cwd=tmp_path
+    )
+    specs = json.loads(
+        run(python, "-m", "jupyter_client.kernelspecapp", "list", "--json", cwd=tmp_path)
+    )
+    assert specs["kernelspecs"]["ddpkernel"]["resource_dir"].startswith(str(tmp_path / "env"))
+
+    run(tmp_path / "env/bin/ddpkernel", "install", "--prefix", tmp_path / "jupyter", cwd=tmp_path)
+    outputs = execute(
+        NOTEBOOKS / "tour.ipynb", tmp_path, JUPYTER_PATH=str(tmp_path / "jupyter/share/jupyter")
+    )
+    text = "".join(output.get("text", "") for output in outputs)
+    assert text.startswith(
+        "hello from every rank\n[rank 0] I am rank 0 of 2, on cpu\n[rank 1] I am"
+    )
+    assert text.count("[ranks 0-1] UserWarning: find_unused_parameters=True") == 1
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
+    assert errors(outputs) == ["ValueError"]
+    assert float(text.split()[-1]) < 0.01
+
+
+def test_the_tours_training_equals_torchruns(tmp_path):
+    cells = [
+        c.source for c in nbformat.read(NOTEBOOKS / "tour.ipynb", 4).cells if c.cell_type == "code"
+    ][1:3]
+    cells.append("if rank == 0: print(losses, [p.tolist() for p in model.parameters()])")
+    (tmp_path / "train.py").write_text(
+        "import torch.distributed as dist\ndist.init_process_group('gloo')\n"
+        "rank, world_size, device = dist.get_rank(), dist.get_world_size(), 'cpu'\n"
+        + "\n".join(cells)
+        + "\ndist.destroy_process_group()"
+    )
+    launch = [
+        "torchrun",
+        "--nproc-per-node",
+        "2",
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    expected = run(*launch, tmp_path / "train.py", GLOO_SOCKET_IFNAME="lo")
+    with Kernel(2) as kernel:
+        printed = [kernel.run(cell).stdout for cell in cells][-1]
+    assert len(printed) > 4000 and printed.removeprefix("[rank 0] ") in expected
+
+
+def test_the_failures_notebook(tmp_path):
+    outputs = execute(NOTEBOOKS / "failures.ipynb", tmp_path)
+    deadlock = "CollectiveDeadlock"
+    assert errors(outputs) == [
+        "KeyError",
+        deadlock,
+        deadlock,
+        deadlock,
+        "CollectiveMismatch",
+        deadlock,
+        "RankDied",
+    ]
+    assert outputs[-1].text == "equal weights on every rank\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["-n", "0"], "from 1 up"),
+        (["--usr"], "Did you mean --user"),
+        (["--name", "a b"], "only letters"),
+    ],
+)
+def test_install_refuses_bad_input(tmp_path, arguments, cause):
+    command = [sys.executable, "-m", "ddpkernel", "install", "--prefix", tmp_path, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert cause in ANSI.sub("", done.stderr)
