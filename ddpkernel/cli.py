@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ddpkernel import __version__
-from ddpkernel.model.errors import UsageError
+from ddpkernel.model.errors import UsageError, suggest
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,6 +29,13 @@ def _parser() -> argparse.ArgumentParser:
     install.add_argument("--name", default="ddpkernel", help="the kernel's name")
     install.add_argument("--display-name", help="its name in the launcher")
 
+    stacks = commands.add_parser("stacks", help="show where every rank of a running kernel is")
+    stacks.add_argument(
+        "kernel", nargs="?", help="its id, pid or connection file (the newest by default)"
+    )
+    stacks.add_argument("--native", action="store_true", help="with C++ frames")
+    stacks.add_argument("--all-threads", action="store_true", help="not only the cell's thread")
+
     kernel = commands.add_parser(
         "kernel", help="run the kernel (Jupyter does this)", allow_abbrev=False
     )
@@ -43,6 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             from ddpkernel.front.app import run_kernel
 
             run_kernel(arguments.connection_file, flags)
+        elif arguments.command == "stacks":
+            from ddpkernel.attach import fetch_stacks
+
+            for flag in flags:
+                hint = suggest(flag, ["--native", "--all-threads"])
+                raise UsageError(f"ddpkernel stacks has no option {flag!r}. {hint}")
+            print(fetch_stacks(arguments.kernel, arguments.native, arguments.all_threads))
         else:
             from ddpkernel.install import install
 

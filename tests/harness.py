@@ -116,7 +116,7 @@ class Kernel:
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(60)
-        self.cells = {}
+        self.cells, self.debug_events = {}, []
 
     def __enter__(self):
         return self
@@ -149,6 +149,8 @@ class Kernel:
                 message = self.client.get_iopub_msg(timeout=0.05)
             except queue.Empty:
                 continue
+            if message["msg_type"] == "debug_event":
+                self.debug_events.append(message["content"])
             if message["msg_type"] == "update_display_data":
                 for cell in self.cells.values():
                     cell.update(message["content"])
@@ -183,6 +185,16 @@ class Kernel:
         assert errors[0]["traceback"] == cell.reply["traceback"]
         assert not re.search("ddpkernel/(rank|front)/", cell.traceback), cell.traceback
         return cell
+
+    def prompt(self):
+        """Waits for the kernel to ask, and returns its question."""
+        self.until(self.client.stdin_channel.msg_ready)
+        return self.client.get_stdin_msg()["content"]
+
+    def answer(self, text):
+        prompt = self.prompt()["prompt"]
+        self.client.input(text)
+        return prompt
 
     def interrupt(self):
         self.manager.interrupt_kernel()

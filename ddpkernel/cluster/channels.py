@@ -1,12 +1,14 @@
 """Requests to engines, through the controller's queues."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import zmq
 import zmq.asyncio
 from jupyter_client.session import Session
+
+from ddpkernel.model.requests import PUSH
 
 Message = dict[str, Any]
 
@@ -14,7 +16,8 @@ Message = dict[str, Any]
 class Channels:
     """Sockets of our own, because ipyparallel's Client passes only the messages that it knows."""
 
-    def __init__(self, connection: dict[str, Any]) -> None:
+    def __init__(self, connection: dict[str, Any], on_push: Callable[[str, Message], None]) -> None:
+        self._on_push = on_push
         self._session = Session(
             key=connection["key"].encode(),
             signature_scheme=connection["signature_scheme"],
@@ -50,6 +53,8 @@ class Channels:
             reply = self._replies.get(message["parent_header"].get("msg_id"))
             if reply is not None and not reply.done():
                 reply.set_result(message)
+            elif message["msg_type"] == PUSH:
+                self._on_push(message["header"]["session"], message["content"])
 
     def close(self) -> None:
         for reader in self._readers:

@@ -13,6 +13,7 @@ import msgspec
 
 from ddpkernel.cluster.channels import Channels
 from ddpkernel.cluster.member import Member
+from ddpkernel.cluster.probing import RunningProbe
 from ddpkernel.cluster.services import Child, Services
 from ddpkernel.model import hosts
 from ddpkernel.model.environment import rank_environment
@@ -20,6 +21,7 @@ from ddpkernel.model.errors import RankDied
 from ddpkernel.model.events import Event
 from ddpkernel.model.placement import Placement
 from ddpkernel.model.snapshots import Snapshot
+from ddpkernel.model.stacks import Probe
 
 T = TypeVar("T")
 
@@ -34,6 +36,7 @@ class Cluster:
         self.failure: str | None = None  # set once a service is gone, and all ranks with it
         self.changed = asyncio.Event()
         self._by_uid: dict[str, Member] = {}
+        self._probes: dict[str, RunningProbe] = {}
         self._spawn = False
         self._agent = b""
         self._ready: hosts.Ready | None = None
@@ -130,6 +133,12 @@ class Cluster:
         memory = (await self.until(lambda: self._measured)).memory
         return {m.rank: memory[m.spec.uid] for m in self.members if m.spec.uid in memory}
 
+    def probe(self, member: Member, probe: Probe) -> RunningProbe:
+        name = uuid.uuid4().hex
+        self._probes[name] = RunningProbe(lambda: self._tell(hosts.StopProbe(name)))
+        self._tell(hosts.StartProbe(name, member.spec.uid, probe))
+        return self._probes[name]
+
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -174,6 +183,10 @@ class Cluster:
             self._ready, self._resets = report, max(self._resets - 1, 0)
         elif isinstance(report, hosts.Broken):
             self._fail("the process that imports torch", report.stderr)
+        elif isinstance(report, hosts.Probed):
+            (self._probes[report.name] if report.data else self._probes.pop(report.name)).feed(
+                report.data
+            )
         elif isinstance(report, hosts.Measured):
             self._measured = report
         elif isinstance(report, hosts.Started) and report.uid in self._by_uid:
@@ -189,8 +202,12 @@ class Cluster:
     def _connect(self, line: bytes) -> None:
         if line.startswith(b'{"client"'):
             self._connections = json.loads(line)
-            self._channels = Channels(self._connections["client"])
+            self._channels = Channels(self._connections["client"], self._pushed)
             self.changed.set()
+
+    def _pushed(self, uid: str, content: dict[str, Any]) -> None:
+        if member := self._by_uid.get(uid):
+            member.on_push(content)
 
     def _fail(self, service: str, stderr: str) -> None:
         self.failure = self.failure or f"{service} ended" + (
@@ -198,4 +215,6 @@ class Cluster:
         )
         for member in self.members:
             member.die(hosts.Exited(member.spec.uid, 1), lost=service)
+        for probe in self._probes.values():
+            probe.feed(b"")
         self.changed.set()

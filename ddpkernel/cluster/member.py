@@ -33,6 +33,8 @@ class Member:
         self.reachable = False
         self.joined = False  # has the default group
         self.death: Death | None = None
+        self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.on_push: Callable[[Message], None] = lambda content: None
         self.killed = False
         self.snapshot = Snapshot()
         self.seconds: float | None = None  # in its last cell
@@ -145,6 +147,7 @@ class Member:
             others = (t for t in self.snapshot.tallies if t.channel != last_op.channel)
             self.snapshot = msgspec.structs.replace(self.snapshot, tallies=(*others, tally))
         self._announced.set()
+        self.gone.set_result(None)
         for reply in list(self._unanswered):
             if not reply.done():
                 reply.set_exception(RankDied(f"rank {self.rank} died"))

@@ -1,31 +1,17 @@
 """The `%ddp` commands. Each is checked before anything in its cell runs."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from ddpkernel import config
+from ddpkernel.front.context import Context, Run
 from ddpkernel.front.copying import copy_variables, parse_copy
-from ddpkernel.front.screen import Screen
-from ddpkernel.front.session import Session
+from ddpkernel.front.debug_commands import prepare_debug, prepare_stacks
 from ddpkernel.front.status import status_bundle
 from ddpkernel.front.syntax import Command
 from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.render.tables import text_table
-
-
-@dataclass
-class Context:
-    session: Session
-    screen: Screen
-    options: config.Layer  # as they will be when the command runs
-
-    async def world_size(self) -> int:
-        return len((await self.session.plan(self.options)).seats)
-
-
-Run = Callable[[], Awaitable[None]]
 
 
 class _Definition(NamedTuple):
@@ -87,6 +73,7 @@ async def _help(context: Context, words: list[str]) -> Run:
     async def run() -> None:
         magics = [
             ("%%rank SPEC [--keep-going]", "Run the cell on some ranks"),
+            ("%%rank R --gdb SYMBOL [--hits N]", "Run it with a C++ breakpoint on one rank"),
             ("%rank SPEC statement", "Run one statement on some ranks"),
             *((f"%ddp {name} {d.usage}", d.about) for name, d in COMMANDS.items()),
         ]
@@ -111,5 +98,11 @@ COMMANDS = {
     "status": _Definition("", "Show each rank's process, device and memory", _status),
     "warnings": _Definition("", "List every warning so far", _warnings),
     "copy": _Definition("NAMES --from R --to SPEC", "Copy variables between ranks", _copy, True),
+    "debug": _Definition(
+        "SPEC|off [--listen [PORT]]", "Choose the ranks that the debugger stops", prepare_debug
+    ),
+    "stacks": _Definition(
+        "[--native] [--all-threads]", "Show all ranks' stacks as one tree", prepare_stacks
+    ),
     "help": _Definition("", "Show this", _help),
 }

@@ -1,25 +1,24 @@
 """Runs one cell: checks all of it, then takes its commands and code in order."""
 
 import asyncio
-import os
+import contextlib
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
-from ipykernel.compiler import get_tmp_hash_seed, murmur2_x86
-
+from ddpkernel.debug.native import NativeBreakpoint
 from ddpkernel.front import commands
+from ddpkernel.front.context import Context, Run
+from ddpkernel.front.debugging import Stops
 from ddpkernel.front.job import Job
-from ddpkernel.front.screen import Screen
-from ddpkernel.front.session import Session
 from ddpkernel.front.supervisor import Audience, Supervisor
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
 from ddpkernel.model.errors import KernelError
 from ddpkernel.model.incidents import Incident
 from ddpkernel.model.requests import Execute
-from ddpkernel.render.report import Error, kernel_error, report
-from ddpkernel.render.sources import Sources
+from ddpkernel.render.report import Error, culprit, kernel_error, report
 
 T = TypeVar("T")
 
@@ -46,11 +45,10 @@ class Result:
 
 
 class Execution:
-    def __init__(
-        self, request: Request, session: Session, screen: Screen, sources: Sources
-    ) -> None:
-        self._request, self._session, self._screen = request, session, screen
-        self._sources = sources
+    def __init__(self, request: Request, context: Context) -> None:
+        self._request, self._context = request, context
+        self._session, self._screen = context.session, context.screen
+        self._sources, self._debugging = context.sources, context.debugging
         self._typed = normalise(request.code)
         self._result = Result()
         self._interrupted = asyncio.Event()
@@ -67,6 +65,10 @@ class Execution:
     async def run(self) -> Result:
         try:
             cell = parse_cell(self._typed)
+            if cell.spec is None and self._typed.strip() == "%debug":
+                cell.spec = str(
+                    self._debugging.culprit % await self._interruptible(self._context.world_size())
+                )
             if not cell.steps and self._request.user_expressions:
                 cell.steps.append(Code(0, len(cell.lines)))
             for step in await self._interruptible(self._prepare(cell)):
@@ -79,27 +81,29 @@ class Execution:
             self._result.error = kernel_error("KeyboardInterrupt", "")
         return self._result
 
-    async def _prepare(self, cell: Cell) -> list[Callable[[], Awaitable[None]]]:
+    async def _prepare(self, cell: Cell) -> list[Run]:
         """Raises UsageError before anything has run."""
-        if self._session.cluster.failure and not self._session.used:
+        if self._session.cluster.failure:
+            if self._session.used:
+                return [self._check_ranks]
             self._session.stop()
-        context = commands.Context(self._session, self._screen, {})
-        steps: list[Callable[[], Awaitable[None]]] = []
-        if self._session.cluster.failure and self._session.used:
-            return [self._check_ranks]
         if not self._session.started and cell.steps:
             self._screen.note("Starting ranks...")
+        steps: list[Run] = []
         for step in cell.steps:
             if isinstance(step, Command):
-                run, needs_ranks = await commands.prepare(step, context)
+                run, needs_ranks = await commands.prepare(step, self._context)
                 steps += [self._check_ranks] if needs_ranks else []
-                steps.append(lambda run=run: self._interruptible(run()))  # type: ignore[misc]
+                steps.append(partial(self._run_command, run))
             else:
-                cell.selected(await context.world_size())
-                steps += [self._check_ranks, lambda step=step: self._run_code(cell, step)]  # type: ignore[misc]
-        if cell.spec != "all" and not any(isinstance(step, Code) for step in cell.steps):
-            cell.selected(await context.world_size())
+                cell.selected(await self._context.world_size())
+                steps += [self._check_ranks, partial(self._run_code, cell, step)]
+        if cell.spec is not None:
+            cell.selected(await self._context.world_size())
         return steps
+
+    async def _run_command(self, run: Run) -> None:
+        await self._interruptible(run())
 
     async def _interruptible(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
@@ -124,15 +128,35 @@ class Execution:
             self._fail(incident)
 
     async def _run_code(self, cell: Cell, code: Code) -> None:
+        cluster, token = self._session.cluster, uuid.uuid4().hex
+        selected = cell.selected(len(cluster.members))
+        self._screen.begin(selected)
+        async with contextlib.AsyncExitStack() as debuggers:
+            visual = self._debugging.cell(self._request.code, selected)
+            stops = await self._interruptible(debuggers.enter_async_context(visual))
+            if cell.gdb_symbol:
+                await self._attach_gdb(cell, selected[0], debuggers)
+            self._session.used |= not self._request.silent
+            job = Job(cluster, token, self._requests(cell, code, token, stops))
+            keep_going = cell.keep_going or self._session.settings().keep_going
+            incident = await self._supervise(job, keep_going)
+        self._screen.end()
+        results = [job.results[rank] for rank in sorted(job.results)]
+        self._result.payload += next((result.payload for result in results if result.payload), [])
+        self._result.user_expressions = results[0].user_expressions if results else {}
+        if incident.failed:
+            self._fail(incident)
+        elif incident.interrupted and code != cell.steps[-1]:
+            raise Interrupted
+
+    def _requests(self, cell: Cell, code: Code, token: str, stops: Stops) -> dict[int, Execute]:
         request, cluster = self._request, self._session.cluster
-        settings, size = self._session.settings(), len(cluster.members)
-        selected, token = cell.selected(size), uuid.uuid4().hex
-        name = f"{murmur2_x86(request.code, get_tmp_hash_seed())}.py"
-        file = os.path.join(cluster.services.directory, "cells", name)
+        file = self._debugging.router.files.path(request.code)
         self._sources.add(file, request.count, self._typed)
         last_code = code == [step for step in cell.steps if isinstance(step, Code)][-1]
-        groups_named = cluster.groups_named
-        requests = {
+        size, groups_named = len(cluster.members), cluster.groups_named
+        check = self._session.settings().check
+        return {
             rank: Execute(
                 token=token,
                 typed=self._typed,
@@ -144,28 +168,34 @@ class Execution:
                 silent=request.silent,
                 store_history=request.store_history and last_code,
                 show_result=code == cell.steps[-1],
-                check=settings.check,
+                check=check,
                 allow_stdin=request.allow_stdin,
+                traced=rank in stops.traced,
+                stops=rank in stops.prompting,
                 user_expressions=request.user_expressions if last_code else {},
             )
-            for rank in selected
+            for rank in cell.selected(size)
         }
-        self._session.used |= not request.silent
-        self._screen.begin(selected)
-        job = Job(cluster, token, requests)
-        incident = await self._supervise(job, settings.keep_going or "keep-going" in cell.options)
-        self._screen.end()
-        results = [job.results[rank] for rank in sorted(job.results)]
-        self._result.payload += next((result.payload for result in results if result.payload), [])
-        self._result.user_expressions = results[0].user_expressions if results else {}
-        if incident.failed:
-            self._fail(incident)
-        elif incident.interrupted and code != cell.steps[-1]:
-            raise Interrupted
+
+    async def _attach_gdb(
+        self, cell: Cell, rank: int, debuggers: contextlib.AsyncExitStack
+    ) -> None:
+        self._screen.note(f"Attaching gdb to rank {rank}...")
+        cluster, show = self._session.cluster, self._screen.add
+        gdb = NativeBreakpoint(cluster, rank, cell.gdb_symbol, cell.gdb_hits, self._sources, show)
+        debuggers.push_async_callback(gdb.close)
+        await self._interruptible(gdb.arm())
+        self._screen.note("")
 
     async def _supervise(self, job: Job, keep_going: bool) -> Incident:
-        attended = self._request.allow_stdin
-        audience = Audience(self._screen.note, self._take_interrupt, self._sources, attended)
+        audience = Audience(
+            note=self._screen.note,
+            take_interrupt=self._take_interrupt,
+            sources=self._sources,
+            attended=self._request.allow_stdin,
+            paused=self._debugging.paused,
+            release=self._debugging.release,
+        )
         return await Supervisor(self._session.cluster, job, audience, keep_going).run()
 
     def _fail(self, incident: Incident) -> None:
@@ -173,3 +203,4 @@ class Execution:
             incident.unrepaired = ""  # nothing is left to repair, and the next cell starts afresh
             self._session.stop()
         self._result.error = report(incident, self._sources)
+        self._debugging.culprit = culprit(incident)

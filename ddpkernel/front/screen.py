@@ -1,18 +1,20 @@
 """Publishes cells' output on time. What comes between cells goes to the last one."""
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ddpkernel.config import Settings
 from ddpkernel.front.spill import Spill
 from ddpkernel.front.warning_log import WarningLog
-from ddpkernel.model.events import Bundle, Event, Output, Relay, Warned
+from ddpkernel.model.events import Bundle, Event, Output, Prompt, Relay, Warned, Write
 from ddpkernel.model.ranksets import Ranks
 from ddpkernel.output.cell import CellOutput
 from ddpkernel.output.displays import Displays
+from ddpkernel.output.live import HOLD
 from ddpkernel.output.page import display_message
 from ddpkernel.output.units import Message
 
@@ -24,17 +26,19 @@ Send = Callable[[Message, Any], None]
 
 
 class Screen:
-    def __init__(self, send: Send, relay: Callable[[int, Relay], None]) -> None:
+    def __init__(self, send: Send, relay: Callable[[int, Relay | Prompt], None]) -> None:
         self._send, self._relay = send, relay
         self.warnings = WarningLog()
         self._displays = Displays()
         self._names = itertools.count()
+        self._held = False
         self._timer: asyncio.TimerHandle | None = None
         self.open(None, 0, Settings())
 
     def open(self, parent: Any, count: int, settings: Settings) -> None:
         self._parent, self._count, self._running = parent, count, True
         self._displays.next_cell()
+        self._echoed: int | None = None
         name = f"ddpkernel-{count}-{next(self._names)}"
         self._cell = CellOutput(name, count, settings.output_limit, settings.live, self._displays)
         self._spill = Spill(count, settings.output_limit)
@@ -50,7 +54,7 @@ class Screen:
     def add(self, rank: int, events: list[Event]) -> None:
         outputs: list[Output] = []
         for event in events:
-            if type(event) is Relay:
+            if type(event) is Relay or type(event) is Prompt:
                 self._relay(rank, event)
                 continue
             if type(event) is Warned:
@@ -82,6 +86,24 @@ class Screen:
             self._cell.note = text
             self._schedule()
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Shows all that has come, then nothing more: a redraw would take a prompt off the page."""
+        self._publish(time.monotonic() + HOLD)
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+            self._schedule()
+
+    def echo(self, rank: int, text: str) -> None:
+        """For the settled form. While the cell runs, the front end shows its own echo."""
+        if rank != self._echoed:
+            self.end()  # a conversation reads in the order that it took place
+        self._echoed = rank
+        self._cell.add(rank, [Write("stdout", text)], time.monotonic(), live=False)
+
     async def close(self) -> None:
         self.end()
         self._running = False
@@ -96,7 +118,11 @@ class Screen:
 
     def _tick(self) -> None:
         self._timer = None
-        for message in self._cell.tick(time.monotonic()):
+        if not self._held:
+            self._publish(time.monotonic())
+            if self._cell.waiting:
+                self._schedule()
+
+    def _publish(self, now: float) -> None:
+        for message in self._cell.tick(now):
             self._send(message, self._parent)
-        if self._cell.waiting:
-            self._schedule()

@@ -30,7 +30,10 @@ async def status_bundle(cluster: Cluster) -> Bundle:
         for member in cluster.members
     ]
     count = f"{len(rows)} ranks" if rows[1:] else "1 rank"
-    return table(f"{count} on {cluster.placement.backend}", _HEADER, rows, cluster.placement.notice)
+    pid = cluster.members[0].pid
+    attach = f"Attach by pid, as for rank 0: gdb -p {pid} or lldb -p {pid} (sudo may be needed)."
+    footer = f"{cluster.placement.notice}\n{attach}".strip()
+    return table(f"{count} on {cluster.placement.backend}", _HEADER, rows, footer)
 
 
 def _state(member: Member, answered: set[int]) -> str:

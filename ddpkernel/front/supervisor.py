@@ -30,6 +30,8 @@ class Audience:
     take_interrupt: Callable[[], bool]
     sources: Sources
     attended: bool
+    paused: Callable[[], set[int]]  # the ranks that are stopped in a debugger
+    release: Callable[[], None]  # called when they are halted
 
 
 class Supervisor:
@@ -80,8 +82,7 @@ class Supervisor:
         if cue is Cue.FAILURE:
             self._watch.hurry()
         self._phase, action = TABLE[self._phase][cue]
-        seconds = deadline(self._phase, self._keep_going, self._audience.attended)
-        self._deadline = None if seconds is None else time.monotonic() + seconds
+        self._start_clock()
         if action is Action.HALT:
             self._halt()
         elif action is Action.SIGNAL:
@@ -91,16 +92,30 @@ class Supervisor:
         elif action is Action.MEND:
             self._mend()
 
+    def _start_clock(self) -> None:
+        seconds = deadline(self._phase, self._keep_going, self._audience.attended)
+        self._deadline = None if seconds is None else time.monotonic() + seconds
+
+    def _quit(self) -> bool:
+        """Quitting pdb on one rank ends the cell on all."""
+        quit_ = any(failure.ename == "BdbQuit" for failure in self._job.failures.values())
+        return (
+            quit_ and not self._incident.interrupted and self._phase in (Phase.RUNNING, Phase.GRACE)
+        )
+
     def _cues(self) -> Iterator[Cue]:
         """All that hold, the most urgent first."""
         if self._mending and self._mending.done():
             yield Cue.SETBACK if self._setback else Cue.MENDED
         if not self._mending and not self._busy() and self._job.output_arrived():
             yield from self._all_back()
-        if self._audience.take_interrupt():
+        if self._audience.take_interrupt() or self._quit():
             yield Cue.INTERRUPT
         if self._troubled():
             yield Cue.FAILURE
+        if self._phase in (Phase.RUNNING, Phase.GRACE) and self._audience.paused():
+            self._start_clock()  # whatever else has happened, the user is not done looking
+            return
         if self._stuck():
             yield Cue.STUCK
         if self._deadline is not None and time.monotonic() >= self._deadline:
@@ -137,6 +152,7 @@ class Supervisor:
         return bool(running and diagnosis and running <= diagnosis.stuck)
 
     def _halt(self) -> None:
+        self._audience.release()
         if self._mending:
             self._mending.cancel()
             self._mending = None
@@ -182,5 +198,6 @@ class Supervisor:
         elif self._phase is Phase.OVERDUE:
             parts.append(notes.mending(busy))
         elif diagnosis and self._phase in (Phase.RUNNING, Phase.GRACE):
-            parts.append(notes.slow(diagnosis.waits, places, len(self._cluster.members), sources))
+            size, paused = len(self._cluster.members), self._audience.paused()
+            parts.append(notes.slow(diagnosis.waits, places, paused, size, sources))
         return "\n".join(filter(None, parts))

@@ -17,6 +17,7 @@ _PASTED = str.maketrans(
 _OURS = re.compile(r"(%%rank|%rank|%ddp)(?![\w?.])\s*(.*)", re.DOTALL)
 _ITEM = r"[-:0-9]+"
 _LINE_SPEC = re.compile(rf"(\[[^\]]*\]|all\b|{_ITEM}(?: *, *{_ITEM})*)(?:\s+|$)", re.IGNORECASE)
+_HEADER_FLAGS = ("--keep-going", "--gdb", "--hits")
 _PYTHON_BODIED = ("%%time", "%%timeit", "%%capture", "%%prun")
 _ESCAPED = re.compile(r"\s*(?:[\w.,\[\] ]+=\s*)?[%!]")
 _TOKEN = re.compile(
@@ -48,15 +49,20 @@ class _RankLine(NamedTuple):
 class Cell:
     lines: list[str]  # with our own magics blanked or commented out
     steps: list[Command | Code] = field(default_factory=list)
-    spec: str = "all"
-    options: dict[str, str] = field(default_factory=dict)
+    spec: str | None = None  # None without %%rank
+    keep_going: bool = False
+    gdb_symbol: str = ""
+    gdb_hits: int = 3
     rank_lines: list[_RankLine] = field(default_factory=list)
 
     def selected(self, world_size: int) -> Ranks:
         """Also checks the SPEC of every %rank line."""
         for line in self.rank_lines:
             parse_ranks(line.spec, world_size)
-        return parse_ranks(self.spec, world_size)
+        selected = parse_ranks("all" if self.spec is None else self.spec, world_size)
+        if self.gdb_symbol and len(selected) > 1:
+            raise UsageError("--gdb takes one rank, as in %%rank 1 --gdb SYMBOL.")
+        return selected
 
     def source(self, rank: int, world_size: int) -> str:
         """The cell as this rank runs it."""
@@ -83,7 +89,7 @@ class _Parser:
         self._text = text
         self._cell = Cell(text.split("\n"))
         self._code_from = 0
-        self._has_code = self._had_code = self._has_header = self._in_block = False
+        self._has_code = self._had_code = self._in_block = False
         self._base_indent: str | None = None
         self._cell_magic = ""
 
@@ -125,7 +131,7 @@ class _Parser:
             return
         words = _words(magic, " ".join([rest, *self._cell.lines[start + 1 : stop]]), start)
         if magic == "%%rank":
-            if self._has_code or self._had_code or self._has_header:
+            if self._has_code or self._had_code or self._cell.spec is not None:
                 raise UsageError(
                     f"%%rank on line {start + 1} must come once, before the cell's code and any "
                     "other cell magic. For a single statement, write %rank SPEC statement."
@@ -145,18 +151,27 @@ class _Parser:
         self._code_from = stop
 
     def _read_header(self, words: list[str]) -> None:
-        self._has_header = True
-        spec = []
-        for word in words:
+        cell, spec, pending = self._cell, [], list(words)
+        while pending:
+            word = pending.pop(0)
+            flag, equals, value = word.partition("=")
             if not re.match(r"--|-[A-Za-z]", word):
                 spec.append(word)
             elif word.replace("_", "-") == "--keep-going":
-                self._cell.options["keep-going"] = ""
+                cell.keep_going = True
+            elif flag not in _HEADER_FLAGS[1:]:
+                raise UsageError(f"%%rank has no option {word!r}. {suggest(flag, _HEADER_FLAGS)}")
+            elif not (value := value if equals else "".join(pending[:1])) or value.startswith("--"):
+                raise UsageError(f"{flag} of %%rank needs a value.")
             else:
-                raise UsageError(
-                    f"%%rank has no option {word!r}. {suggest(word, ['--keep-going'])}"
-                )
-        self._cell.spec = " ".join(spec)
+                del pending[: not equals]
+                if flag == "--gdb":
+                    cell.gdb_symbol = value
+                elif re.fullmatch(r"[1-9][0-9]?|100", value):
+                    cell.gdb_hits = int(value)
+                else:
+                    raise UsageError(f"--hits is {value!r}, but it must be from 1 to 100.")
+        cell.spec = " ".join(spec)
 
     def _read_rank_line(self, start: int, stop: int, indent: str) -> None:
         # The statement keeps its own characters: a dash in a string is not a pasted hyphen.

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from collections import deque
+from typing import Any
 
 import msgspec
 import psutil
@@ -16,6 +17,7 @@ import zmq
 
 from ddpkernel.host import reaping
 from ddpkernel.host.memory import free_bytes
+from ddpkernel.host.probes import Probes
 from ddpkernel.host.ranks import RankProcess, read_available
 from ddpkernel.host.zygote import Zygote, ZygoteGone, spawn_rank
 from ddpkernel.model import hosts
@@ -34,7 +36,8 @@ class Agent:
         self._outputs = select.epoll()
         self._outbox: deque[bytes] = deque()
         self._burst = 0
-        self._link: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._probes = Probes()
+        self._link: Any = zmq.Context.instance().socket(zmq.DEALER)
         self._link.curve_publickey, self._link.curve_secretkey = zmq.curve_keypair()
         self._link.curve_serverkey = bootstrap.server_key.encode()
         # Small buffers: a flood then slows the ranks that cause it, and delays no interrupt.
@@ -46,7 +49,8 @@ class Agent:
 
     def run(self) -> None:
         poller = zmq.Poller()
-        for descriptor in (0, self._signals, self._zygote.socket.fileno()):
+        probes = self._probes.outputs.fileno()
+        for descriptor in (0, self._signals, self._zygote.socket.fileno(), probes):
             poller.register(descriptor, zmq.POLLIN)
         while True:
             self._flush()
@@ -64,6 +68,8 @@ class Agent:
                 self._obey(msgspec.msgpack.decode(self._link.recv(), type=hosts.Command))
             if self._outputs.fileno() in ready:
                 self._forward_output()
+            for report in self._probes.read() if probes in ready else ():
+                self._report(report)
             if self._signals in ready:
                 read_available(self._signals)
                 self._bury()
@@ -88,6 +94,13 @@ class Agent:
             self._reset()
         elif isinstance(command, hosts.Measure):
             self._report(hosts.Measured({u: _memory(r.pid) for u, r in self._ranks.items()}))
+        elif isinstance(command, hosts.StopProbe):
+            self._probes.stop(command.name)
+        elif isinstance(command, hosts.StartProbe):
+            if rank := self._ranks.get(command.uid):
+                self._probes.start(command.name, rank.pid, command.probe)
+            else:
+                self._report(hosts.Probed(command.name, b""))
         elif rank := self._ranks.get(command.uid):
             reaping.send_signal(rank.pid, command.number, group=command.children)
 

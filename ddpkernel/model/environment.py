@@ -37,6 +37,7 @@ def host_environment(inherited: Mapping[str, str]) -> dict[str, str]:
         environment["TORCH_DISTRIBUTED_DEBUG"] = "INFO"  # DETAIL turns the watchdog back on
     environment.setdefault("TORCH_FR_BUFFER_SIZE", "0")  # ranks keep their own record
     environment.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
+    environment["PYDEVD_USE_FRAME_EVAL"] = "NO"  # torch.compile needs that hook
     return environment
 
 

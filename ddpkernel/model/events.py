@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ddpkernel.model.snapshots import Site
+
 Bundle = dict[str, Any]
 
 
@@ -61,8 +63,18 @@ class Relay(_Event, frozen=True, tag=6):
     buffers: tuple[bytes, ...] = ()
 
 
+class Prompt(_Event, frozen=True, tag=7):
+    """The rank waits for a line. Equal prompts from several ranks are one question."""
+
+    number: int  # counts the rank's prompts in this cell
+    text: str
+    password: bool
+    debugger: bool
+    site: Site | None
+
+
 Output = Write | RawWrite | Display | Clear | Warned
-Event = Output | Mark | Relay
+Event = Output | Mark | Relay | Prompt
 
 _decoder = msgspec.json.Decoder(Event)
 _encoder = msgspec.json.Encoder(enc_hook=repr)

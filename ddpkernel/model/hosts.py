@@ -8,6 +8,7 @@ from msgspec import Struct
 from ddpkernel.model.events import Warned
 from ddpkernel.model.placement import Inventory
 from ddpkernel.model.snapshots import LastOp
+from ddpkernel.model.stacks import Probe
 
 # Asks a rank to flush its files and exit. Unlike SIGTERM, no library has a use for it.
 FAREWELL_SIGNAL = 40
@@ -75,6 +76,21 @@ class Measure(_Message, frozen=True):
     """Answered with Measured."""
 
 
+class StartProbe(_Message, frozen=True):
+    name: str
+    uid: str
+    probe: Probe
+
+
+class StopProbe(_Message, frozen=True):
+    name: str
+
+
+class Probed(_Message, frozen=True):
+    name: str
+    data: bytes  # lines of Findings; empty once the probe has ended
+
+
 class Ready(_Message, frozen=True):
     host: str
     inventory: Inventory
@@ -111,5 +127,5 @@ class Measured(_Message, frozen=True):
     memory: dict[str, int]  # proportional set size by uid
 
 
-Command = Launch | Signal | Reset | Measure
-Report = Ready | Broken | Started | Emitted | Exited | Measured
+Command = Launch | Signal | Reset | Measure | StartProbe | StopProbe
+Report = Ready | Broken | Started | Emitted | Exited | Measured | Probed

@@ -22,6 +22,8 @@ class Execute(Struct, frozen=True):
     show_result: bool = True
     check: bool = False
     allow_stdin: bool = False
+    traced: bool = False  # by the visual debugger
+    stops: bool = True  # whether breakpoint() opens pdb
     user_expressions: dict[str, str] = {}
 
 
@@ -117,6 +119,30 @@ class Dumped(Struct, frozen=True):
     replicas: tuple[str, ...]  # keys of the DDP models among the variables
 
 
+class Answer(Struct, frozen=True):
+    """To the rank's prompt with this number."""
+
+    number: int
+    text: str
+
+
+class Dap(Struct, frozen=True):
+    """A request for the rank's debugpy. Its response and events are pushed to the front."""
+
+    message: dict[str, Any]
+
+
+class Explore(Struct, frozen=True):
+    """A debugger's question about a rank that is not stopped."""
+
+    command: str
+    arguments: dict[str, Any]
+
+
+class Stacks(Struct, frozen=True):
+    """Ask for every thread's Python stack."""
+
+
 def home_group(world_size: int) -> str:
     """The key of the default group that the kernel makes."""
     return group_key("0", tuple(range(world_size)), 0)
@@ -127,8 +153,12 @@ def group_key(name: str, members: tuple[int, ...], generation: int) -> str:
     return f"{name}-{hash(members) & 0xFFFFFFFFFF:x}-{generation}"
 
 
-Request = Execute | Look | Halt | Examine | Mend | Dump | Chunk | Load
-ON_CONTROL = (Look, Halt)  # served by a thread of its own, even while a cell is blocked
+Request = (
+    Execute | Look | Halt | Examine | Mend | Dump | Chunk | Load | Answer | Dap | Explore | Stacks
+)
+# Served by a thread of its own, even while a cell is blocked.
+ON_CONTROL = (Look, Halt, Answer, Dap, Explore, Stacks)
+PUSH = "ddp_push"  # the type of a message that a rank sends unasked
 
 
 def message_type(kind: type[Request]) -> str:

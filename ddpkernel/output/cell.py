@@ -36,7 +36,7 @@ class CellOutput:
         self.transcripts: dict[int, Transcript] = {}
         self._appender = Appender(self._page, self.limit // 2)
 
-    def add(self, rank: int, events: Iterable[Output], now: float) -> None:
+    def add(self, rank: int, events: Iterable[Output], now: float, live: bool = True) -> None:
         if rank not in self.transcripts:
             self.transcripts[rank] = Transcript(self.limit)
         transcript = self.transcripts[rank]
@@ -54,7 +54,7 @@ class CellOutput:
         if transcript.clears != clears and not self._finished:
             self._sections = []
             self._redraw_at = self._redraw_at or max(now + HOLD, self._next_redraw)
-        if self.live and units:
+        if self.live and live and units:
             self._appender.add(rank, units, now)
 
     def end(self, explain_gap: Callable[[], str]) -> None:

@@ -3,9 +3,12 @@
 import contextlib
 import ctypes
 import threading
+from functools import partial
 from typing import Any
 
 import torch
+
+from ddpkernel.rank.frames import start_service_thread
 
 _RELAXED_CAPTURE = 2
 _thread = threading.local()
@@ -50,12 +53,7 @@ def abort_together(backends: list[Any], device: torch.device, seconds: float) ->
             prepare_thread(device)
             backend.abort()
 
-    threads = [
-        threading.Thread(target=abort, args=(backend,), name="ddpkernel-abort", daemon=True)
-        for backend in backends
-    ]
-    for thread in threads:
-        thread.start()
+    threads = [start_service_thread("abort", partial(abort, backend)) for backend in backends]
     for thread in threads:
         thread.join(seconds / len(threads))
     return not any(thread.is_alive() for thread in threads)

@@ -30,7 +30,7 @@ def hide_kernel_frames(error: BaseException) -> None:
         first = kept = None
         entry: TracebackType | None = link.__traceback__
         while entry is not None:
-            if not entry.tb_frame.f_code.co_filename.startswith(frames.KERNEL_DIRECTORY):
+            if not (frames.is_kernels(entry.tb_frame) or frames.is_debuggers(entry.tb_frame)):
                 if kept is not None:
                     kept.tb_next = entry
                 first, kept = first or entry, entry

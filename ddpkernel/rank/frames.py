@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ddpkernel.model.snapshots import Site, Threads
+from ddpkernel.model.stacks import Frame, Thread
 
 KERNEL_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -49,6 +50,38 @@ def cell_frame(frame: FrameType | None) -> FrameType | None:
     return frame
 
 
+def users_stack(frame: FrameType | None) -> list[FrameType]:
+    """From the frame out to the outermost one in a cell. Empty if it was not called from one."""
+    stack = list(walk(frame))
+    while stack and stack[-1].f_code.co_filename not in cell_files:
+        stack.pop()
+    return stack
+
+
+def is_kernels(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(KERNEL_DIRECTORY)
+
+
+def is_debuggers(frame: FrameType) -> bool:
+    return "pydevd" in frame.f_code.co_filename
+
+
+def python_stacks() -> tuple[Thread, ...]:
+    tops = sys._current_frames()
+    return tuple(
+        Thread(
+            thread.name, _frames_of(tops.get(thread.ident or 0)), thread is threading.main_thread()
+        )
+        for thread in threading.enumerate()
+        if thread not in _service_threads or thread is threading.main_thread()
+    )
+
+
+def _frames_of(top: FrameType | None) -> tuple[Frame, ...]:
+    codes = ((frame.f_code, frame.f_lineno or 0) for frame in walk(top))
+    return tuple(Frame(code.co_name, code.co_filename, line) for code, line in codes)[::-1]
+
+
 def site_of(frame: FrameType | None) -> Site | None:
     return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno or 0)
 
@@ -66,6 +99,19 @@ def in_user_thread() -> bool:
 def note_service_threads() -> None:
     """The threads that exist before any cell has run are the kernel's."""
     _service_threads.update(threading.enumerate())
+    for thread in _service_threads - {threading.main_thread()}:
+        _hide_from_debugger(thread)
+
+
+def start_service_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"ddpkernel-{name}", daemon=True)
+    _hide_from_debugger(thread)
+    thread.start()
+    return thread
+
+
+def _hide_from_debugger(thread: threading.Thread) -> None:
+    vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
 
 
 def user_threads(communicators: set[int]) -> Threads:

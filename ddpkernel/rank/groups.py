@@ -176,9 +176,7 @@ class Groups:
         last_references = [group.substitute, *group.nccl]
         group.substitute, group.nccl, group.loops = None, [], []
         if any(reference is not None for reference in last_references):
-            threading.Thread(
-                target=last_references.clear, name="ddpkernel-free", daemon=True
-            ).start()
+            frames.start_service_thread("free", last_references.clear)
 
     def destroyed(self, group: Group) -> None:
         """Its count stays in the ledger, since other ranks may not have destroyed theirs yet."""

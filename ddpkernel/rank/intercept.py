@@ -59,15 +59,20 @@ class Intercept:
         self._groups, self._ledger = groups, ledger
         self._rendezvous, self._interrupts = rendezvous, interrupts
         self.check = False
-        self._library = torch.library.Library("c10d", "IMPL")
-        for name, operator in OPERATORS.items():
-            if found := torch_private.operator(name):
-                kernel = self._kernel(_Schema(operator, found[0]), found[1])
-                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        self.library = self.register_kernels()
         self._watch_works()
         torch_private.wrap_future_wait(lambda wait: untraced(frames.with_visible_frame(wait)))
         for method in torch_private.BACKEND_METHODS:
             self._redirect(method)
+
+    def register_kernels(self) -> torch.library.Library:
+        """They stay for as long as the library is held."""
+        library = torch.library.Library("c10d", "IMPL")
+        for name, operator in OPERATORS.items():
+            if found := torch_private.operator(name):
+                kernel = self._kernel(_Schema(operator, found[0]), found[1])
+                library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        return library
 
     def _kernel(self, schema: _Schema, redispatch: Callable[..., Any]) -> Callable[..., Any]:
         by_handle, ledger, at = self._groups.by_handle, self._ledger, schema.group

@@ -26,7 +26,7 @@ class Interrupts:
         self.halted = False
         self.task: asyncio.Task[Any] | None = None  # of a cell that awaits
         self._halted_token: str | None = None
-        self._pending = False
+        self._pending = self._put_off = False
         self._raised_at = -_SAME_INTERRUPT_SECONDS
         self._lock = threading.Lock()
 
@@ -54,8 +54,13 @@ class Interrupts:
             self.halted = True
             if not self._just_raised():
                 self._pending = True  # in case the signal is being ignored, as in os.system
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+                _signal_main()
             return True
+
+    def signal_again_if_put_off(self) -> None:
+        put_off, self._put_off = self._put_off, False
+        if put_off and self._pending:
+            _signal_main()
 
     def raise_pending(self) -> None:
         """For a signal that arrived between two statements of a cell."""
@@ -74,7 +79,9 @@ class Interrupts:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.halted and self._just_raised():
             return
-        if _in_user_code(frame):
+        # Raising inside the debugger would leave it half way through a stop.
+        self._put_off = any(map(frames.is_debuggers, frames.walk(frame)))
+        if _in_user_code(frame) and not self._put_off:
             self._pending, self._raised_at = False, time.monotonic()
             raise KeyboardInterrupt
         if self.token is not None:
@@ -82,6 +89,10 @@ class Interrupts:
         if self.task is not None:
             self._raised_at = time.monotonic()
             self.task.get_loop().call_soon_threadsafe(self.task.cancel)
+
+
+def _signal_main() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 def _in_user_code(top: FrameType | None) -> bool:

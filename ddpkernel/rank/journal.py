@@ -18,6 +18,7 @@ import msgspec
 
 from ddpkernel.model.events import Event, Warned, encode_event
 from ddpkernel.model.hosts import Descriptors
+from ddpkernel.rank.frames import start_service_thread
 
 _libc = ctypes.CDLL(None)
 
@@ -36,7 +37,7 @@ class Journal:
         self.on_native_warning: Callable[[Warned], None] = self.emit
         self.forked = False  # a child of the rank writes to the descriptors instead
         os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
-        threading.Thread(target=self._answer_doorbell, name="ddpkernel-bell", daemon=True).start()
+        start_service_thread("bell", self._answer_doorbell)
 
     def emit(self, event: Event) -> None:
         if self.forked:

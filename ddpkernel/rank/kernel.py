@@ -16,9 +16,12 @@ from ddpkernel.model.errors import KernelError
 from ddpkernel.model.events import Clear, Display, Mark, Relay, without_surrogates
 from ddpkernel.model.hosts import Descriptors, RankSpec
 from ddpkernel.rank import frames
+from ddpkernel.rank.debugger import Debugger
+from ddpkernel.rank.explorer import Explorer
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.journal import Journal
 from ddpkernel.rank.magics import register_magics
+from ddpkernel.rank.prompts import Prompts, RankPdb
 from ddpkernel.rank.shell import CellCompiler, RankShell
 from ddpkernel.rank.streams import capture_streams
 from ddpkernel.rank.transfer import Transfer
@@ -51,6 +54,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.after_statement = WarningCapture(
             self._journal, self._describe_file
         ).raise_pending
+        self._debugger = Debugger(self._interrupts, self._push)
+        self._prompts = Prompts(self._journal, self._debugger)
+        self.shell.InteractiveTB.debugger_cls = RankPdb
         register_magics(self.shell)
         self._divert_iopub()
         for kind, handler in (
@@ -61,7 +67,11 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (requests.Chunk, self._transfer.chunk),
             (requests.Load, self._transfer.load),
             (requests.Look, lambda request: self._world.snapshot(request.deep)),
-            (requests.Halt, lambda request: self._world.halt(request.token)),
+            (requests.Halt, self._halt),
+            (requests.Answer, self._prompts.answer),
+            (requests.Dap, lambda request: self._debugger.send(request.message)),
+            (requests.Explore, Explorer().answer),
+            (requests.Stacks, lambda _: frames.python_stacks()),
         ):
             handlers = self.control_handlers if kind in requests.ON_CONTROL else self.shell_handlers
             handlers[requests.message_type(kind)] = self._serve(kind, handler)
@@ -106,9 +116,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._world.prepare_for_cell(request.groups_named, request.check)
             self._define_variables()
             self._forward_input(request.allow_stdin)
+            self._prompts.begin(request)
             try:
-                failed = await self.shell.run_part(request)
+                with self._debugger.cell(request.traced):
+                    failed = await self.shell.run_part(request)
             finally:
+                self._prompts.end()
                 self._restore_input()
         seconds = time.perf_counter() - started
         if failed:
@@ -152,6 +165,19 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         finally:
             self._journal.flush_descriptors()
             self._journal.emit(Mark("unmute", request.token))
+
+    def _halt(self, request: requests.Halt) -> None:
+        self._world.halt(request.token)
+        self._debugger.resume()
+
+    def _input_request(self, prompt: str, ident: Any, parent: Any, password: bool = False) -> str:
+        return self._prompts.ask(prompt, password)
+
+    def _push(self, content: dict[str, Any]) -> None:
+        """From any thread, to whoever sent the last control request: the front."""
+        stream, ident = self.control_stream, self._parent_ident["control"]
+        content = without_surrogates(content)
+        stream.io_loop.add_callback(self.session.send, stream, requests.PUSH, content, ident=ident)
 
     def _describe_file(self, file: str) -> str:
         cell = self.shell.compile.format_code_name(file)

@@ -1,7 +1,6 @@
 """Where ranks meet to make a group. Every wait here can be called off."""
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,6 +8,8 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+
+from ddpkernel.rank.frames import start_service_thread
 
 T = TypeVar("T")
 
@@ -59,8 +60,7 @@ class Rendezvous:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        thread = threading.Thread(target=run, name="ddpkernel-connect", daemon=True)
-        thread.start()
+        thread = start_service_thread("apart", run)
         while not outcome.done():
             self._give_up_if_halted()
             thread.join(0.02)

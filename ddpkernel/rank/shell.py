@@ -27,13 +27,14 @@ class CellCompiler(XCachingCompiler):  # type: ignore[misc]
         return self.cell[0] if self.cell else str(super().get_code_name(raw_code, code, number))
 
     def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
-        name = super().cache(self.cell[1] if self.cell else transformed_code, number, raw_code)
+        name: str = super().cache(self.cell[1] if self.cell else transformed_code, number, raw_code)
         self.cell = None
         return name
 
 
 class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     interrupts: Interrupts
+    ast_node_interactivity: str
     after_statement: Callable[[], None]
     _request: Execute | None = None
     # Tracebacks shown during a cell. The one that fails it becomes the error, the rest are text.
@@ -61,7 +62,10 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         if error is None:
             return None
         known = (failure for other, failure in reversed(shown) if other is error)
-        return error, next(known, None) or failures.describe(error, self.interrupts.halted)
+        failures.hide_kernel_frames(error)
+        # IPython shows no traceback for quitting pdb, and none is wanted.
+        unshown = failures.describe(error, self.interrupts.halted)
+        return error, next(known, msgspec.structs.replace(unshown, traceback=()))
 
     async def _run(self, request: Execute) -> BaseException | None:
         options: dict[str, Any] = {"store_history": request.store_history, "silent": request.silent}
@@ -128,6 +132,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         failures.hide_kernel_frames(error)
         exc_tuple = (type(error), error, error.__traceback__)
         sys.last_type, sys.last_value, sys.last_traceback = exc_tuple
+        vars(sys)["last_exc"] = error
         failure = failures.describe(error, self.interrupts.halted)
         if isinstance(error, KernelError | MagicUsageError) or not error.__traceback__:
             self._record(error, msgspec.structs.replace(failure, traceback=()))

@@ -67,8 +67,7 @@ class World:
     def halt(self, token: str) -> None:
         """Arms the interrupt first: a released NCCL call returns garbage rather than raising."""
         if self._interrupts.halt(token):
-            name = "ddpkernel-release"
-            threading.Thread(target=self._release, args=(token,), name=name, daemon=True).start()
+            frames.start_service_thread("release", lambda: self._release(token))
 
     def _release(self, token: str) -> None:
         cuda.prepare_thread(self.groups.device)
@@ -77,6 +76,7 @@ class World:
             with self.groups.lock, contextlib.suppress(RuntimeError):  # mending will report it
                 if self._interrupts.token != token:
                     return
+                self._interrupts.signal_again_if_put_off()
                 self.groups.cut_waiting()
 
     def survey(self, namespace: Mapping[str, Any], checksums: bool = False) -> Survey:

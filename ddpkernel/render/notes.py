@@ -24,15 +24,19 @@ def early_cause(failures: dict[int, Failure], deaths: dict[int, Death], sources:
     return "\n".join(cause(Incident(failures=own, deaths=deaths), sources).traceback)
 
 
-def slow(waits: Iterable[Wait], places: Places, world_size: int, sources: Sources) -> str:
-    waits = [wait for wait in waits if wait.op.age >= SLOW_SECONDS]
+def slow(
+    waits: Iterable[Wait], places: Places, paused: set[int], world_size: int, sources: Sources
+) -> str:
+    waits = [w for w in waits if w.op.age >= SLOW_SECONDS or paused.intersection(w.missing)]
     lines = [
         f"{label(ranks)} {agree(ranks, 'has', 'have')} waited {wait.op.age:.0f} s for "
         f"{verdicts.awaited(wait)} in {verdicts.operation(wait, world_size, sources)}."
         for ranks, wait in verdicts.grouped(waits)
     ]
     awaited = {rank for wait in waits for rank in wait.missing} - {wait.rank for wait in waits}
-    return "\n".join([*at_most(lines), *_whereabouts(awaited, places, sources)])
+    if held := tuple(sorted(awaited & paused)):
+        lines.append(f"{label(held)} {agree(held, 'is', 'are')} paused in the debugger.")
+    return "\n".join([*at_most(lines), *_whereabouts(awaited - paused, places, sources)])
 
 
 def stubborn(ranks: Ranks, places: Places, sources: Sources) -> str:

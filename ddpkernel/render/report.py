@@ -72,10 +72,21 @@ def _own_failures(incident: Incident) -> dict[int, Failure]:
     return {rank: f for rank, f in failures.items() if not f.halted} or failures
 
 
-def _raised(failures: dict[int, Failure], sources: Sources) -> Error:
-    start = min(failure.time for failure in failures.values())
+def culprit(incident: Incident) -> int:
+    """The rank whose traceback says the most about the failure."""
+    if failures := _own_failures(incident) or incident.failures:
+        return _in_order(failures)[0][0][0]
+    return 0
+
+
+def _in_order(failures: dict[int, Failure]) -> list[tuple[Ranks, Failure]]:
+    late = min(failure.time for failure in failures.values()) + _SIMULTANEOUS
     groups = alike(failures, lambda failure: (failure.ename, failure.evalue, failure.path))
-    groups.sort(key=lambda g: min(failures[rank].time for rank in g[0]) > start + _SIMULTANEOUS)
+    return sorted(groups, key=lambda group: min(failures[rank].time for rank in group[0]) > late)
+
+
+def _raised(failures: dict[int, Failure], sources: Sources) -> Error:
+    groups = _in_order(failures)
     full: dict[object, list[str]] = {}
     brief = []
     for ranks, failure in groups:

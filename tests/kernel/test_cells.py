@@ -104,7 +104,7 @@ def test_commands_and_code_take_turns(two):
     cell = two.run("print('before')\n%ddp status\nprint('after')\n5")
     assert re.fullmatch(
         r"before\n2 ranks on gloo\nrank +host +pid +device +state +memory +last cell\n"
-        r"(\d +\S+ +\d+ +cpu +idle +\d+ MB +[\d.]+ m?s\n){2}after\n5\n",
+        r"(\d +\S+ +\d+ +cpu +idle +\d+ MB +[\d.]+ m?s\n){2}Attach by pid.*gdb -p \d+ or lldb.*\nafter\n5\n",
         cell.text,
     )
 

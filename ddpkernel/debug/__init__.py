@@ -1,0 +1,1 @@
+"""Debugging: one debug adapter in front of all ranks, prompts, stacks and gdb."""

@@ -1,0 +1,62 @@
+"""Gathers every rank's stacks, from the rank itself or else from outside."""
+
+import asyncio
+import contextlib
+
+from ddpkernel.cluster.cluster import Cluster
+from ddpkernel.cluster.member import Member
+from ddpkernel.model.errors import KernelError
+from ddpkernel.model.requests import Stacks
+from ddpkernel.model.stacks import Probe, Thread
+from ddpkernel.render.labels import alike, label
+from ddpkernel.render.sources import Sources
+from ddpkernel.render.stacks import stack_tree
+
+_ANSWER_SECONDS = 1.0
+_PROBE_SECONDS = 60.0
+_PROBES_AT_ONCE = 4
+
+
+async def describe_stacks(
+    cluster: Cluster, sources: Sources, native: bool, all_threads: bool
+) -> str:
+    if not cluster.members:
+        return "No ranks are running yet."
+    threads: dict[int, tuple[Thread, ...]] = {}
+    problems: dict[int, str] = {}
+    turns = asyncio.Semaphore(_PROBES_AT_ONCE)
+
+    async def from_inside(member: Member) -> bool:
+        with contextlib.suppress(KernelError, asyncio.TimeoutError):
+            asking = member.ask(Stacks(), tuple[Thread, ...])
+            patience = _ANSWER_SECONDS + 0.02 * len(cluster.members)
+            threads[member.rank] = await asyncio.wait_for(asking, patience)
+        return member.rank in threads
+
+    async def from_outside(member: Member) -> bool:
+        async with turns:
+            finding = None
+            with contextlib.suppress(asyncio.TimeoutError):
+                probe = cluster.probe(member, Probe(native))
+                finding = await asyncio.wait_for(probe.next(), _PROBE_SECONDS)
+        if finding and finding.threads:
+            threads[member.rank] = finding.threads
+        else:
+            problem = finding.problem if finding else "the probe gave no answer"
+            problems[member.rank] = f"could not be read from outside: {problem}."
+        return member.rank in threads
+
+    async def read(member: Member) -> None:
+        if member.death:
+            problems[member.rank] = "dead."
+            return
+        for attempt in (from_outside, from_inside) if native else (from_inside, from_outside):
+            if await attempt(member):
+                return
+
+    await asyncio.gather(*map(read, cluster.members))
+    notes = [
+        f"{label(ranks)} {text}" + (" Only Python frames are shown." if ranks[0] in threads else "")
+        for ranks, text in alike(problems)
+    ]
+    return "\n".join(filter(None, [stack_tree(threads, all_threads, sources), *notes]))

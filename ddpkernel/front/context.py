@@ -1,0 +1,25 @@
+"""What a cell's commands and code have to work with."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from ddpkernel import config
+from ddpkernel.front.debugging import Debugging
+from ddpkernel.front.screen import Screen
+from ddpkernel.front.session import Session
+from ddpkernel.render.sources import Sources
+
+Run = Callable[[], Awaitable[None]]
+
+
+@dataclass
+class Context:
+    session: Session
+    screen: Screen
+    sources: Sources
+    debugging: Debugging
+    options: config.Layer = field(default_factory=dict)  # from the cell's commands so far
+
+    async def world_size(self) -> int:
+        """As it will be once those commands have run."""
+        return len((await self.session.plan(self.options)).seats)

@@ -1,0 +1,89 @@
+import pytest
+
+
+@pytest.mark.parametrize("call", ["breakpoint()", "import pdb; pdb.set_trace()"])
+def test_ranks_prompt_one_at_a_time(two, call):
+    cell = two.submit(f"mine = rank * 10 + 5; dist.barrier()\n{call}")
+    prompts = [two.answer(text) for text in ("p mine", "c", "p mine", "c")]
+    first = int(prompts[0][6])
+    assert prompts == [f"[rank {first}] ipdb> "] * 2 + [f"[rank {1 - first}] ipdb> "] * 2
+    assert two.finish(cell).reply["status"] == "ok"
+    assert "----> 2 " + call in cell.text and "[rank 1] ipdb> p mine\n[rank 1] 15\n" in cell.text
+
+
+def test_stepping_over_a_collective_passes_the_turn(two):
+    cell = two.submit("breakpoint()\ndist.barrier()\nx = 1\ny = 2")
+    ranks = {two.answer("n")[:8] for _ in range(4)}
+    assert ranks == {"[rank 0]", "[rank 1]"}
+    for _ in range(2):
+        two.answer("c")
+    assert two.finish(cell).reply["status"] == "ok"
+    assert "----> 3 x = 1" in cell.text and "site-packages" not in cell.text
+
+
+def test_torchs_distributed_breakpoint(two):
+    cell = two.submit("def f(mine):\n    dist.breakpoint(rank=1)\n    print('on')\nf(rank + 40)")
+    assert two.answer("p mine") == "[rank 1] ipdb> "
+    two.prompt()
+    assert "[rank 1] 41" in cell.text or two.until(lambda: "[rank 1] 41" in cell.text)
+    assert "on\n" not in cell.stdout
+    two.client.input("c")
+    assert two.finish(cell).stdout.endswith("\non\n")
+
+
+def test_quitting_ends_the_cell_everywhere(two):
+    cell = two.submit("breakpoint()\nran = True")
+    two.answer("q")
+    two.failed(cell, "BdbQuit")
+    assert two.run("'ran' in dir(), sys.gettrace()").text == "(False, None)\n"
+    two.check_group()
+
+
+def test_an_interrupt_at_the_prompt(two):
+    cell = two.submit("if rank: breakpoint(); ran = True\ndist.barrier()")
+    two.prompt()
+    two.interrupt()
+    two.failed(cell, "KeyboardInterrupt")
+    assert two.run("'ran' in dir()").text == "False\n"
+    two.check_group()
+
+
+@pytest.mark.parametrize(
+    ("code", "rank", "shown"), [("%debug", 2, "20"), ("%%rank 1\n%debug", 1, "10")]
+)
+def test_post_mortem(four, code, rank, shown):
+    four.fail("def f(mine):\n    1 / (rank - 2); dist.barrier()\nf(rank * 10)", "ZeroDivisionError")
+    cell = four.submit(code)
+    assert four.answer("up 0" if rank == 2 else "up 2") == f"[rank {rank}] ipdb> "
+    four.answer("p mine")
+    four.answer("q")
+    assert f"ipdb> p mine\n{shown}\n" in four.finish(cell).text
+    assert cell.reply["status"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("code", "ename"),
+    [("dist.breakpoint(1)", "UsageError"), ("input()", "StdinNotImplementedError")],
+)
+def test_without_a_front_end_a_prompt_is_an_error(two, code, ename):
+    two.fail(code, ename, allow_stdin=False)
+    two.check_group()
+
+
+def test_input_asks_once_when_ranks_ask_alike(two):
+    cell = two.submit(
+        "import getpass\na = input('name? '); time.sleep(rank)\nb = getpass.getpass('key? ')\nprint(a, len(b))"
+    )
+    assert two.answer("ada").endswith("name? ")
+    assert two.prompt()["password"]
+    two.client.input("secret")
+    assert two.finish(cell).text == "ada 6\n"
+
+
+def test_input_asks_each_rank_that_asks_differently(two):
+    cell = two.submit("print(input(f'for {rank}? '))")
+    for _ in range(2):
+        prompt = two.prompt()["prompt"]
+        assert prompt in ("[rank 0] for 0? ", "[rank 1] for 1? ")
+        two.client.input("ab"[int(prompt[6])])
+    assert two.finish(cell).text == "[rank 0] a\n[rank 1] b\n"
