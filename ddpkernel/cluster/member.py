@@ -66,6 +66,10 @@ class Member:
             reply.set_exception(RankDied(f"rank {self.rank} died"))
         return reply
 
+    def tell(self, relay: Relay) -> None:
+        """Passes on a message that has no reply."""
+        self._channels.send("mux", self.spec.uid, relay.msg_type, relay.content, relay.buffers)
+
     def _answered(self, reply: asyncio.Future[Message]) -> None:
         del self._unanswered[reply]
         if not reply.cancelled():

@@ -16,7 +16,9 @@ from ddpkernel.front.job import Job
 from ddpkernel.front.supervisor import Audience, Supervisor
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
 from ddpkernel.model.errors import KernelError
+from ddpkernel.model.events import Relay
 from ddpkernel.model.incidents import Incident
+from ddpkernel.model.ranksets import Ranks
 from ddpkernel.model.requests import Execute
 from ddpkernel.render.report import Error, culprit, kernel_error, report
 
@@ -34,12 +36,14 @@ class Request:
     silent: bool = False
     store_history: bool = True
     allow_stdin: bool = False
+    parent: dict[str, Any] = field(default_factory=dict)
     user_expressions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Result:
     error: Error | None = None
+    replaced: bool = False  # a rank was, and the user has to be told
     payload: list[dict[str, Any]] = field(default_factory=list)
     user_expressions: dict[str, Any] = field(default_factory=dict)
 
@@ -81,6 +85,28 @@ class Execution:
             self._result.error = kernel_error("KeyboardInterrupt", "")
         return self._result
 
+    async def run_comm(self, relay: Relay, ranks: Ranks) -> Result:
+        """A widget's callbacks may communicate, fail or hang, so they are watched like a cell."""
+        request, cluster, token = self._request, self._session.cluster, uuid.uuid4().hex
+        named, check = cluster.groups_named, self._session.settings().check
+        execute = Execute(
+            token,
+            "",
+            "",
+            (0, 1),
+            "",
+            request.count,
+            named,
+            check=check,
+            parent=request.parent,
+            comm=relay,
+        )
+        self._screen.begin(ranks)
+        incident = await self._supervise(Job(cluster, token, dict.fromkeys(ranks, execute)), False)
+        if incident.failed:
+            self._fail(incident)
+        return self._result
+
     async def _prepare(self, cell: Cell) -> list[Run]:
         """Raises UsageError before anything has run."""
         if self._session.cluster.failure:
@@ -104,6 +130,7 @@ class Execution:
 
     async def _run_command(self, run: Run) -> None:
         await self._interruptible(run())
+        self._session.say_notice()
 
     async def _interruptible(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
@@ -121,6 +148,8 @@ class Execution:
         if not self._session.started:
             await self._interruptible(self._session.start({}))
         self._screen.note("")
+        if not self._request.silent:
+            self._session.say_notice()
         cluster = self._session.cluster
         if cluster.dead():
             incident = await self._supervise(Job(cluster, uuid.uuid4().hex, {}), keep_going=False)
@@ -130,6 +159,8 @@ class Execution:
     async def _run_code(self, cell: Cell, code: Code) -> None:
         cluster, token = self._session.cluster, uuid.uuid4().hex
         selected = cell.selected(len(cluster.members))
+        if code.once_per_host:
+            selected = tuple(m.rank for m in cluster.members if m.spec.local_rank == 0)
         self._screen.begin(selected)
         async with contextlib.AsyncExitStack() as debuggers:
             visual = self._debugging.cell(self._request.code, selected)
@@ -137,7 +168,7 @@ class Execution:
             if cell.gdb_symbol:
                 await self._attach_gdb(cell, selected[0], debuggers)
             self._session.used |= not self._request.silent
-            job = Job(cluster, token, self._requests(cell, code, token, stops))
+            job = Job(cluster, token, self._requests(cell, code, selected, token, stops))
             keep_going = cell.keep_going or self._session.settings().keep_going
             incident = await self._supervise(job, keep_going)
         self._screen.end()
@@ -149,11 +180,15 @@ class Execution:
         elif incident.interrupted and code != cell.steps[-1]:
             raise Interrupted
 
-    def _requests(self, cell: Cell, code: Code, token: str, stops: Stops) -> dict[int, Execute]:
+    def _requests(
+        self, cell: Cell, code: Code, selected: Ranks, token: str, stops: Stops
+    ) -> dict[int, Execute]:
         request, cluster = self._request, self._session.cluster
         file = self._debugging.router.files.path(request.code)
         self._sources.add(file, request.count, self._typed)
-        last_code = code == [step for step in cell.steps if isinstance(step, Code)][-1]
+        parts = [step for step in cell.steps if isinstance(step, Code)]
+        shared = [part for part in parts if not part.once_per_host] or parts
+        last_code = code == shared[-1]
         size, groups_named = len(cluster.members), cluster.groups_named
         check = self._session.settings().check
         return {
@@ -161,7 +196,12 @@ class Execution:
                 token=token,
                 typed=self._typed,
                 source=cell.source(rank, size),
-                lines=code,
+                lines=(code.start, code.stop),
+                parent=request.parent,
+                first=code == parts[0],
+                more=code.start < shared[-1].start,
+                chosen=cell.spec is not None or code.once_per_host,
+                chosen_lines=tuple(line.start + 1 for line in cell.rank_lines),
                 file=file,
                 count=request.count,
                 groups_named=groups_named,
@@ -174,7 +214,7 @@ class Execution:
                 stops=rank in stops.prompting,
                 user_expressions=request.user_expressions if last_code else {},
             )
-            for rank in cell.selected(size)
+            for rank in selected
         }
 
     async def _attach_gdb(
@@ -203,4 +243,5 @@ class Execution:
             incident.unrepaired = ""  # nothing is left to repair, and the next cell starts afresh
             self._session.stop()
         self._result.error = report(incident, self._sources)
+        self._result.replaced = bool(incident.deaths)
         self._debugging.culprit = culprit(incident)

@@ -3,29 +3,21 @@
 import asyncio
 import platform
 import signal
-import traceback
 from collections.abc import Coroutine, Sequence
 from functools import partial
 from typing import Any
 
 from ipykernel import kernel_protocol_version
 from ipykernel.kernelbase import Kernel
+from jupyter_client.jsonutil import squash_dates
 
 from ddpkernel import __version__
 from ddpkernel.cluster.services import Services
-from ddpkernel.config import Settings
 from ddpkernel.debug.stacks import describe_stacks
-from ddpkernel.front import stdin
-from ddpkernel.front.context import Context
-from ddpkernel.front.debugging import Debugging
-from ddpkernel.front.execution import Execution, Request, Result
-from ddpkernel.front.screen import Screen
-from ddpkernel.front.session import Session
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.events import Prompt, Relay
-from ddpkernel.output.units import Message
-from ddpkernel.render.report import Error
-from ddpkernel.render.sources import Sources
+from ddpkernel.front import assistance, stdin
+from ddpkernel.front.execution import Request
+from ddpkernel.front.notebook import Notebook
+from ddpkernel.model.events import Relay
 
 
 class FrontKernel(Kernel):  # type: ignore[misc]
@@ -42,18 +34,16 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         "file_extension": ".py",
     }
 
-    _execution: Execution | None = None
-
     async def attach(self, services: Services, flags: Sequence[str]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._sources = Sources()
-        self._screen = Screen(self._publish, self._relay)
-        self.ranks = Session(services, flags, self._screen)
-        self._debugging = Debugging(self.ranks, self._screen, partial(stdin.ask, self))
+        self._notebook = Notebook(services, flags, self._publish, partial(stdin.ask, self))
         self.current_request: tuple[Any, Any] = (None, None)  # the cell's message, and its sender
         self._execute_sleep = 0.0
+        self._one_at_a_time = asyncio.Lock()
         self.control_handlers["ddp_stacks_request"] = self._stacks_request
-        self._loop.add_signal_handler(signal.SIGINT, self._interrupt)
+        for kind in ("comm_open", "comm_msg", "comm_close"):
+            self.shell_handlers[kind] = self._comm_message
+        self._loop.add_signal_handler(signal.SIGINT, self._notebook.interrupt)
 
     @property
     def kernel_info(self) -> dict[str, Any]:
@@ -76,21 +66,17 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         pass
 
     async def interrupt_request(self, stream: Any, ident: Any, parent: Any) -> None:
-        self._loop.call_soon_threadsafe(self._interrupt)
+        self._loop.call_soon_threadsafe(self._notebook.interrupt)
         self.session.send(stream, "interrupt_reply", {"status": "ok"}, parent, ident=ident)
 
-    def _interrupt(self) -> None:
-        if self._execution:
-            self._execution.interrupt()
-
     async def debug_request(self, stream: Any, ident: Any, parent: Any) -> None:
-        response = self._debugging.router.handle(self, parent["content"])
+        response = self._notebook.debugging.router.handle(self, parent["content"])
         self._reply_later(response, stream, "debug_reply", parent, ident)
 
     one_thread = True
 
     def send_event(self, event: dict[str, Any]) -> None:
-        self._publish(Message("debug_event", event), self.current_request[0])
+        self._publish(Relay("debug_event", event, parent=_header(self.current_request[0] or {})))
 
     def _stacks_request(self, stream: Any, ident: Any, parent: Any) -> None:
         async def stacks() -> dict[str, Any]:
@@ -99,7 +85,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
             )
             return {
                 "text": await describe_stacks(
-                    self.ranks.cluster, self._sources, native, all_threads
+                    self._notebook.session.cluster, self._notebook.sources, native, all_threads
                 )
             }
 
@@ -128,50 +114,79 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         count, stored = self.execution_count, store_history and not silent and bool(code.strip())
         if not (silent or stored):
             self.execution_count -= 1  # as in IPython, only history takes a number
-        request = Request(code, count + silent, silent, stored, allow_stdin, user_expressions or {})
-        result = await self._execute(request)
+        self.current_request = (self.get_parent("shell"), self._parent_ident["shell"])
+        header, expressions = _header(self.current_request[0]), user_expressions or {}
+        request = Request(code, count + silent, silent, stored, allow_stdin, header, expressions)
+        result = await self._notebook.execute(request)
         reply: dict[str, Any] = {"execution_count": self.execution_count, "payload": result.payload}
         if result.error is None:
             return {**reply, "status": "ok", "user_expressions": result.user_expressions}
-        self._publish(Message("error", result.error._asdict()), self.get_parent("shell"))
         return {**reply, "status": "error", "user_expressions": {}, **result.error._asdict()}
 
-    async def _execute(self, request: Request) -> Result:
-        try:
-            settings = self.ranks.settings()
-        except UsageError:
-            settings = Settings()  # the cell will report it, unless it overrides the setting
-        self.current_request = (self.get_parent("shell"), self._parent_ident["shell"])
-        self._screen.open(self.current_request[0], request.count, settings)
-        context = Context(self.ranks, self._screen, self._sources, self._debugging)
-        self._execution = Execution(request, context)
-        try:
-            try:
-                return await self._execution.run()
-            finally:
-                self._execution = None
-                await self._screen.close()
-        except Exception as error:  # a bug of ours must still end the cell
-            lines = ["This is a fault in ddpkernel itself.", *traceback.format_exc().splitlines()]
-            return Result(Error(type(error).__name__, str(error), lines))
-
-    def _publish(self, message: Message, parent: Any) -> None:
-        topic = self._topic(message.type)
-        self.session.send(self.iopub_socket, message.type, message.content, parent, topic)
-
-    def _relay(self, rank: int, relay: Relay | Prompt) -> None:
-        if isinstance(relay, Prompt):
-            self._debugging.prompt(rank, relay)
+    async def shell_main(self, subshell_id: str | None, message: Any) -> None:
+        """ipykernel lets a widget's message overtake any request that awaits, and ours all do."""
+        if self._notebook.awaiting and self._is_comm(message):
+            await super().shell_main(subshell_id, message)
             return
+        async with self._one_at_a_time:
+            await super().shell_main(subshell_id, message)
+
+    def _is_comm(self, frames: Any) -> bool:
+        return (
+            len(frames) > 1
+            and b'"comm_msg"' in self.session.feed_identities(frames, copy=False)[1][1].bytes
+        )
+
+    async def _comm_message(self, stream: Any, ident: Any, message: dict[str, Any]) -> None:
+        buffers = tuple(bytes(buffer) for buffer in message["buffers"])
+        parts = (message["msg_type"], message["content"], message["metadata"], buffers)
+        await self._notebook.handle_comm(Relay(*parts, _header(message)), self.execution_count + 1)
+
+    async def comm_info_request(self, stream: Any, ident: Any, parent: Any) -> None:
+        comms = self._notebook.comms.info(parent["content"].get("target_name"))
+        self.session.send(
+            stream, "comm_info_reply", {"status": "ok", "comms": comms}, parent, ident
+        )
+
+    async def do_complete(self, code: str, cursor_pos: int | None) -> dict[str, Any]:
+        cursor = len(code) if cursor_pos is None else cursor_pos
+        return await assistance.complete(self._notebook.session, code, cursor)
+
+    async def do_inspect(
+        self, code: str, cursor_pos: int, detail_level: int = 0, omit_sections: Any = ()
+    ) -> dict[str, Any]:
+        more = {"detail_level": detail_level, "omit_sections": list(omit_sections)}
+        reply = await assistance.ask(
+            self._notebook.session, "inspect_request", code, cursor_pos, **more
+        )
+        return reply or {"status": "ok", "found": False, "data": {}, "metadata": {}}
+
+    async def do_is_complete(self, code: str) -> dict[str, Any]:
+        return assistance.is_complete(code)
+
+    async def do_history(self, **query: Any) -> dict[str, Any]:
+        return {"status": "ok", "history": self._notebook.history.find(**query)}
+
+    def _publish(self, message: Relay) -> None:
         self.session.send(
             self.iopub_socket,
-            relay.msg_type,
-            relay.content,
-            self.get_parent("shell"),
-            buffers=list(relay.buffers),
-            metadata=relay.metadata,
+            message.msg_type,
+            message.content,
+            {"header": message.parent},
+            self._topic(message.msg_type),
+            list(message.buffers),
+            metadata=message.metadata,
         )
 
     async def do_shutdown(self, restart: bool) -> dict[str, Any]:
-        self.ranks.cluster.services.close()
+        self._notebook.session.cluster.services.close()
         return {"status": "ok", "restart": restart}
+
+
+def _header(message: dict[str, Any]) -> dict[str, Any]:
+    """As plain JSON. Ranks have no subshells."""
+    return {
+        key: value
+        for key, value in squash_dates(message.get("header", {})).items()
+        if key != "subshell_id"
+    }

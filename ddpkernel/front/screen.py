@@ -43,6 +43,15 @@ class Screen:
         self._cell = CellOutput(name, count, settings.output_limit, settings.live, self._displays)
         self._spill = Spill(count, settings.output_limit)
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a request that is no cell of the user's. Afterwards, output goes where it did."""
+        before = self._cell, self._parent, self._count, self._spill
+        try:
+            yield
+        finally:
+            self._cell, self._parent, self._count, self._spill = before
+
     def apply(self, settings: Settings) -> None:
         """For the rest of this cell."""
         self._cell.limit, self._cell.live = settings.output_limit, settings.live

@@ -24,7 +24,7 @@ class Session:
         self.chosen: config.Layer = {}  # by the notebook
         self.used = False  # whether the ranks hold anything of the user's
         self._ambient: list[config.Layer] | None = None
-        self._start_method = ""
+        self._start_method = self._unsaid = ""
         self._shape: tuple[int | None, str, str] | None = None
         self._starting = asyncio.Lock()
 
@@ -102,9 +102,14 @@ class Session:
             cluster.stop()
             raise
         self._start_method = start_method
-        if placement.notice:
-            for member in cluster.members:
-                self._screen.add(member.rank, [Warned("UserWarning", placement.notice)])
+        self._unsaid = placement.notice
+
+    def say_notice(self) -> None:
+        """Once, in a cell: the ranks may have been started for a completion."""
+        notice, self._unsaid = self._unsaid, ""
+        for member in self.cluster.members if notice else ():
+            self._screen.add(member.rank, [Warned("UserWarning", notice)])
+        if notice:
             self._screen.end()
 
     def _why_dead(self) -> str:

@@ -190,7 +190,7 @@ class Supervisor:
         sources, busy = self._audience.sources, tuple(member.rank for member in self._busy())
         diagnosis, places = self._watch.diagnosis, self._watch.places
         parts = []
-        if self._troubled():
+        if self._troubled() and self._phase is not Phase.MENDING:
             deaths = {m.rank: m.death for m in self._cluster.dead() if m.death}
             parts.append(notes.early_cause(self._job.failures, deaths, sources))
         if self._phase is Phase.STUBBORN:

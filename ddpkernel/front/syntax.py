@@ -16,9 +16,13 @@ _PASTED = str.maketrans(
 )
 _OURS = re.compile(r"(%%rank|%rank|%ddp)(?![\w?.])\s*(.*)", re.DOTALL)
 _ITEM = r"[-:0-9]+"
-_LINE_SPEC = re.compile(rf"(\[[^\]]*\]|all\b|{_ITEM}(?: *, *{_ITEM})*)(?:\s+|$)", re.IGNORECASE)
-_HEADER_FLAGS = ("--keep-going", "--gdb", "--hits")
+LINE_SPEC = re.compile(rf"(\[[^\]]*\]|all\b|{_ITEM}(?: *, *{_ITEM})*)(?:\s+|$)", re.IGNORECASE)
+HEADER_FLAGS = ("--keep-going", "--gdb", "--hits")
 _PYTHON_BODIED = ("%%time", "%%timeit", "%%capture", "%%prun")
+_CHANGES_MACHINE = re.compile(r"!|%(pip|conda|mamba|micromamba|uv)\b")
+# With these options a script sets variables, which every rank needs.
+_WRITES_OR_RUNS = re.compile(r"%%(writefile|file|bash|sh|script)\b(?!.*--(out|err|proc))")
+_CONTINUES_BLOCK = re.compile(r"(else|elif|except|finally)\b")
 _ESCAPED = re.compile(r"\s*(?:[\w.,\[\] ]+=\s*)?[%!]")
 _TOKEN = re.compile(
     r"""#[^\n]*|'''(?:\\.|[^\\])*?(?:'''|\Z)|\"\"\"(?:\\.|[^\\])*?(?:\"\"\"|\Z)"""
@@ -35,6 +39,7 @@ class Command(NamedTuple):
 class Code(NamedTuple):
     start: int
     stop: int
+    once_per_host: bool = False
 
 
 class _RankLine(NamedTuple):
@@ -90,11 +95,12 @@ class _Parser:
         self._cell = Cell(text.split("\n"))
         self._code_from = 0
         self._has_code = self._had_code = self._in_block = False
+        self._once = self._block_has_command = False
         self._base_indent: str | None = None
         self._cell_magic = ""
 
     def parse(self) -> Cell:
-        for start, stop in _statements(self._text) if "%" in self._text else ():
+        for start, stop in _statements(self._text):
             line = self._cell.lines[start].translate(_PASTED).strip()
             if not line or line.startswith("#"):
                 continue
@@ -102,13 +108,29 @@ class _Parser:
                 self._read_ours(ours[1], ours[2], start, stop)
             elif line.startswith("%%") and not self._has_code:
                 self._code_from, self._has_code, self._cell_magic = start, True, line.split()[0]
+                self._once = self._cell.spec is None and bool(_WRITES_OR_RUNS.match(line))
                 if self._cell_magic not in _PYTHON_BODIED:
                     break
             else:
+                self._part_around_commands(line, start)
                 self._note_code(start, stop)
-        self._has_code |= "%" not in self._text and bool(self._text.strip())
         self._end_code(len(self._cell.lines))
         return self._cell
+
+    def _nested(self, start: int) -> bool:
+        indent = _indent(self._cell.lines[start])
+        return self._in_block and len(indent) > len(self._base_indent or "")
+
+    def _part_around_commands(self, line: str, start: int) -> None:
+        """Ranks wait for each other between parts, so none runs ahead of a shell command."""
+        if self._cell.spec is not None or self._cell_magic:
+            return
+        command = bool(_CHANGES_MACHINE.match(line))
+        if self._nested(start) or _CONTINUES_BLOCK.match(line):
+            self._block_has_command |= command
+        elif command != self._once or self._block_has_command:
+            self._end_code(start)
+            self._code_from, self._once = start, command
 
     def _note_code(self, start: int, stop: int) -> None:
         indent = _indent(self._cell.lines[start])
@@ -119,14 +141,16 @@ class _Parser:
 
     def _end_code(self, stop: int) -> None:
         if self._has_code:
-            self._cell.steps.append(Code(self._code_from, stop))
+            self._cell.steps.append(Code(self._code_from, stop, self._once))
             self._had_code = True
+        self._once = self._block_has_command = False
         self._code_from, self._has_code = stop + 1, False
 
     def _read_ours(self, magic: str, rest: str, start: int, stop: int) -> None:
         indent = _indent(self._cell.lines[start])
-        nested = self._in_block and len(indent) > len(self._base_indent or "")
+        nested = self._nested(start)
         if magic == "%rank":
+            self._part_around_commands("", start)
             self._read_rank_line(start, stop, indent if nested else self._base_indent or "")
             return
         words = _words(magic, " ".join([rest, *self._cell.lines[start + 1 : stop]]), start)
@@ -159,8 +183,8 @@ class _Parser:
                 spec.append(word)
             elif word.replace("_", "-") == "--keep-going":
                 cell.keep_going = True
-            elif flag not in _HEADER_FLAGS[1:]:
-                raise UsageError(f"%%rank has no option {word!r}. {suggest(flag, _HEADER_FLAGS)}")
+            elif flag not in HEADER_FLAGS[1:]:
+                raise UsageError(f"%%rank has no option {word!r}. {suggest(flag, HEADER_FLAGS)}")
             elif not (value := value if equals else "".join(pending[:1])) or value.startswith("--"):
                 raise UsageError(f"{flag} of %%rank needs a value.")
             else:
@@ -177,7 +201,7 @@ class _Parser:
         # The statement keeps its own characters: a dash in a string is not a pasted hyphen.
         typed = self._cell.lines[start].partition("%rank")[2].lstrip()
         plain = "".join(c.translate(_PASTED)[:1] or " " for c in typed)
-        match = _LINE_SPEC.match(plain)
+        match = LINE_SPEC.match(plain)
         if not match:
             parse_ranks("".join(plain.split()[:1]), 1)  # says what is wrong with it
         statement = typed[match.end() :] if match else ""

@@ -55,12 +55,13 @@ class Mark(_Event, frozen=True, tag=5):
 
 
 class Relay(_Event, frozen=True, tag=6):
-    """A Jupyter message that goes to the front end unmerged, such as a widget's."""
+    """A Jupyter message that passes between the front end and a rank, such as a widget's."""
 
     msg_type: str
     content: Bundle
     metadata: Bundle = {}
     buffers: tuple[bytes, ...] = ()
+    parent: Bundle = {}  # the header of the front end's request
 
 
 class Prompt(_Event, frozen=True, tag=7):

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ddpkernel.model.events import Relay
 from ddpkernel.model.snapshots import Site, Snapshot
 
 
@@ -22,6 +23,12 @@ class Execute(Struct, frozen=True):
     show_result: bool = True
     check: bool = False
     allow_stdin: bool = False
+    parent: dict[str, Any] = {}  # the header of the front end's request
+    comm: Relay | None = None  # a widget's message to handle, in place of code
+    first: bool = True  # of the cell's parts
+    more: bool = False  # another part follows on this rank
+    chosen: bool = False  # by %%rank, so shell commands run on each rank, not once per host
+    chosen_lines: tuple[int, ...] = ()  # likewise, by %rank
     traced: bool = False  # by the visual debugger
     stops: bool = True  # whether breakpoint() opens pdb
     user_expressions: dict[str, str] = {}

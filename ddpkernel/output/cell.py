@@ -12,6 +12,7 @@ from ddpkernel.output.transcript import Transcript
 from ddpkernel.output.units import Message, Unit
 
 _REDRAWN_BYTES_PER_SECOND = 400_000
+_NOTE_SECONDS = 0.15
 
 
 class CellOutput:
@@ -27,7 +28,8 @@ class CellOutput:
         self.note = ""  # shown while the cell runs, and gone when it ends
         self._redraw_at: float | None = None
         self._next_redraw = 0.0
-        self._finished = False
+        self._finished = self._cleared = False
+        self._note_since: float | None = None
         self.begin(())
 
     def begin(self, selected: Ranks) -> None:
@@ -52,7 +54,7 @@ class CellOutput:
             else:
                 units += transcript.add(unit)
         if transcript.clears != clears and not self._finished:
-            self._sections = []
+            self._sections, self._cleared = [], self.live
             self._redraw_at = self._redraw_at or max(now + HOLD, self._next_redraw)
         if self.live and live and units:
             self._appender.add(rank, units, now)
@@ -73,7 +75,8 @@ class CellOutput:
     @property
     def waiting(self) -> bool:
         """Whether a later tick has something to publish."""
-        return self._appender.waiting or (self.live and self._redraw_at is not None)
+        timed = self._redraw_at is not None or self.note != self._note.text
+        return self._appender.waiting or (self.live and timed)
 
     def tick(self, now: float) -> list[Message]:
         if not self.live:
@@ -87,7 +90,7 @@ class CellOutput:
             messages += self._track(self._appender.take_due(now))
         self._sections_due = False
         messages += self._track(self._open_lines.show(self._open_lines_text()))
-        messages += self._track(self._note.show(self.note))
+        messages += self._track(self._note.show(self._note_due(now)))
         return messages + self._displays.take_updates()
 
     def finish(self) -> list[Message]:
@@ -97,6 +100,17 @@ class CellOutput:
         self._sections, self._shown, self._sections_due = [], [], False
         self.note, self._redraw_at = "", None
         return messages
+
+    def _note_due(self, now: float) -> str:
+        """One that would be gone in a moment is never shown."""
+        self._note_since = (
+            (now if self._note_since is None else self._note_since) if self.note else None
+        )
+        return (
+            self.note
+            if self._note_since is not None and now - self._note_since >= _NOTE_SECONDS
+            else ""
+        )
 
     def _settle(self) -> Settled:
         used = sum(len(m.content["text"].encode()) for m in self._sections if m.type == "stream")
@@ -118,7 +132,8 @@ class CellOutput:
 
     def _replace(self, wanted: list[Message]) -> list[Message]:
         # Messages are compared, not their text: runners save each as an output of its own.
-        if wanted[: len(self._shown)] == self._shown:
+        cleared, self._cleared = self._cleared, False
+        if wanted[: len(self._shown)] == self._shown and not cleared:
             messages = wanted[len(self._shown) :]
         else:
             messages = [Message("clear_output", {"wait": bool(wanted)}), *wanted]

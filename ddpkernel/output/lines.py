@@ -1,6 +1,6 @@
 """Gathers one stream's writes into units of text."""
 
-from ddpkernel.output.units import Text
+from ddpkernel.output.units import Bar, Text
 
 # Longer text is cut, so that one endless line can be clipped like any other output.
 LONGEST_UNIT = 1 << 16
@@ -50,8 +50,10 @@ class Gatherer:
         return units + self.write(rest) if rest else units
 
     def close(self) -> list[Text]:
-        text, self.open, self.redrawn = self.shown, "", False
-        return [Text(self._stream, text)] if text else []
+        text, redrawn, self.open, self.redrawn = self.shown, self.redrawn, "", False
+        if not text or (redrawn and not text.strip(" \r")):  # a bar that has wiped itself
+            return []
+        return [Text(self._stream, Bar(text) if redrawn and "%|" in text else text)]
 
     def _cut_long(self) -> list[Text]:
         units, start = [], 0

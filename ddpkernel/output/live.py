@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ddpkernel.output.merge import Entry, merge
 from ddpkernel.output.page import MOST_VARIANTS, Page
 from ddpkernel.output.settled import size_of, take
-from ddpkernel.output.units import Message, Notice, Text, Unit
+from ddpkernel.output.units import Bar, Message, Notice, Text, Unit
 from ddpkernel.render.labels import alike
 
 HOLD = 0.1
@@ -88,7 +88,7 @@ def open_lines_text(lines: Mapping[int, list[Text]], page: Page) -> str:
         for rank, units in lines.items()
         if any(line.text.strip() for line in units)
     }
-    variants = alike(texts)
+    variants = alike(texts, lambda text: Bar(text) if "%|" in text else text)
     shown = [
         page.text(Entry(ranks, Text("stdout", text))).rstrip("\n")
         for ranks, text in variants[:MOST_VARIANTS]
@@ -104,19 +104,19 @@ class Area:
     def __init__(self, name: str) -> None:
         self._name = name
         self._serial = 0
-        self._text = ""
+        self.text = ""
 
     def forget(self) -> None:
         """The page was cleared."""
-        self._text = ""
+        self.text = ""
 
     def show(self, text: str) -> list[Message]:
-        if text == self._text:
+        if text == self.text:
             return []
         # Once blanked it starts again at the end of the page, where the user is looking.
-        kind = "update_display_data" if self._text else "display_data"
-        self._serial += not self._text
-        self._text = text
+        kind = "update_display_data" if self.text else "display_data"
+        self._serial += not self.text
+        self.text = text
         content = {
             "data": {"text/plain": text} if text else {},
             "metadata": {},

@@ -9,6 +9,18 @@ from typing import Any, NamedTuple
 from ddpkernel.model.events import Bundle, Display
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_TIMING = re.compile(r"[\d:]+(<[\d:?]+)?, +[\d.?]+ ?(\S*/s|s/\w+)| +$")
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class Bar(str):
+    """A progress bar's text. Bars that differ only in their timing are the same bar."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Bar and _TIMING.sub("", self) == _TIMING.sub("", other)
+
+    def __hash__(self) -> int:
+        return hash(_TIMING.sub("", self))
 
 
 class Text(NamedTuple):
@@ -45,7 +57,7 @@ class Message(NamedTuple):
 
 
 def digest_of(display: Display) -> str:
-    data = dict(display.data)
+    data = {_WIDGET: display.data[_WIDGET]} if _WIDGET in display.data else dict(display.data)
     if isinstance(data.get("text/plain"), str):
         # Or the result of plt.plot would show once for each rank.
         data["text/plain"] = _ADDRESS.sub("", data["text/plain"])

@@ -33,7 +33,7 @@ _HOUSEKEEPING = (
     ("IPython/core/history.py", "run"),
 )
 
-cell_files: set[str] = set()
+cell_files: dict[str, None] = {}  # in the order that they last ran
 _service_threads: set[threading.Thread] = set()
 
 

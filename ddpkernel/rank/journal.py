@@ -35,12 +35,13 @@ class Journal:
         for fd in (descriptors.stdout_reader, descriptors.stderr_reader, descriptors.doorbell):
             self._unread.register(fd, select.POLLIN)
         self.on_native_warning: Callable[[Warned], None] = self.emit
+        self.divert: Callable[[Event], bool] = lambda event: False
         self.forked = False  # a child of the rank writes to the descriptors instead
         os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
         start_service_thread("bell", self._answer_doorbell)
 
     def emit(self, event: Event) -> None:
-        if self.forked:
+        if self.forked or self.divert(event):
             return
         data = encode_event(event)
         with self._lock:

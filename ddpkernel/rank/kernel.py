@@ -13,19 +13,24 @@ from traitlets import Type
 
 from ddpkernel.model import requests
 from ddpkernel.model.errors import KernelError
-from ddpkernel.model.events import Clear, Display, Mark, Relay, without_surrogates
+from ddpkernel.model.events import Mark, without_surrogates
 from ddpkernel.model.hosts import Descriptors, RankSpec
 from ddpkernel.rank import frames
+from ddpkernel.rank.by_value import send_definitions_by_value
+from ddpkernel.rank.class_sources import find_classes_in_cells
 from ddpkernel.rank.debugger import Debugger
 from ddpkernel.rank.explorer import Explorer
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.journal import Journal
 from ddpkernel.rank.magics import register_magics
+from ddpkernel.rank.outputs import divert_iopub
 from ddpkernel.rank.prompts import Prompts, RankPdb
 from ddpkernel.rank.shell import CellCompiler, RankShell
-from ddpkernel.rank.streams import capture_streams
+from ddpkernel.rank.streams import capture_streams, mend_streams
+from ddpkernel.rank.together import Together
 from ddpkernel.rank.transfer import Transfer
 from ddpkernel.rank.warning_capture import WarningCapture
+from ddpkernel.rank.widgets import Widgets
 from ddpkernel.rank.world import World
 
 
@@ -42,7 +47,6 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     debugger_class = Type(_NoDebugger)
 
     def become(self, spec: RankSpec, descriptors: Descriptors) -> None:
-        self._spec = spec
         self._journal = Journal(descriptors)
         self._interrupts = Interrupts()
         self._interrupts.install()
@@ -58,7 +62,19 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._prompts = Prompts(self._journal, self._debugger)
         self.shell.InteractiveTB.debugger_cls = RankPdb
         register_magics(self.shell)
-        self._divert_iopub()
+        self._widgets = self.shell.widgets = Widgets()
+        self._journal.divert = self._widgets.capture
+        divert_iopub(self, self._journal, self._widgets)
+        self._together = Together(self._world, spec.local_rank)
+        send_definitions_by_value()
+        find_classes_in_cells()
+        self.shell.own_variables = {
+            "rank": spec.rank,
+            "local_rank": spec.local_rank,
+            "world_size": spec.world_size,
+            "device": self._world.groups.device,
+        }
+        self.shell.define_own_variables()
         for kind, handler in (
             (requests.Execute, self._execute),
             (requests.Examine, lambda _: self._world.survey(self.shell.user_ns)),
@@ -114,8 +130,11 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         started = time.perf_counter()
         with self._interrupts.serving(request.token):
             self._world.prepare_for_cell(request.groups_named, request.check)
-            self._define_variables()
+            self.shell.define_own_variables()
             self._forward_input(request.allow_stdin)
+            self.set_parent(self._parent_ident["shell"], {"header": request.parent, "content": {}})
+            self._widgets.begin(request.token)
+            self._together.begin(request)
             self._prompts.begin(request)
             try:
                 with self._debugger.cell(request.traced):
@@ -129,38 +148,18 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         expressions = {} if failed else self.shell.user_expressions(request.user_expressions)
         payload = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()
-        self._mend_streams()
+        mend_streams(self._streams)
         self._journal.flush_descriptors()
         self._journal.emit(Mark("end", request.token))
         failure = failed[1] if failed else None
         return requests.Executed(self._world.snapshot(), seconds, failure, payload, expressions)
-
-    def _define_variables(self) -> None:
-        """Again after %reset or del, but never over a value of the user's."""
-        spec = self._spec
-        values = {
-            "rank": spec.rank,
-            "local_rank": spec.local_rank,
-            "world_size": spec.world_size,
-            "device": self._world.groups.device,
-        }
-        missing = {name: value for name, value in values.items() if name not in self.shell.user_ns}
-        self.shell.push(missing, interactive=False)
-
-    def _mend_streams(self) -> None:
-        """ipykernel flushes both after each request, and stops serving if that raises."""
-        for name, ours in zip(("stdout", "stderr"), self._streams, strict=True):
-            try:
-                getattr(sys, name).flush()
-            except Exception:
-                setattr(sys, name, ours)
 
     def _mend(self, request: requests.Mend) -> requests.Survey:
         self._journal.emit(Mark("mute", request.token))
         try:
             with self._interrupts.serving(request.token):
                 self._world.mend(request)
-            self._define_variables()
+            self.shell.define_own_variables()
             return self._world.survey(self.shell.user_ns, request.checksums)
         finally:
             self._journal.flush_descriptors()
@@ -182,26 +181,3 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     def _describe_file(self, file: str) -> str:
         cell = self.shell.compile.format_code_name(file)
         return f"cell {cell[1].strip('In[]')}" if cell else file
-
-    def _divert_iopub(self) -> None:
-        """Displays and comms go in the journal too, so that all output has one order."""
-        send = self.session.send
-
-        def divert(stream: Any, message: Any, content: Any = None, *args: Any, **more: Any) -> Any:
-            if stream is not self.iopub_socket:
-                return send(stream, message, content, *args, **more)
-            kind = message if isinstance(message, str) else message["header"]["msg_type"]
-            content = content if isinstance(message, str) else message["content"]
-            if kind in ("display_data", "update_display_data", "execute_result"):
-                display_id = (content.get("transient") or {}).get("display_id")
-                metadata = content.get("metadata") or {}
-                name = None if display_id is None else str(display_id)
-                self._journal.emit(Display(kind, content["data"], metadata, name))
-            elif kind == "clear_output":
-                self._journal.emit(Clear(bool(content["wait"])))
-            elif kind.startswith("comm_"):
-                buffers = tuple(bytes(buffer) for buffer in more.get("buffers") or ())
-                self._journal.emit(Relay(kind, content, more.get("metadata") or {}, buffers))
-            return None
-
-        self.session.send = divert

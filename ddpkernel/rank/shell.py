@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from ddpkernel.model.errors import KernelError
 from ddpkernel.model.requests import Execute, Failure
 from ddpkernel.rank import failures, frames
 from ddpkernel.rank.interrupts import Interrupts
+from ddpkernel.rank.widgets import Widgets
 
 
 class CellCompiler(XCachingCompiler):  # type: ignore[misc]
@@ -34,6 +35,8 @@ class CellCompiler(XCachingCompiler):  # type: ignore[misc]
 
 class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     interrupts: Interrupts
+    widgets: Widgets
+    own_variables: dict[str, Any] = {}  # noqa: RUF012
     ast_node_interactivity: str
     after_statement: Callable[[], None]
     _request: Execute | None = None
@@ -42,14 +45,24 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     _fatal: BaseException | None = None
 
     async def run_part(self, request: Execute) -> tuple[BaseException, Failure] | None:
+        if (
+            request.first
+            and request.lines[1] <= request.source.count("\n")
+            and self._is_malformed(request)
+        ):
+            # As in one piece, a cell with a syntax error runs none of its lines.
+            request = msgspec.structs.replace(
+                request, lines=(request.lines[0], len(request.source))
+            )
         self._number(request)
-        frames.cell_files.add(request.file)
+        frames.cell_files[request.file] = frames.cell_files.pop(request.file, None)
         self._request, self._shown, self._fatal = request, [], None
         interactivity = self.ast_node_interactivity
         if not request.show_result:
             self.ast_node_interactivity = "none"
         try:
-            error = await self._run(request) or self._fatal
+            with self._holding_back_post_events(request.more):
+                error = await self._run(request) or self._fatal
         except BaseException as escaped:  # an interrupt, in one of IPython's own handlers
             error = escaped
         finally:
@@ -67,7 +80,35 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         unshown = failures.describe(error, self.interrupts.halted)
         return error, next(known, msgspec.structs.replace(unshown, traceback=()))
 
+    def _is_malformed(self, request: Execute) -> bool:
+        try:
+            self.compile.ast_parse(super().transform_cell(request.source))
+        except SyntaxError:
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def _holding_back_post_events(self, more: bool) -> Iterator[None]:
+        """Or matplotlib would finish a figure in the middle of the cell."""
+        trigger = self.events.trigger
+
+        def unless_midway(event: str, *args: Any) -> None:
+            if not (more and event.startswith("post_") and self.last_execution_succeeded):
+                trigger(event, *args)
+
+        self.events.trigger = unless_midway
+        try:
+            yield
+        finally:
+            del self.events.trigger
+
     async def _run(self, request: Execute) -> BaseException | None:
+        if comm := request.comm:
+            message = {"header": request.parent, "content": comm.content, "metadata": comm.metadata}
+            message["buffers"] = [memoryview(buffer) for buffer in comm.buffers]  # type: ignore[assignment]
+            self._request = None
+            self.kernel.shell_handlers[comm.msg_type](None, None, message)
+            return None
         options: dict[str, Any] = {"store_history": request.store_history, "silent": request.silent}
         code = None
         if "await" in request.source or "async" in request.source:
@@ -155,12 +196,24 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         self._record(evalue, msgspec.structs.replace(failure, traceback=tuple(stb)))
 
     def _record(self, error: BaseException, failure: Failure) -> None:
-        if self._shown is None:
+        if self._shown is None or self.widgets.capturing:
             _print_traceback(failure)
             return
         self._shown.append((error, failure))
         if getattr(self.displayhook, "msg", None) is not None:
             self._fatal = error  # the result's repr raised
+
+    def define_own_variables(self) -> None:
+        """Again after %reset or del, but never over a value of the user's."""
+        missing = {k: v for k, v in self.own_variables.items() if k not in self.user_ns}
+        self.push(missing, interactive=False)
+
+    def reset(self, *args: Any, **kwargs: Any) -> None:
+        super().reset(*args, **kwargs)
+        self.define_own_variables()
+
+    def init_prompts(self) -> None:
+        """Lightning refuses strategy="ddp" if sys.ps1 exists."""
 
     def ask_exit(self) -> None:
         """exit() ends the cell, as sys.exit() does, and not the rank."""
@@ -173,6 +226,10 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     def _format_exception_for_storage(self, exception: BaseException, *args: Any) -> dict[str, Any]:
         """IPython would format every traceback a second time, while other ranks wait."""
         return {"ename": type(exception).__name__, "evalue": "", "traceback": []}
+
+
+# Rich and others look for a notebook by this name.
+RankShell.__name__ = ZMQInteractiveShell.__name__
 
 
 def _print_traceback(failure: Failure) -> None:

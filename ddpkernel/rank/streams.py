@@ -72,3 +72,16 @@ def capture_streams(journal: Journal) -> None:
     libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
     sys.stdout = JournalStream("stdout", 1, journal)
     sys.stderr = JournalStream("stderr", 2, journal)
+
+
+def mend_streams(ours: tuple[Any, ...]) -> None:
+    """After a cell. A wrapper such as colorama's stays, and a stream that leads nowhere goes."""
+    for name, stream in zip(("stdout", "stderr"), ours, strict=True):
+        current = getattr(sys, name)
+        try:
+            current.flush()  # ipykernel does after each request, and stops serving if it raises
+            if type(current).__module__ != "_io" or current.fileno() in (1, 2):
+                continue
+        except Exception:
+            pass
+        setattr(sys, name, stream)

@@ -28,10 +28,10 @@ _RELEASE_SECONDS = 0.02
 class World:
     def __init__(self, spec: RankSpec, last_op_fd: int, interrupts: Interrupts) -> None:
         self._spec, self._interrupts = spec, interrupts
-        self._ledger = Ledger(last_op_fd)
-        self._rendezvous = Rendezvous(spec.rendezvous, interrupts.give_up_if_halted)
-        self.groups = Groups(spec, self._ledger, self._rendezvous)
-        self._intercept = Intercept(self.groups, self._ledger, self._rendezvous, interrupts)
+        self.ledger = Ledger(last_op_fd)
+        self.rendezvous = Rendezvous(spec.rendezvous, interrupts.give_up_if_halted)
+        self.groups = Groups(spec, self.ledger, self.rendezvous)
+        self.intercept = Intercept(self.groups, self.ledger, self.rendezvous, interrupts)
         self._default = DefaultGroup(spec, self.groups)
         self.replicas = Replicas(self._position)
         self._serials = itertools.count(1)
@@ -40,7 +40,7 @@ class World:
 
     def prepare_for_cell(self, groups_named: int, check: bool) -> None:
         self._default.restore()
-        self._intercept.check = check
+        self.intercept.check = check
         # Torch names groups by a counter, which a cell on some ranks leaves uneven.
         torch_private.set_groups_named(max(groups_named, torch_private.groups_named()))
 
@@ -49,8 +49,8 @@ class World:
         if not on_main:
             cuda.prepare_thread(self.groups.device)
         # Threads before counts: one that ends in between has then been seen, or its ops have.
-        serial, threads = next(self._serials), frames.user_threads(self._ledger.communicators)
-        issued, tallies = self._ledger.issued, self._ledger.tallies(deep)
+        serial, threads = next(self._serials), frames.user_threads(self.ledger.communicators)
+        issued, tallies = self.ledger.issued, self.ledger.tallies(deep)
         pending = [op for tally in tallies for op in tally.ops if not (op.done or op.background)]
         asleep = bool(pending) and not (on_main or any(op.blocking for op in pending))
         return Snapshot(
@@ -58,7 +58,7 @@ class World:
             tallies=tallies,
             groups=self.groups.describe(),
             threads=threads,
-            asleep=asleep and frames.main_asleep_in_torch() and self._ledger.issued == issued,
+            asleep=asleep and frames.main_asleep_in_torch() and self.ledger.issued == issued,
             where=None if on_main else frames.site_of(frames.cell_frame(frames.main_frame())),
             groups_named=torch_private.groups_named(),
             issued=issued,
@@ -85,13 +85,13 @@ class World:
             return Survey(self.snapshot(), replicas, self.replicas.sharded_torn)
 
     def mend(self, request: Mend) -> None:
-        self._rendezvous.enter(request.epoch)
+        self.rendezvous.enter(request.epoch)
         rebuild = list(request.rebuild)
         if self.groups.home is None and rebuild:
             rebuild.remove(home_group(self._spec.world_size))
             self._default.join()
         self.groups.mend(rebuild, request.retire)
-        self.prepare_for_cell(request.groups_named, self._intercept.check)
+        self.prepare_for_cell(request.groups_named, self.intercept.check)
         self.replicas.reset(request.reset_replicas, request.reset_sharded)
 
     def _position(self, handle: Any) -> tuple[str, str]:
@@ -99,7 +99,7 @@ class World:
         if group is None:
             return "", f"rank {self._spec.rank}"
         lanes = [
-            self._ledger.lanes.get(Channel(group.key, group.members, None, d)) for d in ("", "cuda")
+            self.ledger.lanes.get(Channel(group.key, group.members, None, d)) for d in ("", "cuda")
         ]
         count = sum(lane.entries[-1].seq for lane in lanes if lane and lane.entries)
-        return group.key, f"{self._rendezvous.epoch}:{count}"
+        return group.key, f"{self.rendezvous.epoch}:{count}"

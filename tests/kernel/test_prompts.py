@@ -54,8 +54,9 @@ def test_an_interrupt_at_the_prompt(two):
 def test_post_mortem(four, code, rank, shown):
     four.fail("def f(mine):\n    1 / (rank - 2); dist.barrier()\nf(rank * 10)", "ZeroDivisionError")
     cell = four.submit(code)
-    assert four.answer("up 0" if rank == 2 else "up 2") == f"[rank {rank}] ipdb> "
-    four.answer("p mine")
+    if rank == 1:
+        four.answer("up 2")  # out of barrier
+    assert four.answer("p mine") == f"[rank {rank}] ipdb> "
     four.answer("q")
     assert f"ipdb> p mine\n{shown}\n" in four.finish(cell).text
     assert cell.reply["status"] == "ok"

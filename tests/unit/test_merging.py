@@ -206,7 +206,9 @@ def test_output_is_live_even_if_other_ranks_are_silent():
 def test_a_note_leaves_no_trace():
     run = Run(2)
     run.output.note = "waiting"
-    run.wait(0.1)
+    run.wait(0)
+    assert run.page.text == ""
+    run.wait(0.2)
     assert run.page.text == "waiting\n"
     assert run.finish().outputs == []
 

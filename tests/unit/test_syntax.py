@@ -49,7 +49,10 @@ def test_commands_share_a_cell_with_code():
 )
 def test_text_that_only_looks_like_ours(text):
     cell = parse_cell(text)
-    assert (cell.steps, cell.source(0, 2)) == ([Code(0, text.count("\n") + 1)], text)
+    assert (cell.steps, cell.source(0, 2)) == (
+        [Code(0, text.count("\n") + 1, "writefile" in text)],
+        text,
+    )
 
 
 def test_a_shell_command_opens_no_string_or_bracket():

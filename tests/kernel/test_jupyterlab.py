@@ -1,0 +1,115 @@
+import re
+import shutil
+
+import nbformat
+import pytest
+from lab import CHROMIUM, expect, running_lab
+from notebook_runs import NOTEBOOKS
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("lab")
+    shutil.copytree(NOTEBOOKS, directory, dirs_exist_ok=True)
+    with running_lab(directory) as open_notebook:
+        yield open_notebook
+
+
+def code_cells(name):
+    return [
+        i
+        for i, cell in enumerate(nbformat.read(NOTEBOOKS / name, 4).cells)
+        if cell.cell_type == "code"
+    ]
+
+
+def test_the_tour(lab):
+    page = lab("tour.ipynb")
+    hello, _, train, plot, warning, mistake, after, _ = code_cells("tour.ipynb")
+    expect(page.finish(hello)).to_contain_text("[rank 1] I am rank 1 of 2")
+    page.finish(train - 1)
+    expect(page.finish(train)).to_contain_text("epoch 150")
+    expect(page.finish(plot).locator("img")).to_have_count(1)
+    expect(page.finish(warning)).to_contain_text("[ranks 0-1] UserWarning: find_unused_parameters")
+    expect(page.finish(mistake)).to_contain_text("The process group is ready again.")
+    expect(page.finish(after)).to_contain_text("loss 0.00")
+    page.cell(mistake).scroll_into_view_if_needed()
+    page.screenshot("tour")
+
+
+@pytest.mark.parametrize(("ranks", "theme"), [(2, "Light"), (16, "Dark")])
+def test_streams_plots_widgets_interrupt_reload_and_restart(lab, ranks, theme):
+    page = lab(
+        f"{ranks}.ipynb",
+        [
+            f"%ddp start -n {ranks}\nimport time, ipywidgets, torch.distributed as dist, tqdm.auto\n%ddp status",
+            "for i in tqdm.auto.tqdm(range(5)): time.sleep(0.1)\nfor i in tqdm.tqdm(range(5)): time.sleep(0.1)",
+            "import matplotlib.pyplot as plt\nplt.figure(figsize=(2, 0.5)); plt.plot([0, rank]);",
+            "slider = ipywidgets.IntSlider(); slider",
+            "print('value', slider.value)",
+            "print('streaming', rank % 2)\nif rank == 1: time.sleep(600)\ndist.barrier()",
+            "print('slider' in dir())",
+        ],
+    )
+    page.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+    expect(page.finish(0).locator("tbody tr")).to_have_count(ranks)
+    bars = page.finish(1)
+    expect(bars.locator(".progress-bar")).to_have_count(1)
+    assert bars.inner_text().count("5/5") == 2
+    page.screenshot(f"{ranks}-bars")
+    plots = page.finish(2)
+    expect(plots.locator("img")).to_have_count(ranks)
+    expect(plots.locator("img:visible")).to_have_count(min(ranks, 8))
+    page.screenshot(f"{ranks}-plots")
+
+    def move_slider(value):
+        readout = page.cell(3).locator(".widget-readout")
+        readout.fill(value)
+        readout.press("Enter")
+        expect(page.run(4)).to_have_text(f"value {value}")
+
+    page.finish(3)
+    move_slider("7")
+    stream = page.run(5)
+    expect(stream).to_contain_text("streaming 1")
+    page.command("notebook:interrupt-kernel")
+    expect(stream).to_contain_text("[rank 1] was interrupted at")
+    page.screenshot(f"{ranks}-interrupt")
+
+    page.page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
+    page.page.reload()
+    page.ready()
+    expect(page.run(4)).to_have_text("value 7")
+    page.page.evaluate("() => window.jupyterapp.shell.currentWidget.content.scrollToItem(3)")
+    expect(page.cell(3).locator(".widget-readout")).to_have_text("7")
+    move_slider("8")
+
+    page.page.evaluate("() => window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    page.ready()
+    expect(page.finish(6)).to_have_text("False")
+
+
+def test_the_visual_debugger_stops_on_rank_1_and_steps_over_ddp(lab):
+    notebook = lab("debugging.ipynb")
+    page, (imports, choose, wrap, *_) = notebook.page, code_cells("debugging.ipynb")
+    notebook.finish(imports)
+    expect(notebook.finish(choose)).to_contain_text("stops rank 1")
+    page.locator(".jp-DebuggerBugButton").click()
+    gutter = notebook.cell(wrap).locator(".cm-breakpoint-gutter")
+    line = notebook.cell(wrap).locator(".cm-line").nth(2).bounding_box()
+    gutter.click(
+        position={"x": 5, "y": line["y"] + line["height"] / 2 - gutter.bounding_box()["y"]}
+    )
+    expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
+    output = notebook.run(wrap)
+    stack = page.locator(".jp-DebuggerCallstack-body")
+    expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*3"))
+    expect(page.locator(".jp-DebuggerVariables-body")).to_contain_text(re.compile(r"shard\D*101"))
+    expect(output).to_contain_text("[rank 1] is paused in the debugger")
+    notebook.screenshot("debugger")
+    notebook.command("debugger:next")
+    expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*4"))
+    notebook.command("debugger:continue")
+    expect(output).to_have_text("wrapped")

@@ -1,0 +1,38 @@
+"""jupyter_kernel_test's own checks."""
+
+import os
+from unittest import mock
+
+import jupyter_kernel_test
+from harness import clean_environment
+
+
+class TestProtocol(jupyter_kernel_test.KernelTests):
+    kernel_name = "ddpkernel"
+    language_name = "python"
+    file_extension = ".py"
+    code_hello_world = "print('hello, world')"
+    code_stderr = "import sys; print('oops', file=sys.stderr)"
+    completion_samples = ({"text": "zi", "matches": {"zip"}},)
+    complete_code_samples = ("1", "print('a')", "%ddp status")
+    incomplete_code_samples = ("def f():", "print('''a", "%%rank 0\nx = 1")
+    invalid_code_samples = ("import = 7q",)
+    code_page_something = "zip?"
+    code_generate_error = "raise ValueError"
+    code_execute_result = ({"code": "1 + 2 + 3", "result": "6"},)
+    code_display_data = (
+        {
+            "code": "from IPython.display import HTML; display(HTML('<b>a</b>'))",
+            "mime": "text/html",
+        },
+    )
+    code_history_pattern = "1 + 2*"
+    supported_history_operations = ("tail", "range", "search")
+    code_inspect_sample = "zip"
+    code_clear_output = "from IPython.display import clear_output; print(1); clear_output()"
+
+    @classmethod
+    def setUpClass(cls):
+        with mock.patch.dict(os.environ, clean_environment(), clear=True):
+            super().setUpClass()
+        cls.kc.execute_interactive("0", timeout=60)  # its own limit leaves no time to start

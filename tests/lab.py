@@ -1,0 +1,109 @@
+"""A JupyterLab server, and a notebook open in headless Chromium."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+from pathlib import Path
+
+import nbformat
+from harness import clean_environment, wait_for
+from playwright.sync_api import expect, sync_playwright
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+expect.set_options(timeout=90_000)
+
+
+@contextlib.contextmanager
+def running_lab(directory):
+    """Yields a function that opens a notebook of that directory."""
+    token, runtime = secrets.token_hex(), directory / ".runtime"
+    command = [
+        "jupyter",
+        "lab",
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--expose-app-in-browser",
+    ]
+    command += [
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    command += [
+        "--LabApp.extension_manager=readonly",
+        "--MappingKernelManager.transport_encryption=auto",
+    ]
+    environment = clean_environment(JUPYTER_TOKEN=token, JUPYTER_RUNTIME_DIR=str(runtime))
+    with (
+        subprocess.Popen(command, cwd=directory, env=environment) as server,
+        sync_playwright() as playwright,
+    ):
+        try:
+            info = wait_for(
+                lambda: "".join(f.read_text() for f in runtime.glob("jpserver-*.json")), 90
+            )
+            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+            def open_notebook(name, cells=None):
+                if cells:
+                    spec = {"name": "ddpkernel", "display_name": "ddpkernel", "language": "python"}
+                    made = [nbformat.v4.new_code_cell(cell) for cell in cells]
+                    nbformat.write(
+                        nbformat.v4.new_notebook(cells=made, metadata={"kernelspec": spec}),
+                        directory / name,
+                    )
+                page = browser.new_page(viewport={"width": 1200, "height": 1000})
+                page.goto(
+                    f"{json.loads(info)['url']}lab/workspaces/{Path(name).stem}/tree/{name}?token={token}"
+                )
+                return Page(page)
+
+            yield open_notebook
+        finally:
+            server.terminate()
+
+
+class Page:
+    def __init__(self, page):
+        self.page = page
+        self.ready()
+
+    def ready(self):
+        self.page.wait_for_function(
+            "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'",
+            timeout=90_000,
+        )
+
+    def command(self, name, **arguments):
+        self.page.evaluate(
+            "([name, args]) => { window.jupyterapp.commands.execute(name, args) }",
+            [name, arguments],
+        )
+
+    def cell(self, index):
+        return self.page.locator(f'.jp-Cell[data-windowed-list-index="{index}"]')
+
+    def run(self, index):
+        """Starts the cell, and returns its output area."""
+        self.page.evaluate(
+            "async i => { const n = window.jupyterapp.shell.currentWidget.content; n.activeCellIndex = i; await n.scrollToItem(i, 'start') }",
+            index,
+        )
+        self.command("notebook:run-cell")
+        return self.cell(index).locator(".jp-OutputArea").first
+
+    def finish(self, index):
+        output = self.run(index)
+        expect(self.cell(index).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
+        return output
+
+    def screenshot(self, name):
+        """Set SCREENSHOTS to a directory to keep them."""
+        if directory := os.environ.get("SCREENSHOTS"):
+            self.page.screenshot(path=Path(directory, f"{name}.png"))
