@@ -39,6 +39,10 @@ def running_lab(directory):
         "--LabApp.extension_manager=readonly",
         "--MappingKernelManager.transport_encryption=auto",
     ]
+    settings = directory / ".settings" / "@jupyterlab" / "apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    command += [f"--LabApp.user_settings_dir={directory / '.settings'}"]
     environment = clean_environment(JUPYTER_TOKEN=token, JUPYTER_RUNTIME_DIR=str(runtime))
     with (
         subprocess.Popen(command, cwd=directory, env=environment) as server,

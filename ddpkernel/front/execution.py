@@ -173,6 +173,7 @@ class Execution:
             incident = await self._supervise(job, keep_going)
         self._screen.end()
         results = [job.results[rank] for rank in sorted(job.results)]
+        self._session.exit_code = results[0].exit_code if results and code.once_per_host else None
         self._result.payload += next((result.payload for result in results if result.payload), [])
         self._result.user_expressions = results[0].user_expressions if results else {}
         if incident.failed:
@@ -198,6 +199,7 @@ class Execution:
                 source=cell.source(rank, size),
                 lines=(code.start, code.stop),
                 parent=request.parent,
+                exit_code=self._session.exit_code,
                 first=code == parts[0],
                 more=code.start < shared[-1].start,
                 chosen=cell.spec is not None or code.once_per_host,

@@ -23,6 +23,7 @@ class Session:
         self.cluster = Cluster(services, screen.add)
         self.chosen: config.Layer = {}  # by the notebook
         self.used = False  # whether the ranks hold anything of the user's
+        self.exit_code: int | None = None  # of the last once-per-host command, until all know it
         self._ambient: list[config.Layer] | None = None
         self._start_method = self._unsaid = ""
         self._shape: tuple[int | None, str, str] | None = None

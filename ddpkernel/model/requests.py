@@ -29,6 +29,7 @@ class Execute(Struct, frozen=True):
     more: bool = False  # another part follows on this rank
     chosen: bool = False  # by %%rank, so shell commands run on each rank, not once per host
     chosen_lines: tuple[int, ...] = ()  # likewise, by %rank
+    exit_code: int | None = None  # of a shell command that another rank ran for this one
     traced: bool = False  # by the visual debugger
     stops: bool = True  # whether breakpoint() opens pdb
     user_expressions: dict[str, str] = {}
@@ -52,6 +53,7 @@ class Executed(Struct, frozen=True):
     failure: Failure | None = None
     payload: list[dict[str, Any]] = []
     user_expressions: dict[str, Any] = {}
+    exit_code: int | None = None
 
 
 class Look(Struct, frozen=True):

@@ -133,6 +133,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self.shell.define_own_variables()
             self._forward_input(request.allow_stdin)
             self.set_parent(self._parent_ident["shell"], {"header": request.parent, "content": {}})
+            if request.exit_code is not None:
+                self.shell.user_ns["_exit_code"] = request.exit_code
             self._widgets.begin(request.token)
             self._together.begin(request)
             self._prompts.begin(request)
@@ -152,7 +154,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._journal.flush_descriptors()
         self._journal.emit(Mark("end", request.token))
         failure = failed[1] if failed else None
-        return requests.Executed(self._world.snapshot(), seconds, failure, payload, expressions)
+        status = self.shell.user_ns.get("_exit_code")
+        status = status if type(status) is int else None
+        return requests.Executed(self._world.snapshot(), seconds, failure, payload, expressions, status)
 
     def _mend(self, request: requests.Mend) -> requests.Survey:
         self._journal.emit(Mark("mute", request.token))

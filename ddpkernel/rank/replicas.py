@@ -61,7 +61,7 @@ class Replicas:
                 self._torn.discard(model)
         if sharded:
             for root in torch_private.sharded_roots():
-                root.reset_iter_state()
+                torch_private.reset_sharded(root)
             self.sharded_torn = False
 
 

@@ -246,6 +246,19 @@ def sharded_roots() -> list[Any]:
     return [m for m in modules if isinstance(m, fsdp.FSDPModule) and m._get_fsdp_state()._is_root]
 
 
+def reset_sharded(root: Any) -> None:
+    """Torch's own reset keeps gradients that were never reduced, where zero_grad can't see them,
+    and the next step would add them in."""
+    for state in root._get_fsdp_state()._state_ctx.all_states:
+        for group in state._fsdp_param_groups:
+            group._all_gather_result = None  # the reset would wait for it
+            for parameter in group.fsdp_params:
+                parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
+    root.reset_iter_state()
+
+
 def local_part(tensor: Any) -> torch.Tensor:
     """A DTensor's shard, without communicating, or the tensor itself."""
     part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)

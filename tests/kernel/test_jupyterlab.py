@@ -35,7 +35,8 @@ def test_the_tour(lab):
     expect(page.finish(warning)).to_contain_text("[ranks 0-1] UserWarning: find_unused_parameters")
     expect(page.finish(mistake)).to_contain_text("The process group is ready again.")
     expect(page.finish(after)).to_contain_text("loss 0.00")
-    page.cell(mistake).scroll_into_view_if_needed()
+    page.command("application:toggle-left-area")
+    page.page.evaluate("i => window.jupyterapp.shell.currentWidget.content.scrollToItem(i, 'start')", plot)
     page.screenshot("tour")
 
 
@@ -97,7 +98,7 @@ def test_the_visual_debugger_stops_on_rank_1_and_steps_over_ddp(lab):
     notebook.finish(imports)
     expect(notebook.finish(choose)).to_contain_text("stops rank 1")
     page.locator(".jp-DebuggerBugButton").click()
-    gutter = notebook.cell(wrap).locator(".cm-breakpoint-gutter")
+    gutter = notebook.cell(wrap).locator(".cm-breakpoint-gutter:visible").first
     line = notebook.cell(wrap).locator(".cm-line").nth(2).bounding_box()
     gutter.click(
         position={"x": 5, "y": line["y"] + line["height"] / 2 - gutter.bounding_box()["y"]}

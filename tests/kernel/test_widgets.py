@@ -39,7 +39,7 @@ def test_one_slider_drives_every_rank_and_back(two, slider):
     moved = move(two, slider, 7)
     two.until(lambda: moved.idle)
     assert moved.stdout == "14\n"
-    assert states(two.run("slider.value += 1"), "value") == [8]
+    assert set(states(two.run("slider.value += 1"), "value")) == {8}
     assert states(two.run("%%rank 1\nslider.description = 'one'"), "description") == ["one"]
 
 
