@@ -1,8 +1,11 @@
 """The `ddpkernel` command."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from ddpkernel import __version__
 from ddpkernel.model.errors import UsageError, suggest
@@ -36,33 +39,74 @@ def _parser() -> argparse.ArgumentParser:
     stacks.add_argument("--native", action="store_true", help="with C++ frames")
     stacks.add_argument("--all-threads", action="store_true", help="not only the cell's thread")
 
+    _add_run(commands)
+    export = commands.add_parser("export", help="write a notebook as a script for torchrun")
+    export.add_argument("notebook", type=Path)
+    export.add_argument("-o", "--output", type=Path, help="the script (standard output by default)")
+
     kernel = commands.add_parser(
         "kernel", help="run the kernel (Jupyter does this)", allow_abbrev=False
     )
     kernel.add_argument("-f", dest="connection_file", required=True)
+    for command in commands.choices.values():
+        command.set_defaults(usage=command.format_help)
     return parser
 
 
+def _add_run(commands: Any) -> None:
+    run = commands.add_parser("run", help="run notebooks as tests", allow_abbrev=False)
+    add = run.add_argument
+    add("paths", nargs="+", type=Path, metavar="NOTEBOOK|DIR")
+    add("-n", "--ranks", metavar="N,N", help="run at each size, over the notebook's own")
+    add("--backend", choices=["auto", "nccl", "gloo"])
+    add("-p", dest="parameters", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"))
+    add("-o", "--output", type=Path, help="a file or directory for the executed notebooks")
+    add("--junit", type=Path, metavar="FILE")
+    add("--timeout", type=float, metavar="SECONDS", help="for each cell; shows every rank's stack")
+    baseline = run.add_mutually_exclusive_group().add_argument
+    baseline("--update", action="store_true", help="save the outputs in the notebook")
+    baseline("--check", action="store_true", help="compare the outputs with the saved ones")
+    add("--allow-no-baseline", action="store_true", help="pass what --check can't compare")
+    add("--rtol", type=float, default=1e-5)
+    add("--atol", type=float, default=1e-8)
+    add("--warnings", choices=["default", "error"], default="default", help="error fails on any")
+
+
+def _dispatch(arguments: argparse.Namespace, flags: list[str]) -> int:
+    """Each command imports only what it needs, so that the kernel starts quickly."""
+    if arguments.command == "kernel":
+        from ddpkernel.front.app import run_kernel
+
+        run_kernel(arguments.connection_file, flags)
+    elif arguments.command == "install":
+        from ddpkernel.install import install
+
+        prefix = sys.prefix if arguments.sys_prefix else arguments.prefix
+        print(install(arguments.name, arguments.display_name, prefix, flags))
+    elif flags:
+        known = re.findall(r"--[a-z-]+", arguments.usage())
+        hint = suggest(flags[0], known)
+        raise UsageError(f"ddpkernel {arguments.command} has no option {flags[0]!r}. {hint}")
+    elif arguments.command == "stacks":
+        from ddpkernel.attach import fetch_stacks
+
+        print(fetch_stacks(arguments.kernel, arguments.native, arguments.all_threads))
+    elif arguments.command == "export":
+        from ddpkernel.runner.export import export_command
+
+        export_command(arguments.notebook, arguments.output)
+    else:
+        from ddpkernel.runner.command import run_command
+
+        return run_command(arguments)
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments, flags = _parser().parse_known_args(argv)
     try:
-        if arguments.command == "kernel":
-            from ddpkernel.front.app import run_kernel
-
-            run_kernel(arguments.connection_file, flags)
-        elif arguments.command == "stacks":
-            from ddpkernel.attach import fetch_stacks
-
-            for flag in flags:
-                hint = suggest(flag, ["--native", "--all-threads"])
-                raise UsageError(f"ddpkernel stacks has no option {flag!r}. {hint}")
-            print(fetch_stacks(arguments.kernel, arguments.native, arguments.all_threads))
-        else:
-            from ddpkernel.install import install
-
-            prefix = sys.prefix if arguments.sys_prefix else arguments.prefix
-            print(install(arguments.name, arguments.display_name, prefix, flags))
+        return _dispatch(*_parser().parse_known_args(argv))
     except UsageError as error:
         print(f"ddpkernel: {error}", file=sys.stderr)
         return 2
-    return 0
+    except KeyboardInterrupt:
+        return 130

@@ -14,6 +14,7 @@ from ddpkernel.model.errors import UsageError, suggest
 
 PREFIX = "DDPKERNEL_"
 SECTION = "DDPKernel"
+_FORCE = "--force="
 _FILES = ("jupyter_config", "ddpkernel_config")  # the later is the stronger
 
 
@@ -132,6 +133,12 @@ def flag_layer(words: Sequence[str], command: str, other_flags: Sequence[str] = 
     return layer
 
 
+def parse_sizes(text: str | None, flag: str) -> list[int | None]:
+    """Reads `1,2,4`. Without any, there is one run, at the notebook's own size."""
+    parts = (text or "").replace(",", " ").split() or [text or "auto"]
+    return list(dict.fromkeys(resolve({"ranks": (part, flag)}).ranks for part in parts))
+
+
 def environment_layer(environment: Mapping[str, str]) -> Layer:
     variables = {PREFIX + name.upper(): name for name in _FIELDS}
     layer: Layer = {}
@@ -171,8 +178,16 @@ def _read_section(path: str) -> Mapping[str, Any]:
         raise UsageError(f"{path} can't be read: {type(error).__name__}: {error}") from None
 
 
-def ambient_layers(kernelspec_flags: Sequence[str]) -> list[Layer]:
+def forced_layer(kernel_flags: Sequence[str]) -> Layer:
+    """What `ddpkernel run` was told, which is stronger than the notebook."""
+    forced = [flag.removeprefix(_FORCE) for flag in kernel_flags if flag.startswith(_FORCE)]
+    return flag_layer(forced, "ddpkernel run")
+
+
+def ambient_layers(kernel_flags: Sequence[str]) -> list[Layer]:
     """Everything that is weaker than the notebook, strongest first."""
+    # Runners add flags that are meant for IPython, such as --HistoryManager.hist_file=...
+    kernelspec_flags = [f for f in kernel_flags if not re.match(rf"{_FORCE}|--[A-Z]\w+\.\w+=", f)]
     return [
         environment_layer(os.environ),
         flag_layer(kernelspec_flags, "the kernelspec"),

@@ -64,6 +64,13 @@ async def _warnings(context: Context, words: list[str]) -> Run:
     return run
 
 
+async def _require(context: Context, words: list[str]) -> Run:
+    async def run() -> None:
+        """It was checked with the rest of the cell: see requirements.py."""
+
+    return run
+
+
 async def _copy(context: Context, words: list[str]) -> Run:
     copy = parse_copy(words, await context.world_size())
     return lambda: copy_variables(context.session.cluster, copy)
@@ -104,5 +111,6 @@ COMMANDS = {
     "stacks": _Definition(
         "[--native] [--all-threads]", "Show all ranks' stacks as one tree", prepare_stacks
     ),
+    "require": _Definition("[--gpus N] [--ranks N]", "State what the notebook needs", _require),
     "help": _Definition("", "Show this", _help),
 }

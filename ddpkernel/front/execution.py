@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ddpkernel.debug.native import NativeBreakpoint
-from ddpkernel.front import commands
+from ddpkernel.front import commands, requirements
 from ddpkernel.front.context import Context, Run
 from ddpkernel.front.debugging import Stops
 from ddpkernel.front.job import Job
@@ -43,6 +43,7 @@ class Request:
 @dataclass
 class Result:
     error: Error | None = None
+    ranks: set[int] = field(default_factory=set)  # that ran any of it
     replaced: bool = False  # a rank was, and the user has to be told
     payload: list[dict[str, Any]] = field(default_factory=list)
     user_expressions: dict[str, Any] = field(default_factory=dict)
@@ -115,6 +116,12 @@ class Execution:
             self._session.stop()
         if not self._session.started and cell.steps:
             self._screen.note("Starting ranks...")
+        stated = (
+            step for step in cell.steps if isinstance(step, Command) and step.name == "require"
+        )
+        needs = [requirements.read_needs(command.words) for command in stated]
+        # First, or asking for nccl in the same cell would fail where this should skip.
+        await requirements.check_gpus(self._context, needs)
         steps: list[Run] = []
         for step in cell.steps:
             if isinstance(step, Command):
@@ -122,8 +129,10 @@ class Execution:
                 steps += [self._check_ranks] if needs_ranks else []
                 steps.append(partial(self._run_command, run))
             else:
+                await requirements.check_ranks(self._context, needs)
                 cell.selected(await self._context.world_size())
                 steps += [self._check_ranks, partial(self._run_code, cell, step)]
+        await requirements.check_ranks(self._context, needs)
         if cell.spec is not None:
             cell.selected(await self._context.world_size())
         return steps
@@ -162,6 +171,7 @@ class Execution:
         if code.once_per_host:
             selected = tuple(m.rank for m in cluster.members if m.spec.local_rank == 0)
         self._screen.begin(selected)
+        self._result.ranks.update(selected)
         async with contextlib.AsyncExitStack() as debuggers:
             visual = self._debugging.cell(self._request.code, selected)
             stops = await self._interruptible(debuggers.enter_async_context(visual))

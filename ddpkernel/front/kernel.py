@@ -123,6 +123,9 @@ class FrontKernel(Kernel):  # type: ignore[misc]
             return {**reply, "status": "ok", "user_expressions": result.user_expressions}
         return {**reply, "status": "error", "user_expressions": {}, **result.error._asdict()}
 
+    def finish_metadata(self, parent: Any, metadata: dict[str, Any], reply: Any) -> dict[str, Any]:
+        return {**metadata, "ddpkernel": self._notebook.about_last_cell}
+
     async def shell_main(self, subshell_id: str | None, message: Any) -> None:
         """ipykernel lets a widget's message overtake any request that awaits, and ours all do."""
         if self._notebook.awaiting and self._is_comm(message):

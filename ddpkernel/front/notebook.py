@@ -37,6 +37,7 @@ class Notebook:
         self.comms = Comms(lambda: self.session.cluster.members, publish)
         self._execution: Execution | None = None
         self.awaiting = False  # the running cell may be waiting for a widget
+        self.about_last_cell: dict[str, Any] = {}  # for `ddpkernel run`
         self._last_result: str | None = None
         self._untold: Error | None = None
 
@@ -53,6 +54,11 @@ class Notebook:
         else:
             result = await self._serve(request, Execution.run, aside=request.silent)
         self.awaiting = False
+        self.about_last_cell = {
+            "world_size": len(self.session.cluster.members),
+            "ranks": sorted(result.ranks),
+            "warnings": self._screen.warnings.of_cell(request.count),
+        }
         if request.store_history:
             self.history.add(request.count, request.code, self._last_result)
         if result.error:

@@ -11,7 +11,7 @@ from ddpkernel.front.screen import Screen
 from ddpkernel.model.errors import KernelError, RankDied, UsageError
 from ddpkernel.model.events import Warned
 from ddpkernel.model.incidents import Incident
-from ddpkernel.model.placement import Placement, place
+from ddpkernel.model.placement import Inventory, Placement, place
 from ddpkernel.model.ranksets import name_ranks
 from ddpkernel.render import deaths
 from ddpkernel.render.labels import alike
@@ -32,7 +32,9 @@ class Session:
     def settings(self, more: config.Layer | None = None) -> config.Settings:
         # Read again after an error, so that a mended config file needs no restart.
         ambient, self._ambient = self._ambient or config.ambient_layers(self._flags), None
-        settings = config.resolve(more or {}, self.chosen, *ambient)
+        settings = config.resolve(
+            config.forced_layer(self._flags), more or {}, self.chosen, *ambient
+        )
         self._ambient = ambient
         return settings
 
@@ -46,13 +48,16 @@ class Session:
         if self.cluster.members and not self.cluster.failure and self._same_ranks(settings):
             assert self.cluster.placement is not None
             return self.cluster.placement
+        inventory = await self.inventory()
+        return place(inventory, settings.ranks, settings.backend, settings.start_method)
+
+    async def inventory(self) -> Inventory:
         if self.cluster.failure and not self.cluster.members:
             self._renew_services()
         try:
-            inventory = (await self.cluster.host()).inventory
+            return (await self.cluster.host()).inventory
         except RankDied as error:
             raise RankDied(f"the ranks could not start, because {error}") from None
-        return place(inventory, settings.ranks, settings.backend, settings.start_method)
 
     def _same_ranks(self, settings: config.Settings) -> bool:
         return self._shape == (settings.ranks, settings.backend, settings.start_method)

@@ -100,7 +100,7 @@ class _Parser:
         self._cell_magic = ""
 
     def parse(self) -> Cell:
-        for start, stop in _statements(self._text):
+        for start, stop in statements(self._text):
             line = self._cell.lines[start].translate(_PASTED).strip()
             if not line or line.startswith("#"):
                 continue
@@ -231,7 +231,7 @@ def _words(magic: str, text: str, index: int) -> list[str]:
         raise UsageError(f"{magic} on line {index + 1} can't be read: {error}.") from None
 
 
-def _statements(text: str) -> Iterator[tuple[int, int]]:
+def statements(text: str) -> Iterator[tuple[int, int]]:
     """The lines of each statement. Python's tokenizer stumbles on shell commands and typos."""
     position = line = 0
     while position <= len(text):

@@ -26,11 +26,14 @@ class WarningLog:
         key = (warning.category, warning.message)
         if key not in self._records and len(self._records) >= _MOST_KEPT:
             self._unkept += 1
-            return
+            del self._records[next(iter(self._records))]
         record = self._records.setdefault(key, _Record(warning.location))
         record.ranks.add(rank)
         record.cells.add(cell)
         record.count += 1
+
+    def of_cell(self, cell: int) -> list[str]:
+        return [f"{kind}: {text}" for (kind, text), r in self._records.items() if cell in r.cells]
 
     def bundle(self) -> Bundle:
         if not self._records:
@@ -46,5 +49,5 @@ class WarningLog:
                 self._records.items(), key=lambda item: (min(item[1].cells), min(item[1].ranks))
             )
         ]
-        footer = f"{self._unkept} more were not kept." if self._unkept else ""
+        footer = f"{self._unkept} older ones were not kept." if self._unkept else ""
         return table("", ("cell", "ranks", "count", "warning"), rows, footer)

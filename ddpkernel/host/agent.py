@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import psutil
@@ -37,7 +37,7 @@ class Agent:
         self._outbox: deque[bytes] = deque()
         self._burst = 0
         self._probes = Probes()
-        self._link: Any = zmq.Context.instance().socket(zmq.DEALER)
+        self._link = cast(Any, zmq.Context.instance().socket(zmq.DEALER))
         self._link.curve_publickey, self._link.curve_secretkey = zmq.curve_keypair()
         self._link.curve_serverkey = bootstrap.server_key.encode()
         # Small buffers: a flood then slows the ranks that cause it, and delays no interrupt.

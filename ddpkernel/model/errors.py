@@ -12,6 +12,10 @@ class UsageError(KernelError):
     """A command or setting is wrong, and nothing was run."""
 
 
+class RequirementNotMet(KernelError):
+    """The notebook needs more than this machine has. Runners report it as skipped."""
+
+
 class RankDied(KernelError):
     """A rank's process ended, or never started."""
 

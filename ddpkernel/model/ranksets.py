@@ -16,19 +16,42 @@ _SLICE = re.compile(rf"({_NUMBER})?\s*:\s*({_NUMBER})?\s*(?::\s*({_NUMBER})?)?")
 
 def parse_ranks(spec: str, world_size: int) -> Ranks:
     """The ranks that SPEC names, in order."""
+    items = _items(spec)
+    if items == ["all"]:
+        return tuple(range(world_size))
+    chosen = {rank for item in items for rank in _parse_item(item, spec.strip(), world_size)}
+    if not chosen:
+        raise UsageError(f"{spec.strip()!r} selects no rank: {_extent(world_size)}.")
+    return tuple(sorted(chosen))
+
+
+def _items(spec: str) -> list[str]:
     text = spec.strip()
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1].strip()
     if not text:
         raise UsageError(f"No ranks were given. {_FORMS}")
-    if text.lower() == "all":
-        return tuple(range(world_size))
-    chosen: set[int] = set()
-    for item in text.removesuffix(",").split(","):
-        chosen.update(_parse_item(item.strip(), spec.strip(), world_size))
-    if not chosen:
-        raise UsageError(f"{spec.strip()!r} selects no rank: {_extent(world_size)}.")
-    return tuple(sorted(chosen))
+    return [item.strip().lower() for item in text.removesuffix(",").split(",")]
+
+
+def condition_for(spec: str) -> str | None:
+    """Python that tests `rank` against SPEC at any world size. None for all."""
+
+    def position(number: str) -> str:
+        return f"world_size - {-int(number)}" if int(number) < 0 else str(int(number))
+
+    def test(item: str) -> str:
+        if re.fullmatch(_NUMBER, item):
+            return f"rank == {position(item)}"
+        if match := _RANGE.fullmatch(item):
+            return f"{position(match[1])} <= rank <= {position(match[2])}"
+        if match := _SLICE.fullmatch(item):
+            bounds = ":".join("" if part is None else str(int(part)) for part in match.groups())
+            return f"rank in range(world_size)[{bounds.removesuffix(':')}]"
+        raise UsageError(f"{spec.strip()!r} is not a set of ranks. {_FORMS}")
+
+    items = _items(spec)
+    return None if items == ["all"] else " or ".join(map(test, items))
 
 
 def _parse_item(item: str, spec: str, world_size: int) -> Iterable[int]:

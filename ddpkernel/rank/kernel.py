@@ -156,7 +156,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         failure = failed[1] if failed else None
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
-        return requests.Executed(self._world.snapshot(), seconds, failure, payload, expressions, status)
+        return requests.Executed(
+            self._world.snapshot(), seconds, failure, payload, expressions, status
+        )
 
     def _mend(self, request: requests.Mend) -> requests.Survey:
         self._journal.emit(Mark("mute", request.token))

@@ -36,7 +36,9 @@ def test_the_tour(lab):
     expect(page.finish(mistake)).to_contain_text("The process group is ready again.")
     expect(page.finish(after)).to_contain_text("loss 0.00")
     page.command("application:toggle-left-area")
-    page.page.evaluate("i => window.jupyterapp.shell.currentWidget.content.scrollToItem(i, 'start')", plot)
+    page.page.evaluate(
+        "i => window.jupyterapp.shell.currentWidget.content.scrollToItem(i, 'start')", plot
+    )
     page.screenshot("tour")
 
 

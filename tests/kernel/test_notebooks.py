@@ -6,7 +6,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from harness import ANSI, Kernel
-from notebook_runs import NOTEBOOKS, ROOT, errors, execute, run
+from notebook_runs import NOTEBOOKS, ROOT, errors, execute, run, torchrun
 
 
 def test_the_tour_runs_from_a_built_wheel(tmp_path):
@@ -60,18 +60,7 @@ def test_the_tours_training_equals_torchruns(tmp_path):
         + "\n".join(cells)
         + "\ndist.destroy_process_group()"
     )
-    launch = [
-        "torchrun",
-        "--nproc-per-node",
-        "2",
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    expected = run(*launch, tmp_path / "train.py", GLOO_SOCKET_IFNAME="lo")
+    expected = torchrun(2, tmp_path / "train.py")
     with Kernel(2) as kernel:
         printed = [kernel.run(cell).stdout for cell in cells][-1]
     assert len(printed) > 4000 and printed.removeprefix("[rank 0] ") in expected

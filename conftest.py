@@ -1,5 +1,6 @@
 import os
 import subprocess
+import tempfile
 
 import pytest
 from harness import IMPORTS, Kernel
@@ -16,13 +17,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_home(tmp_path_factory):
-    """Keeps the tests away from the user's own Jupyter and IPython files."""
-    home = tmp_path_factory.mktemp("home")
-    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR", "TMPDIR"):
-        (home / name).mkdir()
-        os.environ[name] = str(home / name)
+def pytest_configure(config):
+    """Keeps the tests and notebooks away from the user's own Jupyter and IPython files."""
+    home = tempfile.TemporaryDirectory(prefix="ddp-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(home.cleanup)
+    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
+        os.environ[name] = tempfile.mkdtemp(dir=home.name)
 
 
 def pytest_runtest_setup(item):
@@ -37,8 +37,9 @@ def pytest_runtest_setup(item):
 
 def shared_kernel(ranks):
     @pytest.fixture(scope="session")
-    def kernel(private_home, tmp_path_factory):
-        with Kernel(ranks, cwd=tmp_path_factory.mktemp("notebook")) as running:
+    def kernel(tmp_path_factory):
+        directory = tmp_path_factory.mktemp("nb")
+        with Kernel(ranks, cwd=directory, TMPDIR=str(directory)) as running:
             yield running
 
     return kernel

@@ -1,0 +1,1 @@
+"""Runs notebooks as regression tests, and exports them for torchrun."""

@@ -1,0 +1,91 @@
+"""Executes one notebook on a kernel of its own, with no server."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jupyter_client.kernelspec import KernelSpec, KernelSpecManager, NoSuchKernel
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from traitlets.config import Config
+
+_STACKS_SECONDS = 120
+
+
+class _OurKernel(KernelSpecManager):
+    """The notebook's own kernelspec if that is a ddpkernel, and otherwise this Python's."""
+
+    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
+        with contextlib.suppress(NoSuchKernel):
+            spec = super().get_kernel_spec(kernel_name)
+            if spec.argv[1:4] == ["-m", "ddpkernel", "kernel"]:
+                return spec
+        return KernelSpec(
+            argv=[sys.executable, "-m", "ddpkernel", "kernel", "-f", "{connection_file}"],
+            interrupt_mode="message",
+            metadata={"supported_encryption": ["curve"]},
+        )
+
+
+class Client:
+    def __init__(
+        self,
+        notebook: Any,
+        forced: Sequence[str],
+        timeout: float | None,
+        on_cell: Callable[[int], None],
+    ) -> None:
+        self._notebook, self._timeout, self._on_cell = notebook, timeout, on_cell
+        self._forced = [f"--force={flag}" for flag in forced]
+        self.index = 0  # of the cell that ran last
+        self.replies: dict[int, dict[str, Any]] = {}  # what the kernel said of each cell
+        self.stacks: str | None = None  # set if a cell ran out of time
+        self._watching: asyncio.Future[None] | None = None
+
+    def execute(self, directory: Path) -> None:
+        """Fills in the notebook's outputs, and raises as nbclient does."""
+        self._client = NotebookClient(
+            self._notebook,
+            config=Config(KernelManager={"transport_encryption": "auto"}),
+            kernel_manager_class=_Manager,
+            kernel_name=self._notebook.metadata.get("kernelspec", {}).get("name") or "ddpkernel",
+            extra_arguments=self._forced,
+            record_timing=False,
+            iopub_timeout=60,
+            raise_on_iopub_timeout=True,
+            on_cell_execute=self._started,
+            on_cell_executed=self._ended,
+        )
+        self._client.execute(cwd=os.fspath(directory), stdout=subprocess.DEVNULL)
+
+    def _started(self, cell_index: int, **_: Any) -> None:
+        self.index = cell_index
+        self._on_cell(cell_index)
+        if self._timeout:
+            self._watching = asyncio.ensure_future(self._expire(self._timeout))
+
+    def _ended(self, cell_index: int, execute_reply: dict[str, Any], **_: Any) -> None:
+        self.replies[cell_index] = execute_reply["metadata"].get("ddpkernel", {})
+        if self._watching:
+            self._watching.cancel()
+
+    async def _expire(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+        channels: Any = self._client.kc
+        manager: Any = self._client.km
+        stacks = "The kernel did not say where its ranks were."
+        channels.control_channel.send(channels.session.msg("ddp_stacks_request", {}))
+        with contextlib.suppress(Exception):
+            stacks = (await channels.get_control_msg(timeout=_STACKS_SECONDS))["content"]["text"]
+        self.stacks = stacks
+        await manager.provisioner.kill()  # its agent then ends the ranks
+
+
+class _Manager(AsyncKernelManager):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(kernel_spec_manager=_OurKernel(), **options)

@@ -1,0 +1,201 @@
+"""One run of one notebook at one size, from its file to its outcome."""
+
+import ast
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient.exceptions import CellExecutionError
+
+from ddpkernel.front.syntax import Command, normalise, parse_cell
+from ddpkernel.model.errors import UsageError
+from ddpkernel.runner.check import ANSI, Tolerance, differences
+from ddpkernel.runner.client import Client
+from ddpkernel.runner.files import name_cell, read_notebook, write_notebook
+
+NO_CHECK_TAGS = {"ddp-no-check", "nbval-ignore-output"}
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str | None = None
+    parameters: dict[str, str] = field(default_factory=dict)
+    timeout: float | None = None
+    check: bool = False
+    update: bool = False
+    allow_no_baseline: bool = False
+    warnings_fail: bool = False
+    tolerance: Tolerance = field(default_factory=Tolerance)
+
+
+@dataclass
+class Outcome:
+    path: Path
+    ranks: int | None
+    status: str = "passed"  # or skipped, failed, differs, no baseline, broken
+    summary: str = ""
+    details: str = ""
+    seconds: float = 0.0
+
+    def set(self, status: str, summary: str, details: str = "") -> None:
+        self.status, self.summary, self.details = status, summary, ANSI.sub("", details)
+
+
+def run_notebook(
+    path: Path,
+    ranks: int | None,
+    options: Options,
+    output: Path | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Outcome:
+    outcome, started = Outcome(path, ranks), time.monotonic()
+    try:
+        _Run(outcome, options, progress).carry_out(output)
+    except UsageError as error:
+        outcome.set("broken", str(error))
+    except OSError as error:
+        outcome.set("broken", f"it could not be saved: {error}")
+    outcome.seconds = time.monotonic() - started
+    return outcome
+
+
+class _Run:
+    def __init__(
+        self, outcome: Outcome, options: Options, progress: Callable[[int, int], None]
+    ) -> None:
+        self._outcome, self._options = outcome, options
+        self._saved = read_notebook(outcome.path)
+        self._stamp = outcome.path.stat().st_mtime_ns
+        self._fresh = copy.deepcopy(self._saved)
+        self._own_cells = list(self._fresh.cells)  # without the parameters' cell
+        for cell in self._own_cells:
+            if cell.cell_type == "code":
+                cell.outputs, cell.execution_count = [], None
+        if options.parameters:
+            _inject(self._fresh, options.parameters)
+        forced = {"--ranks": outcome.ranks, "--backend": options.backend}
+        flags = [f"{flag}={value}" for flag, value in forced.items() if value]
+        total = len(self._fresh.cells)
+        self._client = Client(
+            self._fresh, flags, options.timeout, lambda at: progress(at + 1, total)
+        )
+
+    def carry_out(self, output: Path | None) -> None:
+        outcome = self._outcome
+        self._execute()
+        sizes = [reply.get("world_size") for reply in self._client.replies.values()]
+        outcome.ranks = next(filter(None, reversed(sizes)), outcome.ranks)
+        self._fresh.metadata["ddpkernel"] = {"world_size": outcome.ranks}
+        if outcome.status == "passed" and self._options.warnings_fail:
+            self._fail_on_warnings()
+        if outcome.status == "passed" and self._options.check:
+            self._check()
+        if output:
+            write_notebook(output, self._fresh)
+        if outcome.status == "passed" and self._options.update:
+            if outcome.path.stat().st_mtime_ns != self._stamp:
+                raise UsageError("it was changed while it ran, so its baseline was not saved")
+            self._fresh.cells = self._own_cells
+            write_notebook(outcome.path, self._fresh)
+            outcome.summary = "baseline saved"
+
+    def _name(self, index: int) -> str:
+        cell = self._fresh.cells[index]
+        own = [at for at, other in enumerate(self._own_cells) if other is cell]
+        return name_cell(own[0], cell) if own else "the parameters"
+
+    def _execute(self) -> None:
+        try:
+            self._client.execute(self._outcome.path.parent)
+        except CellExecutionError as error:
+            cell, name = self._fresh.cells[self._client.index], self._name(self._client.index)
+            if error.ename == "RequirementNotMet":
+                self._outcome.set("skipped", error.evalue)
+                return
+            headline = f"{error.ename}: {error.evalue}".splitlines()[0]
+            printed = "".join(output.get("text", "") for output in cell.outputs)[-4000:]
+            traceback = [line for output in cell.outputs for line in output.get("traceback", ())]
+            self._outcome.set("failed", f"{name}: {headline}", printed + "\n".join(traceback))
+        except Exception as error:
+            name, stacks = self._name(self._client.index), self._client.stacks
+            if stacks is None:
+                self._outcome.set("failed", f"{name}: the kernel failed: {error}")
+            else:
+                self._outcome.set("failed", f"{name} took over {self._options.timeout:g} s", stacks)
+
+    def _fail_on_warnings(self) -> None:
+        lines = [
+            f"{self._name(index)}: {warning}"
+            for index, reply in self._client.replies.items()
+            for warning in reply.get("warnings", ())
+        ]
+        if lines:
+            self._outcome.set(
+                "failed", f"{len(lines)} warning(s), with --warnings error", "\n".join(lines)
+            )
+
+    def _check(self) -> None:
+        outcome, size = self._outcome, self._saved.metadata.get("ddpkernel", {}).get("world_size")
+        code = [
+            cell for cell in self._saved.cells if cell.cell_type == "code" and cell.source.strip()
+        ]
+        lacking = ""
+        if code and not any(cell.execution_count or cell.outputs for cell in code):
+            lacking = "it has no saved outputs. Save some with --update"
+        elif size not in (None, outcome.ranks):
+            lacking = f"its baseline is from {size} rank(s), and this run had {outcome.ranks}"
+        if lacking:
+            outcome.set(
+                "passed" if self._options.allow_no_baseline else "no baseline",
+                f"not compared: {lacking}",
+            )
+            return
+        ranks_of = {
+            id(self._fresh.cells[i]): r.get("ranks") for i, r in self._client.replies.items()
+        }
+        reports = [
+            f"{name_cell(index, saved)} {difference}"
+            for index, (saved, fresh) in enumerate(
+                zip(self._saved.cells, self._own_cells, strict=True)
+            )
+            if id(fresh) in ranks_of
+            and not NO_CHECK_TAGS.intersection(saved.metadata.get("tags", ()))
+            for difference in differences(
+                saved.outputs,
+                fresh.outputs,
+                tuple(ranks_of[id(fresh)] or (0,)),
+                self._options.tolerance,
+            )
+        ]
+        if reports:
+            outcome.set("differs", reports[0].partition(":\n")[0], "\n".join(reports))
+
+
+def _inject(notebook: Any, parameters: dict[str, str]) -> None:
+    """After the cell tagged parameters, as papermill does, or else once the ranks are chosen."""
+    cells = list(enumerate(notebook.cells, 1))
+    tagged = [at for at, cell in cells if "parameters" in cell.metadata.get("tags", ())]
+    starts = [at for at, cell in cells if cell.cell_type == "code" and _chooses_ranks(cell.source)]
+    source = "\n".join(f"{name} = {_literal(value)}" for name, value in parameters.items())
+    cell = nbformat.v4.new_code_cell(source, id="ddpkernel-parameters")
+    notebook.cells.insert((tagged or starts or [0])[0], cell)
+
+
+def _chooses_ranks(source: str) -> bool:
+    try:
+        steps = parse_cell(normalise(source)).steps
+    except UsageError:
+        return False
+    return any(isinstance(step, Command) and step.name in ("start", "restart") for step in steps)
+
+
+def _literal(text: str) -> str:
+    try:
+        ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return repr(text)
+    return ast.unparse(ast.parse(text.strip(), mode="eval"))

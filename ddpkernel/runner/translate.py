@@ -1,0 +1,97 @@
+"""Turns one cell into plain Python, or says why it can't. No I/O."""
+
+import ast
+import io
+import re
+import textwrap
+import tokenize
+
+from ddpkernel.front.syntax import Command, normalise, parse_cell, statements
+from ddpkernel.model.errors import UsageError
+from ddpkernel.model.ranksets import condition_for
+
+_MAGIC = re.compile(r"(\s*)(%%?\w+|!)\s*(.*)", re.DOTALL)
+_HELP = re.compile(r"\s*(\?\??\s*[%\w.*]+|[%\w.*]+\?\??)\s*$")
+# They show something, or set up the notebook, and compute nothing.
+_DROPPED = frozenset({
+    "%matplotlib", "%config", "%autoreload", "%aimport", "%who", "%whos", "%who_ls", "%pwd", "%ls",
+    "%history", "%lsmagic", "%xmode", "%pdb", "%debug", "%tb", "%pinfo", "%precision", "%%time",
+})  # fmt: skip
+
+
+def translate(source: str, is_first: bool) -> str:
+    cell = parse_cell(normalise(source))
+    for at, step in enumerate(cell.steps):
+        loses_state = isinstance(step, Command) and step.name == "restart" and (at or not is_first)
+        if isinstance(step, Command) and (step.name == "copy" or loses_state):
+            raise UsageError(f"%ddp {step.name} has no counterpart under torchrun")
+    chosen = {line.start: line for line in cell.rank_lines}
+    lines: list[str] = []
+    for start, stop in statements("\n".join(cell.lines)):
+        text = "\n".join(cell.lines[start:stop])
+        if line := chosen.get(start):
+            body = _statement("\n".join([line.statement, *cell.lines[start + 1 : stop]]), each=True)
+            lines.append(_under(line.spec, body or "pass", line.indent))
+        elif not re.match(r"# %%?(ddp|rank)\b", text):
+            lines.append(_statement(text, each=cell.spec is not None))
+    code = "\n".join(lines).strip("\n")
+    code = textwrap.dedent(code) if code[:1].isspace() else code
+    has_statements = _check(code)
+    return _under(cell.spec, code, "") if cell.spec is not None and has_statements else code
+
+
+def _statement(text: str, each: bool) -> str:
+    indent = text[: len(text) - len(text.lstrip())]
+    dropped = f"{indent}pass" if indent else ""
+    if _HELP.match(text):
+        return dropped
+    if not (match := _MAGIC.match(text)):
+        return text
+    name, rest = match[2], match[3].strip()
+    if name in _DROPPED or (name in ("%load_ext", "%reload_ext") and rest == "autoreload"):
+        return dropped
+    if name == "%time" and not rest.startswith("-"):
+        return indent + rest
+    if re.search(r"[{$]", rest):
+        raise UsageError(f"`{text.strip()}` may use Python variables, which only IPython expands")
+    if name == "%env" and (setting := re.fullmatch(r"(\w+)(?:\s*=\s*|\s+)(.*)", rest)):
+        return f"{indent}os.environ[{setting[1]!r}] = {setting[2]!r}"
+    if name == "%cd" and rest and not rest.startswith("-"):
+        return f"{indent}os.chdir(os.path.expanduser({rest.strip(chr(34) + chr(39))!r}))"
+    if name == "!" and not rest.startswith("!") and (each or not indent):
+        return f"{indent}os.system({rest!r})" if each else f"run_once_per_host({rest!r})"
+    raise UsageError(f"`{text.strip().splitlines()[0]}` needs IPython")
+
+
+def _check(code: str) -> bool:
+    """Whether it has any statement."""
+    try:
+        compile(code, "cell", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        line = "".join(code.split("\n")[(error.lineno or 1) - 1 :][:1]).strip()
+        raise UsageError(f"`{line}` is not plain Python: {error.msg}") from None
+    tree = ast.parse(code)
+    if any(isinstance(node, ast.Name) and node.id == "get_ipython" for node in ast.walk(tree)):
+        raise UsageError("get_ipython() needs IPython")
+    return bool(tree.body)
+
+
+def _under(spec: str, code: str, indent: str) -> str:
+    condition = condition_for(spec)
+    if condition is None:
+        return _indented(code, indent)
+    return f"{indent}if {condition}:\n{_indented(code, indent + '    ')}"
+
+
+def _indented(code: str, indent: str) -> str:
+    """Leaves the insides of strings alone."""
+    inside: set[int] = set()
+    opened: list[int] = []
+    for token in tokenize.generate_tokens(io.StringIO(code).readline):
+        kind = tokenize.tok_name[token.type]
+        if kind == "STRING" or kind.endswith("STRING_START"):
+            opened.append(token.start[0])
+        if kind == "STRING" or kind.endswith("STRING_END"):
+            inside.update(range(opened.pop(), token.end[0]))
+    lines = enumerate(code.split("\n"))
+    return "\n".join(line if at in inside or not line else indent + line for at, line in lines)

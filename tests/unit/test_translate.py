@@ -1,0 +1,54 @@
+import pytest
+
+from ddpkernel.model.errors import UsageError
+from ddpkernel.model.ranksets import condition_for, parse_ranks
+from ddpkernel.runner.translate import translate
+
+
+@pytest.mark.parametrize(
+    "spec", ["0", "0,2", "1-3", "-1", "::2", "[0, 1]", "1:", ":-1", "1--2", "01"]
+)
+@pytest.mark.parametrize("size", [4, 7])
+def test_a_condition_selects_what_its_spec_does(spec, size):
+    chosen = [r for r in range(size) if eval(condition_for(spec), {"rank": r, "world_size": size})]
+    assert tuple(chosen) == parse_ranks(spec, size)
+
+
+@pytest.mark.parametrize(
+    ("cell", "code"),
+    [
+        (
+            "%%rank 0\ns = '''a\nb'''\nt = f'''{s}\nc'''",
+            "if rank == 0:\n    s = '''a\nb'''\n    t = f'''{s}\nc'''",
+        ),
+        (
+            "for i in x:\n    %rank -1 f(i)",
+            "for i in x:\n    if rank == world_size - 1:\n        f(i)",
+        ),
+        ("%ddp start -n 2\n%matplotlib inline\nzip?\n%time x = {1}\n%ddp status", "x = {1}"),
+        ("%%rank 1\n%%time\n!ls", "if rank == 1:\n    os.system('ls')"),
+        ("%%rank 1\n%debug", ""),
+        ("%env A=it's", "os.environ['A'] = \"it's\""),
+        ("x = 5 % 2", "x = 5 % 2"),
+    ],
+)
+def test_translations(cell, code):
+    assert translate(cell, is_first=False) == code
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        ("%timeit f()", "needs IPython"),
+        ("%%bash\nls", "`%%bash` needs IPython"),
+        ("!echo {x}", "Python variables"),
+        ("x = !ls", "not plain Python"),
+        ("await f()", "not plain Python"),
+        ("get_ipython().run_cell('')", "needs IPython"),
+        ("%ddp copy x --from 0 --to 1", "no counterpart"),
+        ("%ddp restart", "no counterpart"),
+    ],
+)
+def test_refusals(cell, cause):
+    with pytest.raises(UsageError, match=cause):
+        translate(cell, is_first=False)
