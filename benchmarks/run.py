@@ -29,6 +29,26 @@ def mean_step(width, depth, steps):
 results = [mean_step(64, 3, 1500), mean_step(1024, 8, 40)]
 if torch.distributed.get_rank() == 0: print(*results)
 """
+OVERHEAD = """
+import statistics, time, torch
+intercept = get_ipython().kernel._world.intercept
+for name, width, depth, steps, rounds in (("small", 64, 3, 20, 400), ("large", 1024, 8, 2, 100)):
+    net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth)))
+    model = torch.nn.parallel.DistributedDataParallel(net)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-6), torch.randn(32, width)
+    def seconds(on):
+        if not on: intercept.library._destroy()
+        start = time.perf_counter()
+        for _ in range(steps):
+            optimizer.zero_grad(); model(batch).sum().backward(); optimizer.step()
+        taken = time.perf_counter() - start
+        if not on: intercept.library = intercept.register_kernels()
+        return taken
+    pairs = [{on: seconds(on) for on in (i % 2, 1 - i % 2)} for i in range(rounds)]
+    added = [100 * (pair[1] / pair[0] - 1) for pair in pairs]
+    error = 1.25 * statistics.stdev(added) / rounds ** 0.5
+    if rank == 0: print(f"intercept, {name} model: {statistics.median(added):+.1f}% +- {error:.1f}")
+"""
 
 
 def torchrun(ranks, code):
@@ -82,6 +102,12 @@ def step():
         compare(f"DDP step, {size} model, 2 ranks", *columns, unit="ms")
 
 
+def overhead():
+    """Runs vary by more than the intercept costs, so this switches it on and off in one kernel."""
+    with Kernel(2) as kernel:
+        print(kernel.finish(kernel.submit(OVERHEAD), 600).stdout.replace("[rank 0] ", ""), end="")
+
+
 def recovery():
     cases = {
         "a trivial cell": "1",
@@ -123,5 +149,6 @@ def faults():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("start", "step", "recovery", "faults"):
-        {"start": start, "step": step, "recovery": recovery, "faults": faults}[name]()
+    benchmarks = {run.__name__: run for run in (start, step, overhead, recovery, faults)}
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()

@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     stacks.add_argument("--native", action="store_true", help="with C++ frames")
     stacks.add_argument("--all-threads", action="store_true", help="not only the cell's thread")
 
+    commands.add_parser("doctor", help="check that this machine is set up right")
     _add_run(commands)
     export = commands.add_parser("export", help="write a notebook as a script for torchrun")
     export.add_argument("notebook", type=Path)
@@ -91,6 +92,10 @@ def _dispatch(arguments: argparse.Namespace, flags: list[str]) -> int:
         from ddpkernel.attach import fetch_stacks
 
         print(fetch_stacks(arguments.kernel, arguments.native, arguments.all_threads))
+    elif arguments.command == "doctor":
+        from ddpkernel.runner.doctor import doctor
+
+        return doctor()
     elif arguments.command == "export":
         from ddpkernel.runner.export import export_command
 

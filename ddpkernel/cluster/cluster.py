@@ -19,6 +19,7 @@ from ddpkernel.model import hosts
 from ddpkernel.model.environment import rank_environment
 from ddpkernel.model.errors import RankDied
 from ddpkernel.model.events import Event
+from ddpkernel.model.insights import Memory
 from ddpkernel.model.placement import Placement
 from ddpkernel.model.snapshots import Snapshot
 from ddpkernel.model.stacks import Probe
@@ -127,7 +128,7 @@ class Cluster:
             member.killed = True
             self._tell(hosts.Signal(member.spec.uid, int(signal.SIGKILL)))
 
-    async def memory(self) -> dict[int, int]:
+    async def memory(self) -> dict[int, Memory]:
         self._measured = None
         self._tell(hosts.Measure())
         memory = (await self.until(lambda: self._measured)).memory

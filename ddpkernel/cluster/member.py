@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -93,6 +93,13 @@ class Member:
     async def ask(self, request: requests.Request, kind: type[T], *buffers: Any) -> T:
         # Shielded: the rank stays busy with the request, whether or not we still want the reply.
         return self.result(await asyncio.shield(self.post(request, *buffers)), kind)
+
+    async def download(self, size: int) -> AsyncIterator[tuple[int, Any]]:
+        """The bytes that the rank has ready, by offset."""
+        # One past the end, since a short chunk tells the rank that it can free them.
+        for offset in range(0, size + 1, requests.CHUNK_BYTES):
+            [data] = (await asyncio.shield(self.post(requests.Chunk(offset))))["buffers"]
+            yield offset, data
 
     async def reach(self) -> None:
         """The controller drops what it gets for an engine that has not yet connected."""

@@ -16,7 +16,7 @@ from ddpkernel.model.errors import KernelError
 from ddpkernel.model.ranksets import parse_ranks
 
 _PATIENCE_SECONDS = 30
-_OUR_LINES = re.compile(r"^[ \t]*(%%rank|%ddp)\s.*$", re.MULTILINE)
+_OUR_LINES = re.compile(r"^[ \t]*(%%rank|%%?ddp(?! +compare))\s.*$", re.MULTILINE)
 _RANK_PREFIX = re.compile(rf"%rank +{LINE_SPEC.pattern}", re.IGNORECASE)
 
 Json = dict[str, Any]
@@ -36,7 +36,9 @@ async def complete(session: Session, code: str, cursor: int) -> Json:
 def _our_words(before: list[str]) -> list[str] | None:
     if before[:1] == ["%%rank"]:
         return list(HEADER_FLAGS) if before[1:] else ["all"]
-    if before[:1] != ["%ddp"]:
+    if before == ["%%ddp"]:
+        return ["profile"]
+    if before[:1] != ["%ddp"] or before[1:2] == ["compare"]:
         return None
     if len(before) == 1:
         return list(COMMANDS)
@@ -77,7 +79,7 @@ def _without_ours(code: str, cursor: int) -> str:
     def blank(match: re.Match[str]) -> str:
         return match[0] if match.start() <= cursor < match.end() else re.sub(".", " ", match[0])
 
-    return _RANK_PREFIX.sub(blank, _OUR_LINES.sub(blank, code))
+    return re.sub("%ddp +compare ", blank, _RANK_PREFIX.sub(blank, _OUR_LINES.sub(blank, code)))
 
 
 def is_complete(code: str) -> Json:

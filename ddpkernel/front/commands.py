@@ -5,7 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ddpkernel import config
-from ddpkernel.front.context import Context, Run
+from ddpkernel.front.comparing import prepare_compare
+from ddpkernel.front.context import Context, Run, switches
 from ddpkernel.front.copying import copy_variables, parse_copy
 from ddpkernel.front.debug_commands import prepare_debug, prepare_stacks
 from ddpkernel.front.status import status_bundle
@@ -17,7 +18,7 @@ from ddpkernel.render.tables import text_table
 class _Definition(NamedTuple):
     usage: str
     about: str
-    prepare: Callable[[Context, list[str]], Awaitable[Run]]
+    prepare: Callable[[Context, Command], Awaitable[Run]]
     needs_ranks: bool = False
 
 
@@ -28,15 +29,16 @@ async def prepare(command: Command, context: Context) -> tuple[Run, bool]:
     if command.name not in COMMANDS:
         looks_like_start = command.name.startswith("-")
         hint = "Did you mean %ddp start?" if looks_like_start else suggest(command.name, COMMANDS)
+        hint = "Write %%ddp profile." if command.name == "profile" else hint
         raise UsageError(f"%ddp has no command {command.name!r}. {hint}")
     definition = COMMANDS[command.name]
     if command.words and not definition.usage:
         raise UsageError(f"%ddp {command.name} takes no options, and got {command.words[0]!r}.")
-    return await definition.prepare(context, command.words), definition.needs_ranks
+    return await definition.prepare(context, command), definition.needs_ranks
 
 
-async def _start(context: Context, words: list[str], discard: bool) -> Run:
-    layer = config.flag_layer(words, "%ddp restart" if discard else "%ddp start")
+async def _start(context: Context, command: Command, discard: bool) -> Run:
+    layer = config.flag_layer(command.words, "%ddp restart" if discard else "%ddp start")
     context.options = {**context.options, **layer}
     await context.world_size()
 
@@ -48,39 +50,44 @@ async def _start(context: Context, words: list[str], discard: bool) -> Run:
     return run
 
 
-async def _status(context: Context, words: list[str]) -> Run:
+async def _status(context: Context, command: Command) -> Run:
+    [collectives] = switches(command, "--collectives")
+
     async def run() -> None:
         if not context.session.started:
             await context.session.start({})
-        context.screen.show(await status_bundle(context.session.cluster))
+        context.screen.show(
+            await status_bundle(context.session.cluster, context.sources, collectives)
+        )
 
     return run
 
 
-async def _warnings(context: Context, words: list[str]) -> Run:
+async def _warnings(context: Context, command: Command) -> Run:
     async def run() -> None:
         context.screen.show(context.screen.warnings.bundle())
 
     return run
 
 
-async def _require(context: Context, words: list[str]) -> Run:
+async def _require(context: Context, command: Command) -> Run:
     async def run() -> None:
         """It was checked with the rest of the cell: see requirements.py."""
 
     return run
 
 
-async def _copy(context: Context, words: list[str]) -> Run:
-    copy = parse_copy(words, await context.world_size())
+async def _copy(context: Context, command: Command) -> Run:
+    copy = parse_copy(command.words, await context.world_size())
     return lambda: copy_variables(context.session.cluster, copy)
 
 
-async def _help(context: Context, words: list[str]) -> Run:
+async def _help(context: Context, command: Command) -> Run:
     async def run() -> None:
         magics = [
             ("%%rank SPEC [--keep-going]", "Run the cell on some ranks"),
             ("%%rank R --gdb SYMBOL [--hits N]", "Run it with a C++ breakpoint on one rank"),
+            ("%%ddp profile", "Run it under torch.profiler, and find the straggler"),
             ("%rank SPEC statement", "Run one statement on some ranks"),
             *((f"%ddp {name} {d.usage}", d.about) for name, d in COMMANDS.items()),
         ]
@@ -102,9 +109,12 @@ COMMANDS = {
     "restart": _Definition(
         "[options]", "Start new ranks, with empty namespaces", partial(_start, discard=True)
     ),
-    "status": _Definition("", "Show each rank's process, device and memory", _status),
+    "status": _Definition("[--collectives]", "Show the ranks and the process groups", _status),
     "warnings": _Definition("", "List every warning so far", _warnings),
     "copy": _Definition("NAMES --from R --to SPEC", "Copy variables between ranks", _copy, True),
+    "compare": _Definition(
+        "EXPR [--grads --rtol R --atol A --assert]", "Say where ranks differ", prepare_compare, True
+    ),
     "debug": _Definition(
         "SPEC|off [--listen [PORT]]", "Choose the ranks that the debugger stops", prepare_debug
     ),

@@ -7,6 +7,8 @@ from ddpkernel import config
 from ddpkernel.front.debugging import Debugging
 from ddpkernel.front.screen import Screen
 from ddpkernel.front.session import Session
+from ddpkernel.front.syntax import Command
+from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.render.sources import Sources
 
 Run = Callable[[], Awaitable[None]]
@@ -23,3 +25,9 @@ class Context:
     async def world_size(self) -> int:
         """As it will be once those commands have run."""
         return len((await self.session.plan(self.options)).seats)
+
+
+def switches(command: Command, *flags: str) -> list[bool]:
+    for word in (word for word in command.words if word not in flags):
+        raise UsageError(f"%ddp {command.name} has no option {word!r}. {suggest(word, flags)}")
+    return [flag in command.words for flag in flags]

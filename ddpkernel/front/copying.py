@@ -9,7 +9,7 @@ from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.member import RankError
 from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.model.ranksets import Ranks, parse_ranks
-from ddpkernel.model.requests import CHUNK_BYTES, Chunk, Dump, Dumped, Load, Mend, Survey
+from ddpkernel.model.requests import Chunk, Dump, Dumped, Load, Mend, Survey
 
 _USAGE = "Write %ddp copy NAMES --from R --to SPEC."
 
@@ -49,9 +49,7 @@ async def copy_variables(cluster: Cluster, copy: Copy) -> None:
     targets = [cluster.members[rank] for rank in copy.targets]
     try:
         dumped = await source.ask(Dump(copy.names), Dumped)
-        # One past the end, since a short chunk tells the source that it can free the bytes.
-        for offset in range(0, dumped.size + 1, CHUNK_BYTES):
-            [data] = (await asyncio.shield(source.post(Chunk(offset))))["buffers"]
+        async for offset, data in source.download(dumped.size):
             await asyncio.gather(*(target.ask(Chunk(offset), NoneType, data) for target in targets))
         await asyncio.gather(*(t.ask(Load(source.spec.device), NoneType) for t in targets))
         if dumped.replicas:

@@ -2,26 +2,24 @@
 
 from ddpkernel.debug.listener import launch_entry
 from ddpkernel.debug.stacks import describe_stacks
-from ddpkernel.front.context import Context, Run
+from ddpkernel.front.context import Context, Run, switches
+from ddpkernel.front.syntax import Command
 from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.model.ranksets import name_ranks, parse_ranks
 
 
-async def prepare_stacks(context: Context, words: list[str]) -> Run:
-    flags = ("--native", "--all-threads")
-    for word in set(words) - set(flags):
-        raise UsageError(f"%ddp stacks has no option {word!r}. {suggest(word, flags)}")
+async def prepare_stacks(context: Context, command: Command) -> Run:
+    native, all_threads = switches(command, "--native", "--all-threads")
 
     async def run() -> None:
-        native, all_threads = (flag in words for flag in flags)
         cluster = context.session.cluster
         context.screen.print(await describe_stacks(cluster, context.sources, native, all_threads))
 
     return run
 
 
-async def prepare_debug(context: Context, words: list[str]) -> Run:
-    spec, port = _read_debug(words)
+async def prepare_debug(context: Context, command: Command) -> Run:
+    spec, port = _read_debug(command.words)
     off = spec.lower() == "off"
     if off and port is not None:
         raise UsageError("%ddp debug off closes the port, so it takes no --listen.")

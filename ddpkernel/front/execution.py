@@ -13,6 +13,7 @@ from ddpkernel.front import commands, requirements
 from ddpkernel.front.context import Context, Run
 from ddpkernel.front.debugging import Stops
 from ddpkernel.front.job import Job
+from ddpkernel.front.profiling import Profiling
 from ddpkernel.front.supervisor import Audience, Supervisor
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
 from ddpkernel.model.errors import KernelError
@@ -56,6 +57,7 @@ class Execution:
         self._sources, self._debugging = context.sources, context.debugging
         self._typed = normalise(request.code)
         self._result = Result()
+        self._profiling: Profiling | None = None
         self._interrupted = asyncio.Event()
 
     def interrupt(self) -> None:
@@ -80,8 +82,12 @@ class Execution:
                 await step()
                 if self._result.error:
                     break
+            if self._profiling:
+                await self._interruptible(self._profiling.finish())
         except KernelError as error:
-            self._result.error = kernel_error(type(error).__name__, str(error))
+            self._result.error = self._result.error or kernel_error(
+                type(error).__name__, str(error)
+            )
         except Interrupted:
             self._result.error = kernel_error("KeyboardInterrupt", "")
         return self._result
@@ -170,6 +176,10 @@ class Execution:
         selected = cell.selected(len(cluster.members))
         if code.once_per_host:
             selected = tuple(m.rank for m in cluster.members if m.spec.local_rank == 0)
+        if cell.profile and not self._profiling:
+            self._profiling = Profiling(self._screen, self._request.count)
+            members = [cluster.members[rank] for rank in cell.selected(len(cluster.members))]
+            await self._interruptible(self._profiling.start(members))
         self._screen.begin(selected)
         self._result.ranks.update(selected)
         async with contextlib.AsyncExitStack() as debuggers:

@@ -1,39 +1,59 @@
 """`%ddp status`."""
 
+import asyncio
+import contextlib
+
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.member import Member
 from ddpkernel.front.watch import look
+from ddpkernel.model.errors import KernelError
 from ddpkernel.model.events import Bundle
+from ddpkernel.model.insights import AskUsage, Memory
 from ddpkernel.render import deaths
-from ddpkernel.render.tables import seconds_text, size_text, table
+from ddpkernel.render.groups import collectives_table, groups_table
+from ddpkernel.render.sources import Sources
+from ddpkernel.render.tables import joined, seconds_text, size_text, table
 
-_HEADER = ("rank", "host", "pid", "device", "state", "memory", "last cell")
 
-
-async def status_bundle(cluster: Cluster) -> Bundle:
+async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -> Bundle:
     assert cluster.placement is not None
-    host, memory, answered = (
-        (await cluster.host()).host,
-        await cluster.memory(),
-        await look(cluster),
-    )
+    host, memory = (await cluster.host()).host, await cluster.memory()
+    answered = await look(cluster, deep=collectives, patience=1.0)
+    on_gpu = [m for m in cluster.members if m.spec.device != "cpu" and m.rank in answered]
+    gpu = dict(zip(on_gpu, await asyncio.gather(*map(_gpu_memory, on_gpu)), strict=True))
+    header = ["rank", "host", "pid", "device", "state", "memory (peak)", "last cell"]
     rows = [
-        (
+        [
             str(member.rank),
             host,
             str(member.pid),
             member.spec.device,
             _state(member, answered),
-            size_text(memory[member.rank]) if member.rank in memory else "",
+            _memory_text(memory.get(member.rank)),
             "" if member.seconds is None else seconds_text(member.seconds),
-        )
+            *([_memory_text(gpu.get(member))] if gpu else []),
+        ]
         for member in cluster.members
     ]
-    count = f"{len(rows)} ranks" if rows[1:] else "1 rank"
-    pid = cluster.members[0].pid
+    count, pid = f"{len(rows)} ranks" if rows[1:] else "1 rank", cluster.members[0].pid
     attach = f"Attach by pid, as for rank 0: gdb -p {pid} or lldb -p {pid} (sudo may be needed)."
-    footer = f"{cluster.placement.notice}\n{attach}".strip()
-    return table(f"{count} on {cluster.placement.backend}", _HEADER, rows, footer)
+    caption = f"{count} on {cluster.placement.backend}. {cluster.placement.notice}".strip()
+    snapshots = {member.rank: member.snapshot for member in cluster.members if not member.death}
+    return joined(
+        table(caption, header + ["GPU memory (peak)"] * bool(gpu), rows, attach),
+        groups_table(snapshots),
+        *([collectives_table(snapshots, sources)] if collectives else []),
+    )
+
+
+async def _gpu_memory(member: Member) -> Memory | None:
+    with contextlib.suppress(KernelError):
+        return await member.ask(AskUsage(), Memory)
+    return None
+
+
+def _memory_text(memory: Memory | None) -> str:
+    return f"{size_text(memory.current)} ({size_text(memory.peak)})" if memory else ""
 
 
 def _state(member: Member, answered: set[int]) -> str:

@@ -169,6 +169,7 @@ class Supervisor:
         self._mending.add_done_callback(lambda _: self._cluster.changed.set())
 
     def _record(self) -> None:
+        self._incident.sharded_steps = {r: x.sharded_steps for r, x in self._job.results.items()}
         self._incident.activity = self._incident.activity or self._job.activity()
         for member in self._cluster.dead():
             assert member.death is not None

@@ -14,7 +14,7 @@ _PASTED = str.maketrans(
     {"\u00a0": " ", "\u202f": " ", "\u3000": " ", "\u2013": "-", "\u2014": "--", "\u2212": "-"}
     | {"\u200b": None, "\ufeff": None, "\uff0c": ",", "\t": " "}
 )
-_OURS = re.compile(r"(%%rank|%rank|%ddp)(?![\w?.])\s*(.*)", re.DOTALL)
+_OURS = re.compile(r"(%%?rank|%%?ddp)(?![\w?.])\s*(.*)", re.DOTALL)
 _ITEM = r"[-:0-9]+"
 LINE_SPEC = re.compile(rf"(\[[^\]]*\]|all\b|{_ITEM}(?: *, *{_ITEM})*)(?:\s+|$)", re.IGNORECASE)
 HEADER_FLAGS = ("--keep-going", "--gdb", "--hits")
@@ -34,6 +34,7 @@ _TOKEN = re.compile(
 class Command(NamedTuple):
     name: str
     words: list[str]
+    text: str = ""  # in place of words, for a command that takes Python
 
 
 class Code(NamedTuple):
@@ -56,6 +57,7 @@ class Cell:
     steps: list[Command | Code] = field(default_factory=list)
     spec: str | None = None  # None without %%rank
     keep_going: bool = False
+    profile: bool = False
     gdb_symbol: str = ""
     gdb_hits: int = 3
     rank_lines: list[_RankLine] = field(default_factory=list)
@@ -153,8 +155,18 @@ class _Parser:
             self._part_around_commands("", start)
             self._read_rank_line(start, stop, indent if nested else self._base_indent or "")
             return
-        words = _words(magic, " ".join([rest, *self._cell.lines[start + 1 : stop]]), start)
-        if magic == "%%rank":
+        text = " ".join([rest, *self._cell.lines[start + 1 : stop]])
+        name, _, expression = text.partition(" ")
+        takes_python = (magic, name) == ("%ddp", "compare")
+        words = [name] if takes_python else _words(magic, text, start)
+        if magic == "%%ddp":
+            if words != ["profile"] or self._has_code or self._had_code:
+                raise UsageError(
+                    f"%%ddp on line {start + 1} must be `%%ddp profile`, before the cell's code. "
+                    "The other commands have one %."
+                )
+            self._cell.profile = True
+        elif magic == "%%rank":
             if self._has_code or self._had_code or self._cell.spec is not None:
                 raise UsageError(
                     f"%%rank on line {start + 1} must come once, before the cell's code and any "
@@ -168,7 +180,9 @@ class _Parser:
             )
         self._end_code(start)
         if magic == "%ddp":
-            self._cell.steps.append(Command(words[0] if words else "status", words[1:]))
+            self._cell.steps.append(
+                Command(words[0] if words else "status", words[1:], expression * takes_python)
+            )
         self._cell.lines[start:stop] = [
             f"# {line.strip()}" for line in self._cell.lines[start:stop]
         ]

@@ -16,7 +16,7 @@ import psutil
 import zmq
 
 from ddpkernel.host import reaping
-from ddpkernel.host.memory import free_bytes
+from ddpkernel.host.memory import free_bytes, resident
 from ddpkernel.host.probes import Probes
 from ddpkernel.host.ranks import RankProcess, read_available
 from ddpkernel.host.zygote import Zygote, ZygoteGone, spawn_rank
@@ -93,7 +93,7 @@ class Agent:
         elif isinstance(command, hosts.Reset):
             self._reset()
         elif isinstance(command, hosts.Measure):
-            self._report(hosts.Measured({u: _memory(r.pid) for u, r in self._ranks.items()}))
+            self._report(hosts.Measured({u: resident(r.pid) for u, r in self._ranks.items()}))
         elif isinstance(command, hosts.StopProbe):
             self._probes.stop(command.name)
         elif isinstance(command, hosts.StartProbe):
@@ -170,13 +170,6 @@ class Agent:
             del self._by_descriptor[descriptor]
         del self._ranks[rank.uid]
         rank.close()
-
-
-def _memory(pid: int) -> int:
-    try:
-        return int(psutil.Process(pid).memory_full_info().pss)
-    except psutil.Error:
-        return 0
 
 
 def main() -> None:

@@ -1,9 +1,11 @@
-"""How much memory new ranks could take."""
+"""How much memory ranks have, and how much more they could take."""
 
 import contextlib
 from pathlib import Path
 
 import psutil
+
+from ddpkernel.model.insights import Memory
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -18,3 +20,12 @@ def free_bytes() -> int:
                 stat = dict(row.split() for row in (group / "memory.stat").read_text().splitlines())
                 free.append(int((group / "memory.max").read_text()) - int(stat["anon"]))
     return max(min(free), 0)
+
+
+def resident(pid: int) -> Memory:
+    with contextlib.suppress(OSError, KeyError):
+        rows = dict(
+            row.split(":", 1) for row in Path(f"/proc/{pid}/status").read_text().splitlines()
+        )
+        return Memory(*(int(rows[name].split()[0]) * 1024 for name in ("VmRSS", "VmHWM")))
+    return Memory(0, 0)

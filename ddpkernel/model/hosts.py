@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ddpkernel.model.events import Warned
+from ddpkernel.model.insights import Memory
 from ddpkernel.model.placement import Inventory
 from ddpkernel.model.snapshots import LastOp
 from ddpkernel.model.stacks import Probe
@@ -124,7 +125,7 @@ class Exited(_Message, frozen=True):
 
 
 class Measured(_Message, frozen=True):
-    memory: dict[str, int]  # proportional set size by uid
+    memory: dict[str, Memory]  # resident, by uid
 
 
 Command = Launch | Signal | Reset | Measure | StartProbe | StopProbe

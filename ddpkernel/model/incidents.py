@@ -32,6 +32,7 @@ class Incident:
     replaced: set[int] = field(default_factory=set)
     lost_groups: set[Ranks] = field(default_factory=set)
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
+    sharded_steps: dict[int, int] = field(default_factory=dict)  # that each rank took in the cell
     unrepaired: str = ""  # why the repair was given up
 
     @property

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from ddpkernel.model.events import Relay
+from ddpkernel.model.insights import AskUsage
 from ddpkernel.model.snapshots import Site, Snapshot
 
 
@@ -54,6 +55,7 @@ class Executed(Struct, frozen=True):
     payload: list[dict[str, Any]] = []
     user_expressions: dict[str, Any] = {}
     exit_code: int | None = None
+    sharded_steps: int = 0  # of optimizers over DTensors
 
 
 class Look(Struct, frozen=True):
@@ -112,7 +114,7 @@ CHUNK_BYTES = 8 << 20
 
 
 class Chunk(Struct, frozen=True):
-    """A piece of serialised variables. Its bytes travel as the message's buffer."""
+    """A piece of serialised variables, or of a trace. Its bytes travel as the message's buffer."""
 
     offset: int
 
@@ -162,11 +164,10 @@ def group_key(name: str, members: tuple[int, ...], generation: int) -> str:
     return f"{name}-{hash(members) & 0xFFFFFFFFFF:x}-{generation}"
 
 
-Request = (
-    Execute | Look | Halt | Examine | Mend | Dump | Chunk | Load | Answer | Dap | Explore | Stacks
-)
+# Any of the requests here or in insights.py.
+Request = Struct
 # Served by a thread of its own, even while a cell is blocked.
-ON_CONTROL = (Look, Halt, Answer, Dap, Explore, Stacks)
+ON_CONTROL = (Look, Halt, Answer, Dap, Explore, Stacks, AskUsage)
 PUSH = "ddp_push"  # the type of a message that a rank sends unasked
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ddpkernel.model.insights import Memory
 from ddpkernel.rank.frames import start_service_thread
 
 _RELAXED_CAPTURE = 2
@@ -23,6 +24,10 @@ class StreamMark:
 
     def is_completed(self) -> bool:
         return bool(self._event.query())
+
+
+def memory(device: torch.device) -> Memory:
+    return Memory(torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device))
 
 
 def capturing() -> bool:

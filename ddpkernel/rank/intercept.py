@@ -4,16 +4,17 @@ That one place serves both backends. It records the operation, refuses it on a h
 cut group, and redirects it to the group's substitute after a repair.
 """
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ddpkernel.model.errors import CollectiveDeadlock, CollectiveMismatch
+from ddpkernel.model.errors import CollectiveDeadlock, CollectiveMismatch, UsageError
 from ddpkernel.model.snapshots import Channel
 from ddpkernel.rank import cuda, frames, torch_private
 from ddpkernel.rank.calls import OPERATORS, Facts, Operator, describe
@@ -58,7 +59,7 @@ class Intercept:
     ) -> None:
         self._groups, self._ledger = groups, ledger
         self._rendezvous, self._interrupts = rendezvous, interrupts
-        self.check = False
+        self.check = self._forbidden = False
         self.library = self.register_kernels()
         self._watch_works()
         torch_private.wrap_future_wait(lambda wait: untraced(frames.with_visible_frame(wait)))
@@ -73,6 +74,15 @@ class Intercept:
                 kernel = self._kernel(_Schema(operator, found[0]), found[1])
                 library.impl(name, kernel, "BackendSelect", with_keyset=True)
         return library
+
+    @contextlib.contextmanager
+    def forbidden(self) -> Iterator[None]:
+        """While the kernel evaluates something for the user, and nobody watches for deadlocks."""
+        self._forbidden = True
+        try:
+            yield
+        finally:
+            self._forbidden = False
 
     def _kernel(self, schema: _Schema, redispatch: Callable[..., Any]) -> Callable[..., Any]:
         by_handle, ledger, at = self._groups.by_handle, self._ledger, schema.group
@@ -111,6 +121,8 @@ class Intercept:
         background = not on_main and frames.in_user_thread()
         if self._interrupts.halted and not background:
             raise KeyboardInterrupt
+        if self._forbidden and not background:
+            raise UsageError("this communicates. Compute it in a cell, and compare the result.")
         if group.cut:
             raise group.refusal()
         try:

@@ -1,29 +1,32 @@
 """The kernel inside a rank's engine: serves the front's requests."""
 
+import contextlib
 import inspect
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 
-from ddpkernel.model import requests
+from ddpkernel.model import insights, requests
 from ddpkernel.model.errors import KernelError
 from ddpkernel.model.events import Mark, without_surrogates
 from ddpkernel.model.hosts import Descriptors, RankSpec
-from ddpkernel.rank import frames
+from ddpkernel.rank import cuda, frames
 from ddpkernel.rank.by_value import send_definitions_by_value
 from ddpkernel.rank.class_sources import find_classes_in_cells
+from ddpkernel.rank.comparison import Comparison
 from ddpkernel.rank.debugger import Debugger
 from ddpkernel.rank.explorer import Explorer
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.journal import Journal
 from ddpkernel.rank.magics import register_magics
 from ddpkernel.rank.outputs import divert_iopub
+from ddpkernel.rank.profiling import Profiler
 from ddpkernel.rank.prompts import Prompts, RankPdb
 from ddpkernel.rank.shell import CellCompiler, RankShell
 from ddpkernel.rank.streams import capture_streams, mend_streams
@@ -62,6 +65,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._prompts = Prompts(self._journal, self._debugger)
         self.shell.InteractiveTB.debugger_cls = RankPdb
         register_magics(self.shell)
+        self._running_file = ""
+        comparison = Comparison(self.shell.user_ns, self._world, self._interrupts)
+        self._profiler = Profiler(spec.rank, self._world.groups.device)
         self._widgets = self.shell.widgets = Widgets()
         self._journal.divert = self._widgets.capture
         divert_iopub(self, self._journal, self._widgets)
@@ -83,6 +89,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (requests.Chunk, self._transfer.chunk),
             (requests.Load, self._transfer.load),
             (requests.Look, lambda request: self._world.snapshot(request.deep)),
+            (insights.Fingerprint, comparison.fingerprint),
+            (insights.Piece, comparison.piece),
+            (insights.Release, lambda _: comparison.release()),
+            (insights.StartProfile, self._start_profile),
+            (insights.StopProfile, self._stop_profile),
+            (insights.AskUsage, lambda _: cuda.memory(self._world.groups.device)),
             (requests.Halt, self._halt),
             (requests.Answer, self._prompts.answer),
             (requests.Dap, lambda request: self._debugger.send(request.message)),
@@ -127,7 +139,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     async def _execute(self, request: requests.Execute) -> requests.Executed:
         self._journal.flush_descriptors()
         self._journal.emit(Mark("begin", request.token))
-        started = time.perf_counter()
+        started, self._running_file = time.perf_counter(), request.file
+        self._profiler.note_time()
         with self._interrupts.serving(request.token):
             self._world.prepare_for_cell(request.groups_named, request.check)
             self.shell.define_own_variables()
@@ -135,6 +148,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self.set_parent(self._parent_ident["shell"], {"header": request.parent, "content": {}})
             if request.exit_code is not None:
                 self.shell.user_ns["_exit_code"] = request.exit_code
+            self._world.replicas.sharded_steps = 0
             self._widgets.begin(request.token)
             self._together.begin(request)
             self._prompts.begin(request)
@@ -145,6 +159,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
                 self._prompts.end()
                 self._restore_input()
         seconds = time.perf_counter() - started
+        self._profiler.note_time()
         if failed:
             self._world.replicas.note_failure(failed[0].__traceback__)
         expressions = {} if failed else self.shell.user_expressions(request.user_expressions)
@@ -156,20 +171,34 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         failure = failed[1] if failed else None
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
-        return requests.Executed(
-            self._world.snapshot(), seconds, failure, payload, expressions, status
-        )
+        snapshot, steps = self._world.snapshot(), self._world.replicas.sharded_steps
+        return requests.Executed(snapshot, seconds, failure, payload, expressions, status, steps)
 
-    def _mend(self, request: requests.Mend) -> requests.Survey:
-        self._journal.emit(Mark("mute", request.token))
+    @contextlib.contextmanager
+    def _muted(self) -> Iterator[None]:
+        """What torch prints for the kernel's own work is no cell's output."""
+        self._journal.emit(Mark("mute"))
         try:
-            with self._interrupts.serving(request.token):
-                self._world.mend(request)
-            self.shell.define_own_variables()
-            return self._world.survey(self.shell.user_ns, request.checksums)
+            yield
         finally:
             self._journal.flush_descriptors()
-            self._journal.emit(Mark("unmute", request.token))
+            self._journal.emit(Mark("unmute"))
+
+    def _mend(self, request: requests.Mend) -> requests.Survey:
+        with self._muted():
+            with self._interrupts.serving(request.token):
+                self._world.mend(request)
+            return self._world.survey(self.shell.user_ns, request.checksums)
+
+    def _start_profile(self, request: insights.StartProfile) -> None:
+        with self._muted():
+            self._profiler.start()
+
+    def _stop_profile(self, request: insights.StopProfile) -> insights.Profile:
+        with self._muted():
+            profile, trace = self._profiler.stop(request.origin_ns)
+        self._transfer.offer(trace)
+        return profile
 
     def _halt(self, request: requests.Halt) -> None:
         self._world.halt(request.token)
@@ -185,5 +214,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         stream.io_loop.add_callback(self.session.send, stream, requests.PUSH, content, ident=ident)
 
     def _describe_file(self, file: str) -> str:
+        """The running cell goes unnamed, so that its output is the same whatever its number."""
+        if file == self._running_file:
+            return ""
         cell = self.shell.compile.format_code_name(file)
-        return f"cell {cell[1].strip('In[]')}" if cell else file
+        return f"cell {cell[1].strip('In[]')}, " if cell else f"{file}, "

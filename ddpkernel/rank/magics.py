@@ -17,7 +17,7 @@ _DDP = """Start, restart and inspect the ranks. `%ddp help` lists the commands."
 
 
 def register_magics(shell: Any) -> None:
-    for name, kind, doc in (("rank", "line_cell", _RANK), ("ddp", "line", _DDP)):
+    for name, kind, doc in (("rank", "line_cell", _RANK), ("ddp", "line_cell", _DDP)):
 
         def magic(line: str, cell: str | None = None, name: str = name) -> None:
             raise UsageError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpkernel.model.requests import Replica
 from ddpkernel.rank import torch_private
@@ -21,7 +22,16 @@ class Replicas:
         self._made_at: Counter[str] = Counter()
         self._torn: weakref.WeakSet[Any] = weakref.WeakSet()
         self.sharded_torn = False
+        self.sharded_steps = 0  # of optimizers over DTensors, in this cell
         torch_private.after_reducer_is_built(self._register)
+        register_optimizer_step_post_hook(self._count_step)
+
+    def _count_step(self, optimizer: Any, *_: Any) -> None:
+        """Shards have no replica to be compared with, so steps are counted instead."""
+        if torch.compiler.is_compiling():  # a changing count would make it compile every step
+            return
+        first = next((p for group in optimizer.param_groups for p in group["params"]), None)
+        self.sharded_steps += torch_private.local_part(first) is not first
 
     def _register(self, model: Any) -> None:
         if model not in self.keys:

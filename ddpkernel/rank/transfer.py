@@ -65,6 +65,9 @@ class Transfer:
             raise UsageError(f"`{name}` can't be copied: {error}") from None
         return data.getvalue()
 
+    def offer(self, data: bytes) -> None:
+        self._data = io.BytesIO(data)
+
     def chunk(self, request: Chunk, data: memoryview | None = None) -> memoryview | None:
         """Takes a chunk if one came, and otherwise gives one."""
         if data is not None and request.offset == 0:

@@ -60,7 +60,7 @@ class WarningCapture:
             self._journal.emit(self._native)
         else:
             code = (line or linecache.getline(filename, lineno)).strip()
-            location = f"{self._describe_file(filename)}, line {lineno}" + (code and f": {code}")
+            location = f"{self._describe_file(filename)}line {lineno}" + (code and f": {code}")
             self._journal.emit(Warned(category.__name__, str(message), location))
 
     def _catch_up_before_filters_change(self) -> None:

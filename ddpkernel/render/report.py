@@ -203,6 +203,14 @@ def _state(incident: Incident) -> list[str]:
             f"({agreeing}). To make them equal: "
             f"%ddp copy {name or 'MODEL'} OPTIMIZER --from {most[0]} --to all"
         )
+    if len(steps := alike(incident.sharded_steps)) > 1:
+        counts = ", ".join(
+            at_most([f"{count} on {name_ranks(ranks)}" for ranks, count in steps], 8)
+        )
+        lines.append(
+            f"A sharded model is only partly updated: optimizer steps in this cell were {counts}. "
+            "Load a checkpoint if that matters."
+        )
     if incident.lost_groups:
         groups = "; ".join(at_most([name_ranks(g) for g in sorted(incident.lost_groups)], 8))
         lines.append(f"These subgroups are gone, and must be made again on all ranks: {groups}.")

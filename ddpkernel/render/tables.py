@@ -40,3 +40,15 @@ def size_text(size: float) -> str:
 
 def seconds_text(seconds: float) -> str:
     return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def joined(*tables: Bundle) -> Bundle:
+    return {
+        "text/plain": "\n\n".join(part["text/plain"] for part in tables),
+        "text/html": "".join(part["text/html"] for part in tables),
+    }
+
+
+def bar(share: float, width: int = 20) -> str:
+    whole, eighths = divmod(round(share * width * 8), 8)
+    return "\u2588" * whole + (chr(0x2590 - eighths) if eighths else "")

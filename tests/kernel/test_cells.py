@@ -86,7 +86,7 @@ def test_any_failure_is_one_error_and_costs_one_cell(two, code, ename):
         ("%%rank", "No ranks"),
         ("%%rank 0 --keepgoing", "Did you mean --keep-going"),
         ("%ddp stats", "Did you mean status"),
-        ("%ddp status now", "takes no options"),
+        ("%ddp warnings now", "takes no options"),
         ("%ddp restart --bakend gloo", "Did you mean --backend"),
         ("%ddp restart -n 100000", "limit of 256"),
         ("%ddp restart --backend nccl", "--backend gloo"),
@@ -103,9 +103,7 @@ def test_bad_input_runs_nothing(two, header, cause):
 def test_commands_and_code_take_turns(two):
     cell = two.run("print('before')\n%ddp status\nprint('after')\n5")
     assert re.fullmatch(
-        r"before\n2 ranks on gloo\nrank +host +pid +device +state +memory +last cell\n"
-        r"(\d +\S+ +\d+ +cpu +idle +\d+ MB +[\d.]+ m?s\n){2}Attach by pid.*gdb -p \d+ or lldb.*\nafter\n5\n",
-        cell.text,
+        r"before\n2 ranks on gloo.\n.*gdb -p \d+ or lldb.*\nafter\n5\n", cell.text, re.DOTALL
     )
 
 

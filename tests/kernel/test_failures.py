@@ -120,6 +120,12 @@ def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
     )
 
 
+def test_a_sharded_model_that_only_some_ranks_stepped_is_reported(four):
+    four.run(SHARDED + "hurt[0](torch.ones(2, 4)).sum().backward()")
+    cell = four.fail("1 / (rank - 3); hurt[1].step()", "ZeroDivisionError")
+    assert "optimizer steps in this cell were 1 on ranks 0-2, 0 on rank 3" in cell.traceback
+
+
 def test_ranks_that_compute_get_a_moment_and_then_an_interrupt(four):
     cell = four.fail(
         "1 / rank\ntime.sleep(0.1 if rank == 1 else 600)\ndone = True", "ZeroDivisionError"

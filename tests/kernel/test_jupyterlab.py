@@ -37,7 +37,7 @@ def test_the_tour(lab):
     expect(page.finish(after)).to_contain_text("loss 0.00")
     page.command("application:toggle-left-area")
     page.page.evaluate(
-        "i => window.jupyterapp.shell.currentWidget.content.scrollToItem(i, 'start')", plot
+        "i => window.jupyterapp.shell.currentWidget.content.scrollToItem(i, 'start')", warning - 1
     )
     page.screenshot("tour")
 
@@ -57,7 +57,7 @@ def test_streams_plots_widgets_interrupt_reload_and_restart(lab, ranks, theme):
         ],
     )
     page.command("apputils:change-theme", theme=f"JupyterLab {theme}")
-    expect(page.finish(0).locator("tbody tr")).to_have_count(ranks)
+    expect(page.finish(0).locator("tbody").first.locator("tr")).to_have_count(ranks)
     bars = page.finish(1)
     expect(bars.locator(".progress-bar")).to_have_count(1)
     assert bars.inner_text().count("5/5") == 2
@@ -109,10 +109,28 @@ def test_the_visual_debugger_stops_on_rank_1_and_steps_over_ddp(lab):
     output = notebook.run(wrap)
     stack = page.locator(".jp-DebuggerCallstack-body")
     expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*3"))
-    expect(page.locator(".jp-DebuggerVariables-body")).to_contain_text(re.compile(r"shard\D*101"))
+    expect(page.locator(".jp-DebuggerVariables-body").first).to_contain_text(
+        re.compile(r"shard\D*101")
+    )
     expect(output).to_contain_text("[rank 1] is paused in the debugger")
     notebook.screenshot("debugger")
     notebook.command("debugger:next")
     expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*4"))
     notebook.command("debugger:continue")
     expect(output).to_have_text("wrapped")
+
+
+def test_the_inspecting_notebook(lab):
+    page = lab("inspecting.ipynb")
+    outputs = [page.finish(index) for index in code_cells("inspecting.ipynb")[:5]]
+    expect(outputs[3]).to_contain_text("differs on rank 0")
+    page.screenshot("compare")
+    for index in code_cells("inspecting.ipynb")[5:-1]:
+        profile = page.finish(index)
+    expect(profile).to_contain_text("Rank 2 is the straggler")
+    lanes = profile.locator("tbody").first.locator("td div")
+    expect(lanes).to_have_count(4)
+    expect(
+        lanes.nth(2).locator("span[style*='43, 143, 214'], span[style*='2b8fd6']").first
+    ).to_be_visible()
+    page.screenshot("profile")

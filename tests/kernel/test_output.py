@@ -135,9 +135,7 @@ def test_without_live_output_nothing_is_replaced():
 def test_a_python_warning_shows_once_with_its_ranks(four):
     cell = four.run("\nif rank: warnings.warn('a <b> c', FutureWarning)")
     count = cell.reply["execution_count"]
-    assert cell.stderr.startswith(
-        f"[ranks 1-3] FutureWarning: a <b> c\n[ranks 1-3]   at cell {count}, line 2: if"
-    )
+    assert cell.stderr.startswith("[ranks 1-3] FutureWarning: a <b> c\n[ranks 1-3]   at line 2: if")
     [listing] = four.run("%ddp warnings").data
     assert re.search(rf"\n{count} +1-3 +3 +FutureWarning: a <b> c", listing["text/plain"])
     assert "a &lt;b&gt; c" in listing["text/html"]

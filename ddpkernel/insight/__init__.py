@@ -1,0 +1,1 @@
+"""Compares ranks and finds the straggler, from what each reports. No I/O."""
