@@ -1,10 +1,10 @@
 """Puts the ranks' input() and pdb prompts to the user, one at a time."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 
 from ddpkernel.cluster.cluster import Cluster
+from ddpkernel.debug.waiting import wait_briefly
 from ddpkernel.model.events import Prompt
 from ddpkernel.model.ranksets import Ranks
 from ddpkernel.model.requests import Answer
@@ -52,9 +52,15 @@ class Prompts:
     async def _serve(self) -> None:
         while self._waiting:
             if self._floor is None:
-                await self._wait(lambda: len(self._waiting) >= len(self._selected), _GATHER_SECONDS)
+                await wait_briefly(
+                    lambda: len(self._waiting) >= len(self._selected),
+                    self._arrived,
+                    _GATHER_SECONDS,
+                )
             else:
-                await self._wait(lambda: self._floor in self._waiting, _FLOOR_SECONDS)
+                await wait_briefly(
+                    lambda: self._floor in self._waiting, self._arrived, _FLOOR_SECONDS
+                )
             # Otherwise the rank that has waited longest, or at first the lowest.
             fair = min(self._waiting, key=lambda rank: (self._waiting[rank].number, rank))
             rank = self._floor if self._floor in self._waiting else fair
@@ -84,12 +90,3 @@ class Prompts:
     def _answer(self, rank: int, text: str) -> None:
         self._cluster.members[rank].post(Answer(self._waiting.pop(rank).number, text))
         self._cluster.changed.set()
-
-    async def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
-        async def until() -> None:
-            while not condition():
-                self._arrived.clear()
-                await self._arrived.wait()
-
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(until(), seconds)

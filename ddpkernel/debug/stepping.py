@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable
 
 from ddpkernel.debug.peer import Json, Peer
+from ddpkernel.debug.waiting import wait_briefly
 from ddpkernel.model.errors import KernelError
 
 _GATHER_SECONDS = 0.5
@@ -42,23 +43,18 @@ class Stepping:
             self._gathering = asyncio.ensure_future(self._gather())
 
     async def _gather(self) -> None:
-        await self._wait(lambda: len(self.stopped) == len(self.active), _GATHER_SECONDS)
+        await wait_briefly(
+            lambda: len(self.stopped) == len(self.active), self._another_stopped, _GATHER_SECONDS
+        )
         if self._stepped:
-            await self._wait(lambda: self.view in self.stopped, _STEP_SECONDS)
+            await wait_briefly(
+                lambda: self.view in self.stopped, self._another_stopped, _STEP_SECONDS
+            )
         if stopped := self.stopped:
             self.view, self.shown = stopped[0], True
             assert self.view.stop is not None
             thread = {"threadId": thread_of(self.view.rank), "allThreadsStopped": False}
             self._tell("stopped", {**self.view.stop.event, **thread, "preserveFocusHint": False})
-
-    async def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
-        async def until() -> None:
-            while not condition():
-                self._another_stopped.clear()
-                await self._another_stopped.wait()
-
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(until(), seconds)
 
     async def resume(self, command: str) -> None:
         self._stepped = command != "continue"

@@ -81,7 +81,7 @@ def _rows(name: str, differing: Sequence[tuple[Suspect, Gap | None]]) -> list[tu
             path,
             format_ranks(ranks),
             majority,
-            ", ".join(filter(None, [largest and f"up to {largest:.3g}", text])),
+            ", ".join(filter(None, [f"up to {largest:.3g}" if largest else "", text])),
         )
         for (path, majority, text), (ranks, largest) in merged.items()
     ]

@@ -63,7 +63,8 @@ class Comparison:
             return Leaf(f"{form} on meta", "")
         tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
         pieces = self._pieces[path] = _split(tensor)
-        digest, flaws = hashlib.sha1(usedforsecurity=False), set()
+        digest = hashlib.sha1(usedforsecurity=False)
+        flaws: set[str] = set()
         for piece in pieces:
             self._interrupts.give_up_if_halted()
             digest.update(_bytes(piece))
