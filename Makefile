@@ -15,7 +15,8 @@ $(READY): pyproject.toml $(wildcard kernelspec/*)
 	touch $@
 
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks/tour.ipynb --MappingKernelManager.transport_encryption=auto $(ARGS)
+	$(BIN)/jupyter lab notebooks/tour.ipynb --MappingKernelManager.transport_encryption=auto \
+		$(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

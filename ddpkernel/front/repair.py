@@ -41,6 +41,10 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     fresh = [member.rank for member in cluster.members if not member.joined]
     plan = plan_repair(surveys, fresh)
     cluster.unrepaired = {*plan.rebuild, *plan.retire}
+    groups = (group for survey in surveys.values() for group in survey.snapshot.groups)
+    incident.aborted_nccl |= any(
+        "nccl" in g.backend and g.key in cluster.unrepaired for g in groups
+    )
     incident.lost_groups.update(plan.lost)
     cluster.epoch += bool(cluster.unrepaired)
     failed = incident.failed or incident.interrupted

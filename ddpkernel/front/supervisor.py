@@ -51,6 +51,7 @@ class Supervisor:
 
     async def run(self) -> Incident:
         self._watching = asyncio.ensure_future(self._watch.run())
+        self._watching.add_done_callback(lambda _: self._cluster.changed.set())
         try:
             while TABLE[self._phase]:
                 self._cluster.changed.clear()
@@ -191,6 +192,8 @@ class Supervisor:
         sources, busy = self._audience.sources, tuple(member.rank for member in self._busy())
         diagnosis, places = self._watch.diagnosis, self._watch.places
         parts = []
+        if self._watching.done() and not self._watching.cancelled():
+            parts.append(f"Deadlocks in this cell can't be found: {self._watching.exception()!r}")
         if self._troubled() and self._phase is not Phase.MENDING:
             deaths = {m.rank: m.death for m in self._cluster.dead() if m.death}
             parts.append(notes.early_cause(self._job.failures, deaths, sources))

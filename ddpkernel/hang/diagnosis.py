@@ -81,9 +81,15 @@ class _WaitGraph:
         blocks: Mapping[int, list[_Block]],
     ) -> None:
         self._snapshots, self._activity, self._blocks = snapshots, activity, blocks
+        # One that is blocked only on its CUDA stream can still issue anything that is not on it.
+        self._host_blocked = {
+            rank
+            for rank, found in blocks.items()
+            if any(block.total and not block.waits[0].op.on_stream for block in found)
+        }
         # Assume that every blocked rank is stuck, and free those that can be freed.
         self.stuck = frozenset(blocks)
-        while freed := {r for r in self.stuck if not self._hopeless_block(r, total_only=True)}:
+        while freed := {r for r in self.stuck if not self._hopeless_block(r, strictly=True)}:
             self.stuck -= freed
         # Then add those that merely await a rank that is stuck or gone.
         while doomed := {r for r in blocks.keys() - self.stuck if self._hopeless_block(r)}:
@@ -112,17 +118,17 @@ class _WaitGraph:
             rank = min(self.stuck.intersection(reasons[rank].missing))
         return tuple(path)[list(path).index(rank) :]
 
-    def _hopeless_block(self, rank: int, total_only: bool = False) -> _Block | None:
-        blocks = (block for block in self._blocks[rank] if block.total or not total_only)
-        return next((b for b in blocks if all(self._hopeless(w) for w in b.waits)), None)
+    def _hopeless_block(self, rank: int, strictly: bool = False) -> _Block | None:
+        blocks = (block for block in self._blocks[rank] if block.total or not strictly)
+        return next((b for b in blocks if all(self._hopeless(w, strictly) for w in b.waits)), None)
 
-    def _hopeless(self, wait: Wait) -> bool:
+    def _hopeless(self, wait: Wait, strictly: bool) -> bool:
+        def cannot_issue(rank: int) -> bool:
+            held = not strictly or wait.op.on_stream or rank in self._host_blocked
+            return held and rank in self.stuck and not self._thread_may_issue(rank, wait)
+
         quantifier = all if wait.channel.any_source else any
-        return quantifier(
-            self._gone(rank, wait)
-            or (rank in self.stuck and not self._thread_may_issue(rank, wait))
-            for rank in wait.missing
-        )
+        return quantifier(self._gone(rank, wait) or cannot_issue(rank) for rank in wait.missing)
 
     def _gone(self, rank: int, wait: Wait) -> bool:
         state = self._activity[rank]

@@ -29,6 +29,7 @@ class Incident:
     before_cell: bool = False  # found between cells, so this one did not run
 
     rebuilt: bool = False
+    aborted_nccl: bool = False
     replaced: set[int] = field(default_factory=set)
     lost_groups: set[Ranks] = field(default_factory=set)
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)

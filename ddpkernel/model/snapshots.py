@@ -48,6 +48,7 @@ class Op(Struct, frozen=True, array_like=True):
     background: bool = False  # issued by a thread that the user started
     age: float = 0.0
     backward: bool = False  # issued during a backward pass, as DDP's and FSDP's are
+    on_stream: bool = False  # on NCCL's default stream: it holds up that, and not the host
 
 
 def chain(digest: int, code: int) -> int:

@@ -39,7 +39,6 @@ class _Schema:
         self.group = names.index("process_group")
         self.reduction, self.root = position("reduce_op"), position("root_rank")
         self.peer, self.tag = position("dst", "src"), position("tag")
-        self.asynchronous = position("async_op")
 
     def facts(self, args: Sequence[Any]) -> Facts:
         return (
@@ -47,10 +46,6 @@ class _Schema:
             None if self.reduction is None else args[self.reduction].op(),
             None if self.root is None else args[self.root],
         )
-
-    def is_synchronous(self, args: Sequence[Any]) -> bool:
-        at = self.asynchronous  # the dispatcher leaves out trailing defaults, and this one is True
-        return at is not None and at < len(args) and not args[at]
 
 
 class Intercept:
@@ -98,7 +93,7 @@ class Intercept:
                 if group.boxed_substitute is not None:
                     args = (*args[:at], group.boxed_substitute, *args[at + 1 :])
                 if entry.lane.on_nccl:
-                    return self._issue_on_nccl(entry, group, schema, redispatch, keys, args)
+                    return self._issue_on_nccl(entry, group, redispatch, keys, args)
                 result = redispatch(keys, *args)
                 if result is None:
                     ledger.finish(entry)
@@ -184,7 +179,6 @@ class Intercept:
         self,
         entry: Entry,
         group: Group,
-        schema: _Schema,
         redispatch: Callable[..., Any],
         keys: Any,
         args: Sequence[Any],
@@ -196,15 +190,14 @@ class Intercept:
             if peer not in group.met:
                 self._rendezvous.meet(f"{group.key}/{sorted(channel.members)}", 2)
                 group.met.add(peer)
+        entry.on_stream = cuda.on_default_stream()  # first, since barrier waits in the call
         result = redispatch(keys, *args)
         entry.blocking, entry.awaited = False, True
         if group.batch is not None:
             group.batch.append(entry)
         else:
             boxed = result[1] if type(result) is tuple else result
-            self._follow_on_nccl(
-                [entry], None if schema.is_synchronous(args) else unbox_work(boxed)
-            )
+            self._follow_on_nccl([entry], unbox_work(boxed))  # None for most synchronous calls
         return result
 
     def _follow_on_nccl(self, entries: list[Entry], work: Any) -> None:
@@ -212,7 +205,6 @@ class Intercept:
             if cuda.capturing():  # it runs when the graph is replayed, out of our sight
                 self._ledger.finish(entry)
                 continue
-            entry.on_stream = cuda.on_default_stream()
             self._ledger.attach(entry, work or cuda.StreamMark())
             if work is None:
                 self._hold_stream(entry)

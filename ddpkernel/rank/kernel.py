@@ -83,7 +83,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.define_own_variables()
         for kind, handler in (
             (requests.Execute, self._execute),
-            (requests.Examine, lambda _: self._world.survey(self.shell.user_ns)),
+            (requests.Examine, lambda _: self._world.examine(self.shell.user_ns)),
             (requests.Mend, self._mend),
             (requests.Dump, self._transfer.dump),
             (requests.Chunk, self._transfer.chunk),
@@ -156,6 +156,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
                 with self._debugger.cell(request.traced):
                     failed = await self.shell.run_part(request)
             finally:
+                self._world.end_cell()
                 self._prompts.end()
                 self._restore_input()
         seconds = time.perf_counter() - started

@@ -59,7 +59,7 @@ class Entry:
         return Op(
             self.seq, self.origin.call, self.origin.site, self.digest, self.done,
             live and self.blocking, live and self.awaited, self.background, now - self.issued,
-            self.origin.backward,
+            self.origin.backward, self.on_stream,
         )  # fmt: skip
 
 
@@ -148,6 +148,15 @@ class Ledger:
             self.prune(lane)
         unfinished = (entry for lane in lanes for entry in list(lane.unfinished))
         return any(not (foreground_only and entry.background) for entry in unfinished)
+
+    def oldest_on_nccl(self, blocking_only: bool = False) -> Entry | None:
+        lanes = [lane for lane in list(self.lanes.values()) if lane.on_nccl]
+        for lane in lanes:
+            self.prune(lane)
+        entries = (
+            e for lane in lanes for e in list(lane.unfinished) if e.blocking or not blocking_only
+        )
+        return min(entries, key=lambda entry: entry.serial, default=None)
 
     def abandon(self, group: str) -> None:
         """The group is being cut: what is unfinished now will hold no result."""

@@ -130,6 +130,14 @@ def set_groups_named(count: int) -> None:
     c10d._world.group_count = count
 
 
+def drop_open_batches() -> None:
+    c10d._world.pg_coalesce_state.clear()
+
+
+def close_batch(group: Any, device: torch.device) -> None:
+    group._end_coalescing(device)
+
+
 def backends_of(group: Any) -> list[Any]:
     return [group._get_backend(device) for device in group._device_types]
 

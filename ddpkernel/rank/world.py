@@ -16,13 +16,15 @@ from ddpkernel.rank import cuda, frames, torch_private
 from ddpkernel.rank.groups import Groups
 from ddpkernel.rank.intercept import Intercept
 from ddpkernel.rank.interrupts import Interrupts
-from ddpkernel.rank.ledger import Ledger
+from ddpkernel.rank.ledger import Entry, Ledger
 from ddpkernel.rank.rendezvous import Rendezvous
 from ddpkernel.rank.replicas import Replicas
 from ddpkernel.rank.torchrun import DefaultGroup
 
 # Long enough for a rank that is not blocked to leave the cell, so that nothing is cut needlessly.
 _RELEASE_SECONDS = 0.02
+# Aborting NCCL spoils what queued kernels compute, so a stream that is moving is left to finish.
+_STALLED_SECONDS = 0.4
 
 
 class World:
@@ -73,11 +75,39 @@ class World:
         cuda.prepare_thread(self.groups.device)
         while True:
             time.sleep(_RELEASE_SECONDS)
+            self._stalled_on_nccl(blocking_only=False)
             with self.groups.lock, contextlib.suppress(RuntimeError):  # mending will report it
                 if self._interrupts.token != token:
                     return
                 self._interrupts.signal_again_if_put_off()
                 self.groups.cut_waiting()
+
+    def _stalled_on_nccl(self, blocking_only: bool) -> Entry | None:
+        """Waits until all operations have finished, or one has made no way for a while."""
+        watched, since = None, 0.0
+        while oldest := self.ledger.oldest_on_nccl(blocking_only):
+            if oldest is not watched:
+                watched, since = oldest, time.monotonic()
+            elif time.monotonic() - since > _STALLED_SECONDS:
+                return oldest
+            time.sleep(0.005)
+        return None
+
+    def end_cell(self) -> None:
+        """Torch leaves a batch open on an exception, then quietly skips later collectives."""
+        torch_private.drop_open_batches()
+        for group in self.groups.live():
+            if group.batch is not None:
+                with contextlib.suppress(RuntimeError):
+                    self.groups.cut([group])  # first, since closing the batch may wait
+                    torch_private.close_batch(group.handle(), self.groups.device)
+                group.batch = None
+
+    def examine(self, namespace: Mapping[str, Any]) -> Survey:
+        """NCCL can be stuck with every count in step, as when both sides send first."""
+        if stalled := self._stalled_on_nccl(blocking_only=True):
+            self.groups.fault(stalled.lane.channel.group)
+        return self.survey(namespace)
 
     def survey(self, namespace: Mapping[str, Any], checksums: bool = False) -> Survey:
         with self.groups.lock:  # a cut may still be under way
@@ -90,6 +120,7 @@ class World:
         if self.groups.home is None and rebuild:
             rebuild.remove(home_group(self._spec.world_size))
             self._default.join()
+        self._default.restore()  # torch can't make a subgroup without it
         self.groups.mend(rebuild, request.retire)
         self.prepare_for_cell(request.groups_named, self.intercept.check)
         self.replicas.reset(request.reset_replicas, request.reset_sharded)

@@ -211,6 +211,11 @@ def _state(incident: Incident) -> list[str]:
             f"A sharded model is only partly updated: optimizer steps in this cell were {counts}. "
             "Load a checkpoint if that matters."
         )
+    elif incident.aborted_nccl and any(incident.sharded_steps.values()):
+        lines.append(
+            "A sharded model's last optimizer step may have run on unfinished gradients. "
+            "Load a checkpoint if that matters."
+        )
     if incident.lost_groups:
         groups = "; ".join(at_most([name_ranks(g) for g in sorted(incident.lost_groups)], 8))
         lines.append(f"These subgroups are gone, and must be made again on all ranks: {groups}.")

@@ -196,6 +196,17 @@ def test_deadlocks(two, code, said):
     )
 
 
+def test_a_failure_inside_a_coalescing_block_does_not_swallow_later_collectives(two):
+    two.fail("with dist._coalescing_manager(): 1 / 0", "ZeroDivisionError")
+    two.check_group()
+
+
+def test_a_subgroup_is_repaired_although_the_cell_destroyed_the_default_group(two):
+    code = "g = dist.new_group()\ntry: 1 / rank; dist.barrier(g)\nfinally: dist.destroy_process_group()"
+    assert "ready again" in two.fail(code, "ZeroDivisionError").traceback
+    two.run("dist.barrier(g)")
+
+
 def test_a_stray_collective_never_pairs_with_a_later_one(two):
     two.fail(
         "if rank == 0: stray = dist.all_reduce(torch.tensor([100.0]), async_op=True)",

@@ -84,7 +84,7 @@ class Simulation:
             call, done = Call(step.op, "", zlib.crc32(step.op.encode())), index in self.done[rank]
             digest = chain(earlier[-1].digest if earlier else 0, call.code)
             waits = {"blocking": step.blocks and not done, "awaited": self.streams and not done}
-            earlier.append(Op(seq, call, None, digest, done, **waits))
+            earlier.append(Op(seq, call, None, digest, done, on_stream=self.streams, **waits))
             queued[step.channel] = queued.get(step.channel, 0) + (
                 index >= len(self.started(rank)[0])
             )

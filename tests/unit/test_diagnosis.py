@@ -115,6 +115,14 @@ def test_a_rank_that_has_left_is_gone_unless_its_threads_may_still_come(snapshot
     assert isinstance(verdict, Deadlock) == stuck
 
 
+def test_a_blocked_stream_does_not_stop_the_host_from_using_gloo():
+    snapshots = {
+        0: waiting(blocking=True, on_stream=True),
+        1: waiting(Channel("gloo", (0, 1)), blocking=True),
+    }
+    assert diagnose(snapshots, dict.fromkeys((0, 1), Activity.RUNNING)).verdict is None
+
+
 def test_a_receive_from_anyone_waits_for_the_last_of_them():
     snapshots = {0: waiting(Channel("0", (0,), 0), blocking=True), 1: Snapshot(), 2: Snapshot()}
     activity = {0: Activity.RUNNING, 1: Activity.LEFT, 2: Activity.RUNNING}
