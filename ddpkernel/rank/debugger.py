@@ -43,6 +43,7 @@ class Debugger:
     def __init__(self, interrupts: Interrupts, push: Callable[[dict[str, Any]], None]) -> None:
         self._interrupts, self._push = interrupts, push
         self._pydb: Any = None
+        self._monitoring: Any = None  # what pydevd uses in place of tracing, from Python 3.12
         self._socket: socket.socket | None = None
         self.tracing = False
         os.register_at_fork(after_in_child=self._leave_child_alone)
@@ -83,6 +84,8 @@ class Debugger:
             notify_stdin=False,
         )
         self._pydb = pydevd.get_global_debugger()
+        if pydevd.PYDEVD_USE_SYS_MONITORING:
+            self._monitoring = pydevd.pydevd_sys_monitoring
         self._pydb.disable_tracing()
         pydevd_tracing.restore_sys_set_trace_func()  # it would complain about pdb
         self._watch_stops()
@@ -127,7 +130,7 @@ class Debugger:
         if trace and self._pydb is not None:
             self.tracing = True
             self._pydb.patch_threads()
-            self._pydb.enable_tracing()
+            self._pydb.enable_tracing(apply_to_all_threads=self._monitoring is not None)
         try:
             yield
         finally:
@@ -139,7 +142,10 @@ class Debugger:
         from _pydev_bundle.pydev_monkey import undo_patch_thread_modules
 
         self.tracing = False
-        self._pydb.disable_tracing()
+        if self._monitoring:  # for one thread it would stay installed, and shut that one out
+            self._monitoring.stop_monitoring(all_threads=True)
+        else:
+            self._pydb.disable_tracing()
         threading.settrace(None)
         undo_patch_thread_modules()
 

@@ -1,7 +1,10 @@
 """Describes an exception for the front, without the kernel's own frames."""
 
 import asyncio
+import contextlib
+import inspect
 import re
+import sys
 import time
 import traceback
 from collections.abc import Iterator
@@ -11,6 +14,7 @@ from ddpkernel.model.requests import Failure
 from ddpkernel.model.snapshots import Site
 from ddpkernel.rank import frames
 
+_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TRANSPORT = re.compile(
     r"gloo/transport/|Connection (closed|reset) by peer|NCCL communicator was aborted"
     r"|ncclRemoteError|remote process exited"
@@ -23,6 +27,19 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def let_go_of_previous(error: BaseException) -> None:
+    """Its frames are in a cycle, and hold tensors and a cut group's threads until it is found."""
+    current = list(chain_of(error))
+    for link in chain_of(getattr(sys, "last_value", None)):
+        if not any(link is other for other in current):
+            for frame, _ in traceback.walk_tb(link.__traceback__):
+                # Clearing a generator's frame would close the generator.
+                if not frame.f_code.co_flags & _SUSPENDABLE:
+                    with contextlib.suppress(RuntimeError):  # still running
+                        frame.clear()
+                        frame.f_locals  # noqa: B018  (reading it refreshes the cached copy)
 
 
 def hide_kernel_frames(error: BaseException) -> None:

@@ -172,6 +172,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
             return
         failures.hide_kernel_frames(error)
         exc_tuple = (type(error), error, error.__traceback__)
+        failures.let_go_of_previous(error)
         sys.last_type, sys.last_value, sys.last_traceback = exc_tuple
         vars(sys)["last_exc"] = error
         failure = failures.describe(error, self.interrupts.halted)

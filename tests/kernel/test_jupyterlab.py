@@ -10,11 +10,21 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
+def server(tmp_path_factory):
     directory = tmp_path_factory.mktemp("lab")
     shutil.copytree(NOTEBOOKS, directory, dirs_exist_ok=True)
     with running_lab(directory) as open_notebook:
         yield open_notebook
+
+
+@pytest.fixture
+def lab(server):
+    """Opens one notebook, and ends its kernel afterwards."""
+    pages = []
+    yield lambda *arguments: pages.append(server(*arguments)) or pages[0]
+    for opened in pages:
+        opened.page.evaluate("() => window.jupyterapp.serviceManager.sessions.shutdownAll()")
+        opened.page.close()
 
 
 def code_cells(name):
@@ -101,21 +111,26 @@ def test_the_visual_debugger_stops_on_rank_1_and_steps_over_ddp(lab):
     expect(notebook.finish(choose)).to_contain_text("stops rank 1")
     page.locator(".jp-DebuggerBugButton").click()
     gutter = notebook.cell(wrap).locator(".cm-breakpoint-gutter:visible").first
-    line = notebook.cell(wrap).locator(".cm-line").nth(2).bounding_box()
-    gutter.click(
-        position={"x": 5, "y": line["y"] + line["height"] / 2 - gutter.bounding_box()["y"]}
+    gutter.hover()  # waits until the side panel has stopped moving the page
+    line = (
+        notebook.cell(wrap)
+        .locator(".cm-lineNumbers .cm-gutterElement")
+        .get_by_text("3", exact=True)
     )
+    line.first.hover()
+    box = line.first.bounding_box()
+    page.mouse.click(gutter.bounding_box()["x"] + 5, box["y"] + box["height"] / 2)
     expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
     output = notebook.run(wrap)
     stack = page.locator(".jp-DebuggerCallstack-body")
-    expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*3"))
+    expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*:3$"))
     expect(page.locator(".jp-DebuggerVariables-body").first).to_contain_text(
         re.compile(r"shard\D*101")
     )
     expect(output).to_contain_text("[rank 1] is paused in the debugger")
     notebook.screenshot("debugger")
     notebook.command("debugger:next")
-    expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*4"))
+    expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*:4$"))
     notebook.command("debugger:continue")
     expect(output).to_have_text("wrapped")
 

@@ -65,12 +65,12 @@ def shell_reply(kernel, message_id):
         ("only_", ["only_on_0"]),
         ("%%rank 1\nonly_", ["only_on_1"]),
         ("%rank -1 y = only_", ["only_on_1"]),
-        ("%ddp re", ["restart"]),
+        ("%ddp re", ["restart", "require"]),
         ("%ddp start --backend g", ["gloo"]),
         ("%ddp stacks --n", ["--native"]),
         ("%%rank 0 --k", ["--keep-going"]),
         ("%%ran", ["%%rank"]),
-        ("%dd", ["%ddp"]),
+        ("%dd", ["%ddp", "%%ddp"]),
     ],
 )
 def test_completion(two, code, matches):
