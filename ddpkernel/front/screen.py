@@ -33,9 +33,13 @@ class Screen:
         self._names = itertools.count()
         self._held = False
         self._timer: asyncio.TimerHandle | None = None
-        self.open(None, 0, Settings())
+        self._start(None, 0, Settings())
 
     def open(self, parent: Any, count: int, settings: Settings) -> None:
+        self._publish(time.monotonic() + HOLD)  # what a thread has just added to the last cell
+        self._start(parent, count, settings)
+
+    def _start(self, parent: Any, count: int, settings: Settings) -> None:
         self._parent, self._count, self._running = parent, count, True
         self._displays.next_cell()
         self._echoed: int | None = None
@@ -58,6 +62,8 @@ class Screen:
         self._spill.limit = settings.output_limit
 
     def begin(self, selected: Ranks) -> None:
+        if self._cell.transcripts:  # a thread wrote while the cell was being prepared
+            self.end()
         self._cell.begin(selected)
 
     def add(self, rank: int, events: list[Event]) -> None:

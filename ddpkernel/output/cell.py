@@ -96,7 +96,7 @@ class CellOutput:
     def finish(self) -> list[Message]:
         """Puts the settled form on the page. Later output, from threads, is only appended."""
         messages = self._replace(self._sections) + self._displays.take_updates()
-        self._finished = True
+        self._finished = self.live = True
         self._sections, self._shown, self._sections_due = [], [], False
         self.note, self._redraw_at = "", None
         return messages

@@ -37,12 +37,18 @@ def read_notebook(path: Path) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the missing cell ids that are added here
+            for part in (data, *data.get("cells", ())):
+                part.setdefault("metadata", {})
             notebook = nbformat.convert(nbformat.reader.reads(json.dumps(data)), 4)
             _complete(notebook)
             nbformat.validate(notebook, relax_add_props=True)
     except Exception as error:
-        reason = str(getattr(error, "message", error)).splitlines()[0][:300]
-        raise UsageError(f"it is not a valid notebook: {reason}") from None
+        reason = str(getattr(error, "message", error)).partition("\n")[0][:300]
+        reason = reason or "its format version can't be read"
+        place = "/".join(map(str, getattr(error, "relative_path", ())))
+        raise UsageError(
+            f"it is not a valid notebook: {place and f'at {place}, '}{reason}"
+        ) from None
     language = notebook.metadata.get("kernelspec", {}).get("language") or "python"
     if not language.lower().startswith("python"):
         raise UsageError(f"it is a notebook in {language}, not in Python")
@@ -52,12 +58,13 @@ def read_notebook(path: Path) -> Any:
 def _complete(notebook: Any) -> None:
     notebook.nbformat_minor = max(notebook.nbformat_minor, 5)
     notebook.metadata.pop("orig_nbformat", None)
+    if spec := notebook.metadata.get("kernelspec"):
+        spec.setdefault("display_name", spec.setdefault("name", "ddpkernel"))
     taken = set()
     for index, cell in enumerate(notebook.cells):
         while not cell.get("id") or cell.id in taken:
             cell.id = f"{cell.get('id') or 'cell'}-{index}"[-64:]
         taken.add(cell.id)
-        cell.setdefault("metadata", nbformat.NotebookNode())
         if cell.cell_type == "code":
             cell.setdefault("outputs", [])
             cell.setdefault("execution_count", None)

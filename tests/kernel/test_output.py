@@ -108,6 +108,18 @@ def test_a_thread_prints_after_its_cell(two):
     two.until(lambda: cell.stdout.count("late"))
 
 
+@pytest.mark.parametrize("live", ["--no-live", "--live"])
+def test_no_line_of_a_thread_is_lost_across_cells(two, live):
+    cells = [
+        two.run(
+            f"%ddp start {live}\ndef talk():\n    for i in range(200): print(f'<{{i}}>'); time.sleep(0.003)\nthread = threading.Thread(target=talk)\n%rank 1 thread.start()"
+        )
+    ]
+    cells += [two.run("time.sleep(0.005)") for _ in range(20)]
+    cells.append(two.run("%rank 1 thread.join()"))
+    two.until(lambda: len(re.findall(r"<\d+>", "".join(cell.text for cell in cells))) == 200, 20)
+
+
 def test_past_the_limit_the_rest_is_in_files(two):
     cell = two.run("for i in range(60_000): print(rank, i)")
     assert 990_000 < len(cell.stdout) <= 1_000_000
