@@ -8,6 +8,7 @@ import zmq
 import zmq.asyncio
 from jupyter_client.session import Session
 
+from ddpkernel.model.network import EVERYWHERE, LOOPBACK
 from ddpkernel.model.requests import PUSH
 
 Message = dict[str, Any]
@@ -32,7 +33,8 @@ class Channels:
     ) -> str:
         message = self._session.msg(kind, content)
         frames = self._session.serialize(message, ident=engine.encode())
-        self._sockets[queue].send_multipart([*frames, *buffers])
+        if not self._sockets[queue].closed:
+            self._sockets[queue].send_multipart([*frames, *buffers])
         return str(message["msg_id"])
 
     def request(
@@ -69,5 +71,5 @@ def _connect(connection: dict[str, Any], queue: str) -> zmq.asyncio.Socket:
     socket.curve_serverkey = connection["curve_serverkey"].encode()
     socket.linger = socket.sndhwm = socket.rcvhwm = 0
     socket.reconnect_ivl = 10
-    socket.connect(f"{connection['interface']}:{connection[queue]}")
+    socket.connect(f"{connection['interface'].replace(EVERYWHERE, LOOPBACK)}:{connection[queue]}")
     return socket

@@ -1,12 +1,11 @@
 """The ipyparallel controller's process. Everything private to ipyparallel's controller is here.
 
-It prints how to connect, then lives until its input closes, and takes the run's directory along.
+It prints how to connect, then lives until its input closes.
 """
 
 import json
 import os
 import secrets
-import shutil
 import signal
 import socket
 import sys
@@ -18,6 +17,8 @@ import zmq
 from ipyparallel.controller.app import IPController
 from traitlets.config import Config
 
+from ddpkernel.model.network import LOOPBACK
+
 
 class Controller(IPController):  # type: ignore[misc]
     def __init__(self, **traits: Any) -> None:
@@ -28,7 +29,7 @@ class Controller(IPController):  # type: ignore[misc]
     def next_port(self, pool_name: str = "common") -> int:
         """Holds on to the port. The stock method lets go, and another kernel can take it."""
         reservation = socket.socket()
-        reservation.bind(("127.0.0.1", 0))
+        reservation.bind((self.engine_ip, 0))
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reserved.append(reservation)
         return int(reservation.getsockname()[1])
@@ -50,16 +51,15 @@ class Controller(IPController):  # type: ignore[misc]
             self.bind(self._unused, self.engine_url("broadcast", index))
 
 
-def _end_with_input(directory: str) -> None:
+def _end_with_input() -> None:
     while os.read(0, 4096):
         pass
-    shutil.rmtree(directory, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)  # the heart monitor too
 
 
 def main() -> None:
-    directory = sys.argv[1]
-    threading.Thread(target=_end_with_input, args=(directory,), daemon=True).start()
+    directory, ip = sys.argv[1:]
+    threading.Thread(target=_end_with_input, daemon=True).start()
     profile = Path(directory, "controller")
     profile.mkdir()
     os.chdir(profile)  # ipyparallel would read config files from the notebook's directory
@@ -68,8 +68,9 @@ def main() -> None:
     config.Session.key = secrets.token_hex(32).encode()
     config.TaskScheduler.scheme_name = "none"
     config.IPController.update(
-        enable_curve=True, use_threads=True, db_class="NoDB", log_level="ERROR", ip="127.0.0.1"
+        enable_curve=True, use_threads=True, db_class="NoDB", log_level="ERROR"
     )
+    config.IPController.update(engine_ip=ip, client_ip=ip, monitor_ip=LOOPBACK, location=LOOPBACK)
     config.IPController.broadcast_scheduler_depth = 0
     controller = Controller.instance(config=config)
     controller.initialize([])

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from ddpkernel.cluster.channels import Channels, Message
+from ddpkernel.cluster.fleet import Host
 from ddpkernel.model import requests
 from ddpkernel.model.errors import KernelError, RankDied
 from ddpkernel.model.events import Event, EventReader, Mark, RawWrite, Relay, Write
 from ddpkernel.model.hosts import Emitted, Exited, RankSpec
-from ddpkernel.model.incidents import Death
+from ddpkernel.model.incidents import Death, Loss
 from ddpkernel.model.snapshots import Op, Snapshot, Tally
 
 T = TypeVar("T")
@@ -26,13 +27,16 @@ class RankError(KernelError):
 
 
 class Member:
-    def __init__(self, spec: RankSpec, channels: Channels, notify: Callable[[], None]) -> None:
-        self.spec, self.rank = spec, spec.rank
+    def __init__(
+        self, spec: RankSpec, host: Host, channels: Channels, notify: Callable[[], None]
+    ) -> None:
+        self.spec, self.rank, self.host = spec, spec.rank, host
         self._channels, self._notify = channels, notify
         self.pid = 0
         self.reachable = False
         self.joined = False  # has the default group
         self.death: Death | None = None
+        self.vacant = False  # its death has been told, and its host is still away
         self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.on_push: Callable[[Message], None] = lambda content: None
         self.killed = False
@@ -147,7 +151,7 @@ class Member:
         )
         return [RawWrite(name, text) for name, text in halves if text]
 
-    def die(self, exited: Exited, lost: str = "") -> None:
+    def die(self, exited: Exited, lost: Loss | None = None) -> None:
         if self.death:
             return
         last_op = exited.last_op

@@ -1,97 +1,112 @@
-"""The processes that ranks need, started early so that torch is imported while Jupyter connects."""
+"""The processes and sockets that one set of hosts needs.
 
-import asyncio
-import contextlib
+The first are started early, so that torch is imported while Jupyter connects.
+"""
+
 import os
 import shutil
-import signal
-import subprocess
+import socket
 import tempfile
-from collections.abc import Callable
+from typing import Any
 
 import msgspec
+import psutil
 import zmq
 import zmq.asyncio
 
+from ddpkernel import __version__
+from ddpkernel.cluster.child import Child
 from ddpkernel.model import hosts
-from ddpkernel.model.environment import host_environment
+from ddpkernel.model.environment import carried_over, host_environment
+from ddpkernel.model.errors import UsageError
+from ddpkernel.model.launches import Target
+from ddpkernel.model.network import EVERYWHERE, LOOPBACK
 
 _BUFFER_BYTES = 1 << 17
 
 
-class Child:
-    """A process that ends when its input closes, as it does however the kernel ends."""
+class Workspace:
+    """A directory that only this user can enter, and that goes when the kernel does."""
 
-    def __init__(self, module: str, *arguments: str, environment: dict[str, str]) -> None:
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
-        lifeline, self._lifeline = os.pipe()
-        self._stdout, far_end = os.pipe()
-        # Its own session, or Jupyter's SIGKILL would take it before it could clean up.
-        self._process = subprocess.Popen(
-            [*hosts.python_command(module), *arguments],
-            stdin=lifeline,
-            stdout=far_end,
-            stderr=self._stderr,
-            env=environment,
-            start_new_session=True,
-        )
-        os.close(lifeline)
-        os.close(far_end)
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="ddpkernel-")
+        # A rank may write a last file as it goes.
+        script = 'read _; rm -rf -- "$0" || { sleep 2; rm -rf -- "$0"; }'
+        self._janitor = Child(["/bin/sh", "-c", script, self.path], {"PATH": os.defpath})
 
-    def send_line(self, line: bytes) -> None:
-        with contextlib.suppress(BrokenPipeError):  # watch will report it
-            os.write(self._lifeline, line + b"\n")
-
-    async def watch(self, on_line: Callable[[bytes], None]) -> str:
-        """Returns its stderr once it has ended."""
-        reader = asyncio.StreamReader()
-        protocol = asyncio.StreamReaderProtocol(reader)
-        with open(self._stdout, "rb", buffering=0) as pipe:
-            transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-                lambda: protocol, pipe
-            )
-            with contextlib.closing(transport):
-                async for line in reader:
-                    on_line(line)
-        self._stderr.seek(0)
-        return self._stderr.read()[-4000:].decode(errors="replace").strip()
-
-    def release(self) -> None:
-        os.close(self._lifeline)
-
-    def wait(self) -> None:
-        try:
-            self._process.wait(2)
-        except subprocess.TimeoutExpired:
-            return
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # what it left, if it was killed
+    def close(self) -> None:
+        self._janitor.release()
+        self._janitor.wait()
 
 
 class Services:
-    def __init__(self) -> None:
+    def __init__(self, workspace: Workspace, target: Target) -> None:
+        self.workspace, self.target = workspace, target
+        self._addresses, self.ip = _where_to_listen(target)
         environment = host_environment(os.environ)
-        self.agent = Child("ddpkernel.host.agent", environment=environment)
-        self.directory = tempfile.mkdtemp(prefix="ddpkernel-")  # only this user can enter it
-        self.controller = Child(
-            "ddpkernel.cluster.controller", self.directory, environment=environment
-        )
-        self.link = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+        # The agent itself, or the process that launches agents elsewhere.
+        module = "ddpkernel.host.agent" if target.local else "ddpkernel.launch.main"
+        self.starter = Child(hosts.python_command(module), environment if target.local else None)
+        self.directory = tempfile.mkdtemp(prefix="run-", dir=workspace.path)
+        controller = hosts.python_command("ddpkernel.cluster.controller")
+        self.controller = Child([*controller, self.directory, self.ip], environment)
         # A CurveZMQ client has to know the server's public key, so that is the secret.
-        public_key, self.link.curve_secretkey = zmq.curve_keypair()
-        self.link.curve_server = True
-        self.link.rcvhwm, self.link.rcvbuf, self.link.sndhwm = 2, _BUFFER_BYTES, 0
-        self.link.linger = 0
-        self.link.bind("tcp://127.0.0.1:*")
-        address = self.link.getsockopt_string(zmq.LAST_ENDPOINT)
-        self.agent.send_line(msgspec.json.encode(hosts.Bootstrap(address, public_key.decode())))
-        self._closed = False
+        public_key, self._secret_key = zmq.curve_keypair()
+        self.key = public_key.decode()
+        self._sockets: list[zmq.asyncio.Socket] = []
+        self.link, self._link_port = self.listen(rcvhwm=2, rcvbuf=_BUFFER_BYTES)
+        if target.local:
+            self.starter.send_line(msgspec.json.encode(self.bootstrap()))
 
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self.agent.release()
-            self.agent.wait()
-            self.controller.release()
-            self.controller.wait()
-            shutil.rmtree(self.directory, ignore_errors=True)
+    def listen(self, **options: Any) -> tuple[zmq.asyncio.Socket, int]:
+        server = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+        server.curve_secretkey, server.curve_server = self._secret_key, True
+        for name, value in {"linger": 0, "sndhwm": 0, **options}.items():
+            setattr(server, name, value)
+        server.bind(f"tcp://{self.ip}:*")
+        self._sockets.append(server)
+        return server, int(server.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def bootstrap(self, pulse_port: int = 0) -> hosts.Bootstrap:
+        common = (__version__, self.key, self._addresses, self._link_port)
+        if self.target.local:
+            return hosts.Bootstrap(*common)
+        return hosts.Bootstrap(
+            *common,
+            pulse_port=pulse_port,
+            timeout=self.target.timeout,
+            directory=os.getcwd(),
+            environment=carried_over(os.environ, self.target.variables),
+        )
+
+    def release(self) -> None:
+        """Tells every process to end. Remote agents take the closing of the sockets for that."""
+        self.starter.release()
+        for server in self._sockets:
+            server.close()
+        self.controller.release()
+
+    def wait(self) -> None:
+        self.starter.wait()
+        self.controller.wait()
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+
+def _where_to_listen(target: Target) -> tuple[tuple[str, ...], str]:
+    """The addresses that hosts should try, and the one to bind."""
+    if target.local:
+        return (LOOPBACK,), LOOPBACK
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    own = [
+        entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and name in up
+    ]
+    if not target.address:
+        return tuple(sorted(own, key=lambda address: address.startswith("127."))), EVERYWHERE
+    try:
+        address = socket.gethostbyname(target.address)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"--address {target.address!r} has no IPv4 address: {error}.") from None
+    return (address,), address if address in own else EVERYWHERE

@@ -113,6 +113,8 @@ class Peer:
             in_cells = [
                 at for at, frame in enumerate(frames, 1) if _path(frame).startswith(self._cells)
             ]
+            for at in in_cells:  # the file is on the kernel's machine, even if not on the rank's
+                frames[at - 1]["source"]["sourceReference"] = 0
             self.stop = Stop(event, frames[: in_cells[-1]] if in_cells else frames)
             if event["reason"] == "step" and not in_cells:
                 await self.resume("stepOut")  # between two statements, in code that IPython calls

@@ -14,6 +14,7 @@ from ddpkernel.debug.peer import DapError, Json, Peer
 from ddpkernel.debug.stepping import Stepping, thread_of
 from ddpkernel.model.errors import KernelError
 from ddpkernel.model.ranksets import Ranks
+from ddpkernel.model.requests import Explore
 
 _CAPABILITIES = {
     "supportsConfigurationDoneRequest": True,
@@ -52,7 +53,7 @@ class Router:
 
     @property
     def files(self) -> CellFiles:
-        return CellFiles(self._cluster().services.directory)
+        return CellFiles(self._cluster().services.workspace.path)
 
     @property
     def paused(self) -> set[int]:
@@ -210,7 +211,11 @@ class Router:
         return {"stackFrames": frames[start : start + levels], "totalFrames": len(frames)}
 
     async def _source(self, arguments: Json) -> Json:
-        return {"content": Path(arguments["source"]["path"]).read_text("utf-8", "replace")}
+        path, cluster = arguments["source"]["path"], self._cluster()
+        if cluster.remote and cluster.members and not path.startswith(self.files.prefix):
+            member = cluster.members[self._in_view() % len(cluster.members)]
+            return await member.ask(Explore("source", {"path": path}), Json)
+        return {"content": Path(path).read_text("utf-8", "replace")}
 
     async def _pause(self, arguments: Json) -> None:
         await asyncio.gather(*(peer.pause() for peer in self._stepping.active if not peer.stop))

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ddpkernel.cluster.services import Services
+from ddpkernel.cluster.services import Services, Workspace
+from ddpkernel.model.launches import Target
 
 
 def run_kernel(connection_file: str, flags: Sequence[str]) -> None:
-    services = Services()  # first, so that torch is imported while we import ipykernel
+    # First, so that torch is imported while we import ipykernel.
+    services = Services(Workspace(), Target())
 
     from ipykernel import iostream, kernelapp
     from tornado.ioloop import IOLoop

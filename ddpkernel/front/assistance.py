@@ -13,6 +13,7 @@ from ddpkernel.front.commands import COMMANDS
 from ddpkernel.front.session import Session
 from ddpkernel.front.syntax import HEADER_FLAGS, LINE_SPEC, normalise, parse_cell
 from ddpkernel.model.errors import KernelError
+from ddpkernel.model.launches import LAUNCHERS
 from ddpkernel.model.ranksets import parse_ranks
 
 _PATIENCE_SECONDS = 30
@@ -43,7 +44,11 @@ def _our_words(before: list[str]) -> list[str] | None:
     if len(before) == 1:
         return list(COMMANDS)
     if before[1] in ("start", "restart"):
-        values = {"--backend": ["auto", "nccl", "gloo"], "--start-method": ["fork", "spawn"]}
+        values = {
+            "--backend": ["auto", "nccl", "gloo"],
+            "--start-method": ["fork", "spawn"],
+            "--launcher": list(LAUNCHERS),
+        }
         return values.get(before[-1], list(config.FLAGS))
     usage = COMMANDS[before[1]].usage if before[1] in COMMANDS else ""
     return re.findall(r"--[a-z-]+|\boff\b", usage)
@@ -53,6 +58,8 @@ async def ask(session: Session, kind: str, code: str, cursor: int, **more: Any) 
     """Asks the first rank that would run the code at the cursor."""
     with contextlib.suppress(KernelError, asyncio.TimeoutError):
         if not session.started:
+            if config.launcher_of(session.settings()) != "local":
+                return None  # a key press must not queue a job
             await session.start({})
         members = session.cluster.members
         member = members[_first_rank(code, cursor, len(members))]

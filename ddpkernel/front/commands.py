@@ -37,10 +37,21 @@ async def prepare(command: Command, context: Context) -> tuple[Run, bool]:
     return await definition.prepare(context, command), definition.needs_ranks
 
 
+def options_of(command: Command) -> config.Layer:
+    starts = command.name in ("start", "restart") and not {"-h", "--help"} & set(command.words)
+    return config.flag_layer(command.words, f"%ddp {command.name}") if starts else {}
+
+
 async def _start(context: Context, command: Command, discard: bool) -> Run:
-    layer = config.flag_layer(command.words, "%ddp restart" if discard else "%ddp start")
+    layer = options_of(command)
     context.options = {**context.options, **layer}
-    await context.world_size()
+    context.discards |= discard
+    settings = context.session.settings(context.options)
+    config.check_options(layer, settings)
+    if not context.discards:
+        context.session.refuse_other_hosts(context.options)
+    if config.wish_of(settings).target.local:  # other hosts are not launched just to be checked
+        await context.world_size()
 
     async def run() -> None:
         context.screen.note("Starting ranks...")

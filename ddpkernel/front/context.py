@@ -21,10 +21,11 @@ class Context:
     sources: Sources
     debugging: Debugging
     options: config.Layer = field(default_factory=dict)  # from the cell's commands so far
+    discards: bool = False  # one of them is a restart
 
     async def world_size(self) -> int:
         """As it will be once those commands have run."""
-        return len((await self.session.plan(self.options)).seats)
+        return await self.session.world_size(self.options)
 
 
 def switches(command: Command, *flags: str) -> list[bool]:

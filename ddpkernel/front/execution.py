@@ -14,6 +14,7 @@ from ddpkernel.front.context import Context, Run
 from ddpkernel.front.debugging import Stops
 from ddpkernel.front.job import Job
 from ddpkernel.front.profiling import Profiling
+from ddpkernel.front.repair import regain_hosts
 from ddpkernel.front.supervisor import Audience, Supervisor
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
 from ddpkernel.model.errors import KernelError
@@ -122,12 +123,11 @@ class Execution:
             self._session.stop()
         if not self._session.started and cell.steps:
             self._screen.note("Starting ranks...")
-        stated = (
-            step for step in cell.steps if isinstance(step, Command) and step.name == "require"
-        )
-        needs = [requirements.read_needs(command.words) for command in stated]
+        given = [step for step in cell.steps if isinstance(step, Command)]
+        needs = [requirements.read_needs(c.words) for c in given if c.name == "require"]
+        options = dict(item for command in given for item in commands.options_of(command).items())
         # First, or asking for nccl in the same cell would fail where this should skip.
-        await requirements.check_gpus(self._context, needs)
+        await requirements.check_gpus(self._context, needs, options)
         steps: list[Run] = []
         for step in cell.steps:
             if isinstance(step, Command):
@@ -136,8 +136,8 @@ class Execution:
                 steps.append(partial(self._run_command, run))
             else:
                 await requirements.check_ranks(self._context, needs)
-                cell.selected(await self._context.world_size())
-                steps += [self._check_ranks, partial(self._run_code, cell, step)]
+                selected = cell.selected(await self._context.world_size())
+                steps += [partial(self._check_ranks, selected), partial(self._run_code, cell, step)]
         await requirements.check_ranks(self._context, needs)
         if cell.spec is not None:
             cell.selected(await self._context.world_size())
@@ -145,7 +145,7 @@ class Execution:
 
     async def _run_command(self, run: Run) -> None:
         await self._interruptible(run())
-        self._session.say_notice()
+        self._session.say_notices()
 
     async def _interruptible(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
@@ -158,18 +158,22 @@ class Execution:
         await asyncio.wait([task])
         raise Interrupted
 
-    async def _check_ranks(self) -> None:
+    async def _check_ranks(self, needed: Ranks | None = None) -> None:
         """Starts the ranks if need be, and owns up to any that died since the last cell."""
         if not self._session.started:
             await self._interruptible(self._session.start({}))
         self._screen.note("")
         if not self._request.silent:
-            self._session.say_notice()
+            self._session.say_notices()
         cluster = self._session.cluster
+        vacant = {member.rank for member in cluster.members if member.vacant}
+        if not cluster.dead() and vacant.intersection(vacant if needed is None else needed):
+            await self._interruptible(regain_hosts(cluster, self._screen.note))
         if cluster.dead():
             incident = await self._supervise(Job(cluster, uuid.uuid4().hex, {}), keep_going=False)
             incident.before_cell = True
-            self._fail(incident)
+            if incident.unrepaired or incident.vacant or incident.deaths.keys() - vacant:
+                self._fail(incident)
 
     async def _run_code(self, cell: Cell, code: Code) -> None:
         cluster, token = self._session.cluster, uuid.uuid4().hex
@@ -193,7 +197,8 @@ class Execution:
             incident = await self._supervise(job, keep_going)
         self._screen.end()
         results = [job.results[rank] for rank in sorted(job.results)]
-        self._session.exit_code = results[0].exit_code if results and code.once_per_host else None
+        codes = {cluster.members[rank].host: done.exit_code for rank, done in job.results.items()}
+        self._session.exit_codes = codes if code.once_per_host else {}
         self._result.payload += next((result.payload for result in results if result.payload), [])
         self._result.user_expressions = results[0].user_expressions if results else {}
         if incident.failed:
@@ -219,7 +224,7 @@ class Execution:
                 source=cell.source(rank, size),
                 lines=(code.start, code.stop),
                 parent=request.parent,
-                exit_code=self._session.exit_code,
+                exit_code=self._session.exit_codes.get(cluster.members[rank].host),
                 first=code == parts[0],
                 more=code.start < shared[-1].start,
                 chosen=cell.spec is not None or code.once_per_host,

@@ -1,8 +1,11 @@
 """A piece of a cell, running on some ranks."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
+
+from msgspec.structs import replace
 
 from ddpkernel.cluster.channels import Message
 from ddpkernel.cluster.cluster import Cluster
@@ -32,7 +35,9 @@ class Job:
             member.ended = self.token
         self.results[member.rank], member.seconds = result, result.seconds
         if result.failure:
-            self.failures[member.rank] = result.failure
+            # By our own clock, since hosts' clocks may differ.
+            when = result.failure.time + (time.time() - result.sent) * bool(member.spec.store)
+            self.failures[member.rank] = replace(result.failure, time=when)
             self.on_failure()
 
     def running(self) -> set[int]:

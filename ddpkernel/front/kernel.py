@@ -182,7 +182,10 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         )
 
     async def do_shutdown(self, restart: bool) -> dict[str, Any]:
-        self._notebook.session.cluster.services.close()
+        closing = asyncio.run_coroutine_threadsafe(
+            self._notebook.session.hosting.close(), self._loop
+        )
+        await asyncio.wrap_future(closing)
         return {"status": "ok", "restart": restart}
 
 

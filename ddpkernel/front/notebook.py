@@ -93,6 +93,7 @@ class Notebook:
                     result = await work(self._execution)
                 finally:
                     self._execution = None
+                    self.session.hosting.forget_candidate()
                     await self._screen.close()
             except Exception as error:  # a bug of ours must still end the cell
                 lines = ["This is a fault in ddpkernel.", *traceback.format_exc().splitlines()]

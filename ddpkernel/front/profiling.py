@@ -12,7 +12,7 @@ from ddpkernel.cluster.member import Member
 from ddpkernel.front.screen import Screen
 from ddpkernel.insight.profile_report import profile_bundle
 from ddpkernel.model.errors import KernelError
-from ddpkernel.model.insights import Profile, StartProfile, StopProfile
+from ddpkernel.model.insights import AskTime, Profile, StartProfile, StopProfile
 
 
 class Profiling:
@@ -22,6 +22,9 @@ class Profiling:
 
     async def start(self, members: list[Member]) -> None:
         self._members, self._origin_ns = members, time.time_ns()
+        remote = {member.host: member for member in members if member.spec.store}
+        leads = await asyncio.gather(*map(_clock_lead, remote.values()))
+        self._leads = dict(zip(remote, leads, strict=True))
         await asyncio.gather(*(member.ask(StartProfile(), NoneType) for member in members))
 
     async def finish(self) -> None:
@@ -30,7 +33,8 @@ class Profiling:
 
         async def stop(member: Member) -> None:
             with contextlib.suppress(KernelError) if member.death else contextlib.nullcontext():
-                profiles[member] = await member.ask(StopProfile(self._origin_ns), Profile)
+                origin_ns = self._origin_ns + self._leads.get(member.host, 0)
+                profiles[member] = await member.ask(StopProfile(origin_ns), Profile)
 
         await asyncio.gather(*map(stop, self._members))
         if not (ran := {member.rank: p for member, p in profiles.items() if p.start > 0}):
@@ -49,6 +53,17 @@ class Profiling:
         while True:
             with contextlib.suppress(FileExistsError):
                 return open(f"ddp-trace-cell{self._count}{next(suffixes)}.json", "xb")
+
+
+async def _clock_lead(member: Member) -> int:
+    """How far its host's clock is ahead of ours, from the quickest of a few round trips."""
+    trips = []
+    for _ in range(8):
+        sent = time.time_ns()
+        theirs = await member.ask(AskTime(), int)
+        trip = time.time_ns() - sent
+        trips.append((trip, theirs - sent - trip // 2))
+    return min(trips)[1]
 
 
 async def _write_trace(file: BinaryIO, profiles: Mapping[Member, Profile]) -> None:

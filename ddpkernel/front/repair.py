@@ -2,19 +2,49 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.watch import look
 from ddpkernel.hang.diagnosis import diagnose
 from ddpkernel.hang.plan import diverged_models, plan_repair
+from ddpkernel.model.errors import RankDied
 from ddpkernel.model.incidents import Incident
+from ddpkernel.model.ranksets import format_ranks, name_ranks
 from ddpkernel.model.requests import Examine, Mend, Request, Survey
+from ddpkernel.model.snapshots import Snapshot
 from ddpkernel.model.verdicts import Mismatch
 
 
 async def _survey(cluster: Cluster, request: Callable[[], Request]) -> dict[int, Survey]:
-    surveys = await asyncio.gather(*(member.ask(request(), Survey) for member in cluster.members))
-    return dict(enumerate(surveys))
+    present = cluster.present
+    surveys = await asyncio.gather(*(member.ask(request(), Survey) for member in present))
+    found = {member.rank: survey for member, survey in zip(present, surveys, strict=True)}
+    return {member.rank: found.get(member.rank) or Survey(Snapshot()) for member in cluster.members}
+
+
+def record_deaths(cluster: Cluster, incident: Incident) -> None:
+    for member in cluster.dead():
+        assert member.death is not None
+        death = incident.deaths.setdefault(member.rank, member.death)
+        # A job's end signals its ranks a moment before its hosts are missed.
+        incident.deaths[member.rank] = replace(death, lost=member.host.loss or death.lost)
+
+
+async def regain_hosts(cluster: Cluster, note: Callable[[str], None]) -> None:
+    """Afterwards their ranks count as dead again, so that the next repair replaces them."""
+    vacant = [member for member in cluster.members if member.vacant]
+    try:
+        await cluster.open(note)
+    except RankDied as error:
+        left = format_ranks(member.rank for member in cluster.present)
+        raise RankDied(
+            f"{name_ranks(m.rank for m in vacant)} can't be replaced, because {error}\n"
+            f"This cell was not run. Cells under `%%rank {left}` still run, and `%ddp restart` "
+            "starts afresh."
+        ) from None
+    for member in vacant:
+        member.vacant = False
 
 
 async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
@@ -31,16 +61,18 @@ async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
 
 async def repair(cluster: Cluster, incident: Incident, token: str, communicated: bool) -> None:
     """Raises KernelError if a rank fails or dies in it."""
-    for member in cluster.dead():
-        assert member.death is not None
-        incident.deaths.setdefault(member.rank, member.death)
-        if cluster.failure is None:
+    record_deaths(cluster, incident)
+    for member in cluster.dead() if cluster.failure is None else ():
+        if member.host.loss:
+            member.vacant, member.joined, member.snapshot = True, False, Snapshot()
+        else:
             cluster.replace(member.rank)
+    vacant = tuple(member.rank for member in cluster.members if member.vacant)
     await cluster.reached()
     surveys = await _survey(cluster, Examine)
     fresh = [member.rank for member in cluster.members if not member.joined]
-    plan = plan_repair(surveys, fresh)
-    cluster.unrepaired = {*plan.rebuild, *plan.retire}
+    plan = plan_repair(surveys, fresh, whole=not vacant)
+    cluster.unrepaired = {*plan.rebuild, *plan.retire, *plan.suspend}
     groups = (group for survey in surveys.values() for group in survey.snapshot.groups)
     incident.aborted_nccl |= any(
         "nccl" in g.backend and g.key in cluster.unrepaired for g in groups
@@ -56,15 +88,16 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
         epoch=cluster.epoch,
         rebuild=plan.rebuild,
         retire=plan.retire,
+        suspend=plan.suspend,
         groups_named=cluster.groups_named,
         reset_replicas=plan.reset_replicas,
         reset_sharded=failed and (communicated or any(s.sharded_torn for s in surveys.values())),
         checksums=failed and (communicated or uneven),
     )
     surveys = await _survey(cluster, lambda: mend)
-    for member in cluster.members:
+    for member in cluster.present:
         member.joined = True
-    incident.rebuilt |= bool(cluster.unrepaired)
-    incident.replaced = incident.deaths.keys() & set(range(len(surveys)))
+    incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not vacant
+    incident.replaced, incident.vacant = incident.deaths.keys() - set(vacant), vacant
     incident.diverged = diverged_models(surveys)
-    cluster.unrepaired = set()
+    cluster.unrepaired = set(plan.suspend)

@@ -2,9 +2,9 @@
 
 import re
 
+from ddpkernel.config import Layer
 from ddpkernel.front.context import Context
 from ddpkernel.model.errors import RequirementNotMet, UsageError, suggest
-from ddpkernel.model.placement import count_gpus
 
 _FLAGS = ("--gpus", "--ranks")
 
@@ -23,9 +23,9 @@ def read_needs(words: list[str]) -> dict[str, int]:
     return needs
 
 
-async def check_gpus(context: Context, needs: list[dict[str, int]]) -> None:
+async def check_gpus(context: Context, needs: list[dict[str, int]], options: Layer) -> None:
     wanted = max((need.get("--gpus", 0) for need in needs), default=0)
-    if wanted and (found := count_gpus(await context.session.inventory())) < wanted:
+    if wanted and (found := await context.session.count_gpus(options)) < wanted:
         raise RequirementNotMet(f"this notebook needs {wanted} GPU(s), and torch can use {found}.")
 
 

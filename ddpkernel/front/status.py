@@ -17,7 +17,7 @@ from ddpkernel.render.tables import joined, seconds_text, size_text, table
 
 async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -> Bundle:
     assert cluster.placement is not None
-    host, memory = (await cluster.host()).host, await cluster.memory()
+    memory = await cluster.memory()
     answered = await look(cluster, deep=collectives, patience=1.0)
     on_gpu = [m for m in cluster.members if m.spec.device != "cpu" and m.rank in answered]
     gpu = dict(zip(on_gpu, await asyncio.gather(*map(_gpu_memory, on_gpu)), strict=True))
@@ -25,7 +25,7 @@ async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -
     rows = [
         [
             str(member.rank),
-            host,
+            member.host.name,
             str(member.pid),
             member.spec.device,
             _state(member, answered),
@@ -36,7 +36,10 @@ async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -
         for member in cluster.members
     ]
     count, pid = f"{len(rows)} ranks" if rows[1:] else "1 rank", cluster.members[0].pid
-    attach = f"Attach by pid, as for rank 0: gdb -p {pid} or lldb -p {pid} (sudo may be needed)."
+    where = f" on {cluster.members[0].host.name}" if cluster.remote else ""
+    attach = (
+        f"Attach by pid, as for rank 0{where}: gdb -p {pid} or lldb -p {pid} (sudo may be needed)."
+    )
     caption = f"{count} on {cluster.placement.backend}. {cluster.placement.notice}".strip()
     snapshots = {member.rank: member.snapshot for member in cluster.members if not member.death}
     return joined(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.member import Member
 from ddpkernel.front.job import Job
-from ddpkernel.front.repair import gather_evidence, repair
+from ddpkernel.front.repair import gather_evidence, record_deaths, repair
 from ddpkernel.front.watch import Watch
 from ddpkernel.hang.diagnosis import diagnose
 from ddpkernel.hang.recovery import MEND_TRIES, TABLE, Action, Cue, Phase, deadline
@@ -66,7 +66,10 @@ class Supervisor:
                 task.cancel()
             self._audience.note("")
         if self._phase is Phase.BROKEN:
-            self._incident.unrepaired = self._cluster.failure or self._setback or self._stalled()
+            failure = self._cluster.failure
+            self._incident.unrepaired = (
+                failure.sentence if failure else self._setback or self._stalled()
+            )
             self._record()
         return self._incident
 
@@ -172,9 +175,7 @@ class Supervisor:
     def _record(self) -> None:
         self._incident.sharded_steps = {r: x.sharded_steps for r, x in self._job.results.items()}
         self._incident.activity = self._incident.activity or self._job.activity()
-        for member in self._cluster.dead():
-            assert member.death is not None
-            self._incident.deaths.setdefault(member.rank, member.death)
+        record_deaths(self._cluster, self._incident)
 
     async def _try_repair(self) -> None:
         try:

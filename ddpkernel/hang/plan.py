@@ -16,10 +16,12 @@ class Plan(NamedTuple):
     retire: tuple[str, ...]
     lost: tuple[Ranks, ...]  # the members of retired groups that somebody still holds
     reset_replicas: tuple[str, ...]
+    suspend: tuple[str, ...] = ()  # to stay cut until all ranks are there
 
 
-def plan_repair(surveys: Mapping[int, Survey], fresh: Collection[int]) -> Plan:
-    """`fresh` ranks have taken the place of dead ones, and belong to no group yet."""
+def plan_repair(surveys: Mapping[int, Survey], fresh: Collection[int], whole: bool = True) -> Plan:
+    """`fresh` ranks stand for dead ones, and belong to no group yet. Unless the world is `whole`,
+    some of them have no process either."""
     holders: dict[str, dict[int, Group]] = {}
     for rank, survey in surveys.items():
         for group in survey.snapshot.groups:
@@ -38,14 +40,15 @@ def plan_repair(surveys: Mapping[int, Survey], fresh: Collection[int]) -> Plan:
     if broken & on_nccl:
         broken |= on_nccl
 
-    whole = {key for key, group in groups.items() if holders[key].keys() == set(group.members)}
-    rebuild = broken & (whole | {home})
-    retire = broken - rebuild
+    intact = {key for key, group in groups.items() if holders[key].keys() == set(group.members)}
+    retire = broken - intact - {home}
+    rebuild = broken - retire - (set() if whole else {home})
     return Plan(
         rebuild=tuple(sorted(rebuild, key=lambda key: (key != home, key))),
         retire=tuple(sorted(retire)),
         lost=tuple(sorted({groups[key].members for key in retire if key in groups})),
         reset_replicas=_replicas_to_reset(surveys, fresh),
+        suspend=() if whole else (home,),
     )
 
 

@@ -1,4 +1,4 @@
-"""The host agent's loop. Its input is a lifeline: when that closes, it ends everything."""
+"""The host agent's loop. When it loses the kernel, it ends everything below it."""
 
 import contextlib
 import os
@@ -8,7 +8,9 @@ import signal
 import socket
 import sys
 import time
+import uuid
 from collections import deque
+from collections.abc import Callable
 from typing import Any, cast
 
 import msgspec
@@ -21,15 +23,29 @@ from ddpkernel.host.probes import Probes
 from ddpkernel.host.ranks import RankProcess, read_available
 from ddpkernel.host.zygote import Zygote, ZygoteGone, spawn_rank
 from ddpkernel.model import hosts
+from ddpkernel.model.network import LOOPBACK
 from ddpkernel.model.placement import Inventory
 
 _BUFFER_BYTES = 1 << 17
 _BURST = 8
 
 
+Greet = Callable[[bytes], tuple[hosts.Bootstrap, hosts.Hello]]
+
+
+def client(server_key: str, identity: bytes, **options: int) -> Any:
+    socket = cast(Any, zmq.Context.instance().socket(zmq.DEALER))
+    socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+    socket.curve_serverkey, socket.identity = server_key.encode(), identity
+    for name, value in {"linger": 0, **hosts.KEEPALIVE, **options}.items():
+        setattr(socket, name, value)
+    return socket
+
+
 class Agent:
-    def __init__(self, bootstrap: hosts.Bootstrap, zygote: Zygote) -> None:
+    def __init__(self, greet: Greet, zygote: Zygote) -> None:
         self._zygote = zygote
+        self._imported = False  # until then a reset would block, and leave the lifeline unwatched
         self._inventory: Inventory | None = None
         self._ranks: dict[str, RankProcess] = {}
         self._by_descriptor: dict[int, RankProcess] = {}
@@ -37,33 +53,34 @@ class Agent:
         self._outbox: deque[bytes] = deque()
         self._burst = 0
         self._probes = Probes()
-        self._link = cast(Any, zmq.Context.instance().socket(zmq.DEALER))
-        self._link.curve_publickey, self._link.curve_secretkey = zmq.curve_keypair()
-        self._link.curve_serverkey = bootstrap.server_key.encode()
+        identity = uuid.uuid4().hex.encode()
+        bootstrap, hello = greet(identity)
         # Small buffers: a flood then slows the ranks that cause it, and delays no interrupt.
-        self._link.sndhwm, self._link.sndbuf, self._link.linger = 2, _BUFFER_BYTES, 0
-        self._link.connect(bootstrap.address)
+        self._link = client(bootstrap.server_key, identity, sndhwm=2, sndbuf=_BUFFER_BYTES)
+        self._link.connect(f"tcp://{hello.front}:{bootstrap.link_port}")
+        self._report(hello)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
-    def run(self) -> None:
+    def run(self, lifeline: int | None) -> None:
         poller = zmq.Poller()
         probes = self._probes.outputs.fileno()
-        for descriptor in (0, self._signals, self._zygote.socket.fileno(), probes):
+        for descriptor in {lifeline, self._signals, self._zygote.socket.fileno(), probes} - {None}:
             poller.register(descriptor, zmq.POLLIN)
         while True:
             self._flush()
-            poller.register(self._link, zmq.POLLIN | (zmq.POLLOUT if self._outbox else 0))
+            listening = zmq.POLLIN if self._imported else 0
+            poller.register(self._link, listening | (zmq.POLLOUT if self._outbox else 0))
             poller.register(self._outputs.fileno(), 0 if self._outbox else zmq.POLLIN)
             waited_from = time.monotonic()
             ready = dict(poller.poll())
             self._burst = self._burst + 1 if time.monotonic() - waited_from < 0.001 else 0
-            if 0 in ready and not os.read(0, 4096):
+            if lifeline is not None and lifeline in ready and not os.read(lifeline, 4096):
                 return
-            if self._zygote.socket.fileno() in ready:
+            if not self._imported and self._zygote.socket.fileno() in ready:
                 poller.unregister(self._zygote.socket.fileno())
-                self._reset()
+                self._imported = True
             if ready.get(self._link, 0) & zmq.POLLIN:
                 self._obey(msgspec.msgpack.decode(self._link.recv(), type=hosts.Command))
             if self._outputs.fileno() in ready:
@@ -91,7 +108,7 @@ class Agent:
         if isinstance(command, hosts.Launch):
             self._launch(command)
         elif isinstance(command, hosts.Reset):
-            self._reset()
+            self._reset(command)
         elif isinstance(command, hosts.Measure):
             self._report(hosts.Measured({u: resident(r.pid) for u, r in self._ranks.items()}))
         elif isinstance(command, hosts.StopProbe):
@@ -104,7 +121,7 @@ class Agent:
         elif rank := self._ranks.get(command.uid):
             reaping.send_signal(rank.pid, command.number, group=command.children)
 
-    def _reset(self) -> None:
+    def _reset(self, command: hosts.Reset) -> None:
         reaping.end_descendants(self.rank_pids, spare=[self._zygote.pid])
         for rank in list(self._ranks.values()):
             self._forget(rank)
@@ -112,19 +129,19 @@ class Agent:
             self._zygote, self._inventory = Zygote(), None
         try:
             self._inventory = self._inventory or self._zygote.read_inventory()
-            with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+            with _listen(command.address, command.port) as listener:
                 self._zygote.fork_store(listener)
                 port = listener.getsockname()[1]
         except ZygoteGone as gone:
             self._report(hosts.Broken(str(gone)))
             return
         inventory = msgspec.structs.replace(self._inventory, free_bytes=free_bytes())
-        self._report(hosts.Ready(socket.gethostname(), inventory, port))
+        self._report(hosts.Ready(inventory, port))
 
     def _launch(self, command: hosts.Launch) -> None:
         spec = command.spec
         # A lone rank keeps torch's own thread count, as under torchrun. The zygote has just one.
-        spawn = command.spawn or (spec.world_size == 1 and "OMP_NUM_THREADS" not in os.environ)
+        spawn = command.spawn or (spec.alone and "OMP_NUM_THREADS" not in os.environ)
         try:
             rank = RankProcess(spec.uid)
             if not spawn:
@@ -172,7 +189,13 @@ class Agent:
         rank.close()
 
 
-def main() -> None:
+def _listen(address: str, port: int) -> socket.socket:
+    with contextlib.suppress(OSError):
+        return socket.create_server((address, port), backlog=1024)
+    return socket.create_server((address, 0), backlog=1024)
+
+
+def serve(greet: Greet, lifeline: int | None) -> None:
     reaping.adopt_orphans()
     zygote = Zygote()
     # Each rank takes a dozen descriptors here.
@@ -182,10 +205,19 @@ def main() -> None:
         signal.signal(number, lambda *_: sys.exit(1))
     agent = None
     try:
-        bootstrap = msgspec.json.decode(sys.stdin.buffer.readline(), type=hosts.Bootstrap)
-        agent = Agent(bootstrap, zygote)
-        agent.run()
+        agent = Agent(greet, zygote)
+        agent.run(lifeline)
     finally:
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         reaping.end_descendants(agent.rank_pids if agent else ())
+
+
+def main() -> None:
+    """On the kernel's own machine. Its input brings the bootstrap, and then is its lifeline."""
+
+    def greet(identity: bytes) -> tuple[hosts.Bootstrap, hosts.Hello]:
+        bootstrap = msgspec.json.decode(sys.stdin.buffer.readline(), type=hosts.Bootstrap)
+        return bootstrap, hosts.Hello(socket.gethostname(), LOOPBACK, LOOPBACK)
+
+    serve(greet, lifeline=0)

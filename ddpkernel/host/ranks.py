@@ -1,6 +1,7 @@
 """One rank as its agent sees it: a pid, and the far ends of its descriptors."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import socket
@@ -14,6 +15,8 @@ from ddpkernel.model.hosts import Emitted, Exited
 from ddpkernel.model.snapshots import LAST_OP_BYTES, LAST_OP_SEQ_BYTES, LastOp
 from ddpkernel.model.torch_logs import extract_warnings
 
+_F_SETPIPE_SZ = 1031
+_MFD_CLOEXEC = 1
 _PIPE_BYTES = 1 << 18
 _MOST_WARNINGS = 100
 
@@ -25,6 +28,14 @@ def read_available(fd: int, size: int | None = None) -> bytes:
 
 def _available(fd: int) -> int:
     return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0"))[0])
+
+
+def _memory_file() -> int:
+    """Conda's Python is built against a libc so old that it has no os.memfd_create."""
+    fd = int(ctypes.CDLL(None, use_errno=True).memfd_create(b"ddpkernel-last-op", _MFD_CLOEXEC))
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 class RankProcess:
@@ -40,10 +51,10 @@ class RankProcess:
         self._stdout, self._stderr, self._journal, self._crash = (r for r, _ in self._pipes)
         for fd in (self._stdout, self._stderr, self._journal):
             with contextlib.suppress(OSError):  # past the user's quota, pipes keep their size
-                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                fcntl.fcntl(fd, _F_SETPIPE_SZ, _PIPE_BYTES)
         os.set_blocking(self._pipes[3][1], False)  # a crashing rank must never wait for us
         self._doorbell, self._far_doorbell = socket.socketpair()
-        self._last_op = os.memfd_create("ddpkernel-last-op")
+        self._last_op = _memory_file()
         os.ftruncate(self._last_op, LAST_OP_BYTES)
         self._rung = False
         self._warnings: dict[Warned, None] = {}

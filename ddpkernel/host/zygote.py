@@ -65,7 +65,7 @@ class Zygote:
 
 def spawn_rank(spec: RankSpec, descriptors: list[int]) -> int:
     """Starts a rank as a new interpreter. The agent reaps it by pid."""
-    threads = {"OMP_NUM_THREADS": "1"} if spec.world_size > 1 else {}
+    threads = {} if spec.alone else {"OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryFile() as request:
         request.write(msgspec.json.encode([spec, descriptors]))
         request.seek(0)

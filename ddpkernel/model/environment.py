@@ -1,8 +1,10 @@
 """The environment variables that ranks start with."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 
-from ddpkernel.model.placement import Seat
+from ddpkernel.model.network import Route
+from ddpkernel.model.placement import Placement
 
 # Left by whatever launched Jupyter. They describe some other job.
 _INHERITED = (
@@ -23,6 +25,19 @@ SURVIVAL = {
     "TORCH_DIST_INIT_BARRIER": "0",
     "TORCH_DIST_USE_NCCL2": "0",
 }
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+# Those that change what torch does. CUDA_VISIBLE_DEVICES is each machine's own.
+_CARRIED = ("GLOO_*", "NCCL_*", "PYTORCH_*", "TORCH_*", "OMP_NUM_THREADS", "PYTHONPATH")
+
+
+def carried_over(environment: Mapping[str, str], chosen: Iterable[str]) -> dict[str, str]:
+    """What goes to other hosts. A choice is NAME, PREFIX* or NAME=value."""
+    carried = {}
+    for choice in (*_CARRIED, *chosen):
+        pattern, equals, value = choice.partition("=")
+        matches = {name: v for name, v in environment.items() if fnmatchcase(name, pattern)}
+        carried.update({pattern: value} if equals else matches)
+    return carried
 
 
 def host_environment(inherited: Mapping[str, str]) -> dict[str, str]:
@@ -32,7 +47,7 @@ def host_environment(inherited: Mapping[str, str]) -> dict[str, str]:
         for name, value in inherited.items()
         if name not in _INHERITED and not name.startswith(("TORCHELASTIC_", "IPP_"))
     }
-    environment.update(SURVIVAL, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    environment.update(SURVIVAL)
     if environment.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
         environment["TORCH_DISTRIBUTED_DEBUG"] = "INFO"  # DETAIL turns the watchdog back on
     environment.setdefault("TORCH_FR_BUFFER_SIZE", "0")  # ranks keep their own record
@@ -41,29 +56,40 @@ def host_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     return environment
 
 
-def rank_environment(
-    rank: int, world_size: int, seat: Seat, store_port: int, run_id: str
-) -> dict[str, str]:
-    """What torchrun would give this rank."""
-    values = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "ROLE_RANK": rank,
-        "GROUP_RANK": 0,
-        "WORLD_SIZE": world_size,
-        "LOCAL_WORLD_SIZE": world_size,
-        "ROLE_WORLD_SIZE": world_size,
-        "GROUP_WORLD_SIZE": 1,
-        "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": store_port,
-        "TORCHELASTIC_RUN_ID": run_id,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-    }
-    if seat.visible is not None:
-        values["CUDA_VISIBLE_DEVICES"] = seat.visible
-    if seat.device == "cpu":
-        # Without it, accelerate and transformers quietly train each rank alone.
-        values["ACCELERATE_USE_CPU"] = "true"
-    return {name: str(value) for name, value in values.items()}
+def interface_environment(route: Route, preset: Collection[str]) -> dict[str, str]:
+    names = (route.interface, f"={route.interface}")  # to NCCL, a bare name is a prefix
+    pairs = zip(INTERFACE_VARIABLES, names, strict=True)
+    return {variable: name for variable, name in pairs if variable not in preset}
+
+
+def rank_environments(
+    placement: Placement, master: tuple[str, int], run_id: str, slurm: bool
+) -> Iterator[dict[str, str]]:
+    """What torchrun would give each rank."""
+    size, counts = len(placement.seats), placement.counts
+    for rank, seat in enumerate(placement.seats):
+        local_rank = rank - sum(count for host, count in counts.items() if host < seat.host)
+        values = {
+            "RANK": rank,
+            "LOCAL_RANK": local_rank,
+            "ROLE_RANK": rank,
+            "GROUP_RANK": list(counts).index(seat.host),
+            "WORLD_SIZE": size,
+            "LOCAL_WORLD_SIZE": counts[seat.host],
+            "ROLE_WORLD_SIZE": size,
+            "GROUP_WORLD_SIZE": len(counts),
+            "ROLE_NAME": "default",
+            "MASTER_ADDR": master[0],
+            "MASTER_PORT": master[1],
+            "TORCHELASTIC_RUN_ID": run_id,
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+        }
+        if slurm:  # Slurm's own describe the agent, and scripts take them for the rank
+            values.update(SLURM_PROCID=rank, SLURM_LOCALID=local_rank, SLURM_NTASKS=size)
+        if seat.visible is not None:
+            values["CUDA_VISIBLE_DEVICES"] = seat.visible
+        if seat.device == "cpu":
+            # Without it, accelerate and transformers quietly train each rank alone.
+            values["ACCELERATE_USE_CPU"] = "true"
+        yield {name: str(value) for name, value in values.items()}

@@ -13,6 +13,13 @@ from ddpkernel.model.stacks import Probe
 
 # Asks a rank to flush its files and exit. Unlike SIGTERM, no library has a use for it.
 FAREWELL_SIGNAL = 40
+# So that no firewall forgets a connection while the user is away.
+KEEPALIVE = {"tcp_keepalive": 1, "tcp_keepalive_idle": 60, "tcp_keepalive_intvl": 600}
+
+
+def heartbeat_options(seconds: float) -> dict[str, int]:
+    """For both ends of a pulse. A quarter of the time is left for asking the launcher why."""
+    return {"heartbeat_ivl": int(seconds * 30), "heartbeat_timeout": int(seconds * 700)}
 
 
 class Descriptors(NamedTuple):
@@ -28,16 +35,30 @@ class Descriptors(NamedTuple):
     stderr_reader: int
 
 
-def python_command(module: str) -> list[str]:
+def python_command(module: str, python: str = "") -> list[str]:
     """Runs module.main(), without letting files in the working directory shadow its imports."""
     code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.main()"
-    return [sys.executable, "-c", code]
+    return [python or sys.executable, "-c", code]
 
 
 class Bootstrap(Struct, frozen=True):
-    """An agent's first line of input. It holds a key, so it never goes in argv."""
+    """What an agent starts from. It holds a key, so it never goes in argv or a variable."""
 
-    address: str
+    version: str  # of ddpkernel; every version must be able to read this field
+    server_key: str
+    addresses: tuple[str, ...]  # the front's, to be tried in turn
+    link_port: int
+    pulse_port: int = 0
+    timeout: float = 0.0
+    name: str = ""  # the host's, where the launcher knows it
+    directory: str = ""
+    environment: dict[str, str] = {}
+
+
+class StoreAddress(Struct, frozen=True):
+    """Of the front's store, for ranks that share no files."""
+
+    url: str
     server_key: str
 
 
@@ -51,7 +72,13 @@ class RankSpec(Struct, frozen=True):
     no_nccl: str
     environment: dict[str, str]
     connection: dict[str, Any]  # the controller's, for engines
-    rendezvous: str  # a private directory that outlives any rank
+    rendezvous: str  # a private directory that outlives any rank, or a prefix in the store
+    store: StoreAddress | None = None
+
+    @property
+    def alone(self) -> bool:
+        """On its host."""
+        return self.environment["LOCAL_WORLD_SIZE"] == "1"
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -71,6 +98,9 @@ class Signal(_Message, frozen=True):
 
 class Reset(_Message, frozen=True):
     """End every rank, and open a new store. Answered with Ready."""
+
+    address: str
+    port: int = 0  # to keep, if it is free
 
 
 class Measure(_Message, frozen=True):
@@ -92,8 +122,19 @@ class Probed(_Message, frozen=True):
     data: bytes  # lines of Findings; empty once the probe has ended
 
 
+class Hello(_Message, frozen=True):
+    """An agent's first report."""
+
+    name: str
+    front: str  # the address at which it reached the kernel
+    address: str  # its own, on that route
+    interfaces: dict[str, str] = {}  # names, by address
+    preset: tuple[str, ...] = ()  # variables by which the user has chosen an interface
+    versions: dict[str, str] = {}
+    elsewhere: str = ""  # its working directory, if it lacks the kernel's
+
+
 class Ready(_Message, frozen=True):
-    host: str
     inventory: Inventory
     store_port: int
 
@@ -129,4 +170,4 @@ class Measured(_Message, frozen=True):
 
 
 Command = Launch | Signal | Reset | Measure | StartProbe | StopProbe
-Report = Ready | Broken | Started | Emitted | Exited | Measured | Probed
+Report = Hello | Ready | Broken | Started | Emitted | Exited | Measured | Probed

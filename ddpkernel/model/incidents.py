@@ -1,6 +1,7 @@
 """Everything that went wrong in a cell, and what was done about it."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ddpkernel.model.hosts import Exited
 from ddpkernel.model.ranksets import Ranks
@@ -9,13 +10,24 @@ from ddpkernel.model.snapshots import Site
 from ddpkernel.model.verdicts import Activity, Verdict, Wait
 
 
+class Loss(NamedTuple):
+    """Something went missing, and ranks with it."""
+
+    what: str
+    why: str = ""
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.what} ended" + (f":\n{self.why.strip()}" if self.why else ".")
+
+
 @dataclass(frozen=True)
 class Death:
     exit: Exited
     last_words: str = ""
     last_seen: Site | None = None
     killed: bool = False  # by the kernel, because it would not stop
-    lost: str = ""  # what went missing, if the rank went with it
+    lost: Loss | None = None
 
 
 @dataclass
@@ -31,6 +43,7 @@ class Incident:
     rebuilt: bool = False
     aborted_nccl: bool = False
     replaced: set[int] = field(default_factory=set)
+    vacant: Ranks = ()  # gone with their hosts, so nothing has taken their place
     lost_groups: set[Ranks] = field(default_factory=set)
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
     sharded_steps: dict[int, int] = field(default_factory=dict)  # that each rank took in the cell

@@ -83,6 +83,10 @@ class AskUsage(Struct, frozen=True):
     pass
 
 
+class AskTime(Struct, frozen=True):
+    """Answered with the host's clock, in nanoseconds."""
+
+
 class Memory(Struct, frozen=True, array_like=True):
     current: int
     peak: int

@@ -1,8 +1,12 @@
-"""Which device and backend each rank gets: a pure function of what the machine has."""
+"""Which device and backend each rank gets: a pure function of what the machines have."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddpkernel.model.errors import UsageError
 
@@ -28,6 +32,7 @@ class Inventory(Struct, frozen=True):
 class Seat(Struct, frozen=True):
     device: str
     visible: str | None = None  # this rank's own CUDA_VISIBLE_DEVICES, where it needs one
+    host: int = 0
 
 
 class Placement(Struct, frozen=True):
@@ -35,6 +40,17 @@ class Placement(Struct, frozen=True):
     seats: tuple[Seat, ...]
     no_nccl: str = ""  # why these ranks can't use NCCL, if they can't
     notice: str = ""
+
+    @property
+    def counts(self) -> dict[int, int]:
+        """Of ranks, for each host that has any."""
+        return Counter(seat.host for seat in self.seats)
+
+
+class Offer(NamedTuple):
+    host: str
+    inventory: Inventory
+    ranks: int | None
 
 
 class _Device(Struct, frozen=True):
@@ -108,12 +124,40 @@ def place(inventory: Inventory, ranks: int | None, backend: str, start_method: s
         )
     seats = tuple(_seat(devices, rank) for rank in range(count))
     if backend == "auto" and no_nccl and devices:
-        notice = (
-            f"Using gloo, because {no_nccl}. Ranks may share a GPU: put tensors on `device`, "
-            "not on cuda:LOCAL_RANK. Gloo can't send or recv CUDA tensors."
-        )
-        return Placement("gloo", seats, no_nccl, notice)
+        return Placement("gloo", seats, no_nccl, _gloo_notice(no_nccl))
     return Placement("gloo" if no_nccl or backend == "gloo" else "nccl", seats, no_nccl)
+
+
+def place_on_hosts(offers: Sequence[Offer], backend: str, start_method: str) -> Placement:
+    """Ranks are contiguous by host, and NCCL is used only if every host can."""
+    if len(offers) == 1:
+        return place(offers[0].inventory, offers[0].ranks, backend, start_method)
+    seats: list[Seat] = []
+    no_nccl, owners = "", dict[str, str]()
+    for index, (host, inventory, ranks) in enumerate(offers):
+        if ranks == 0:
+            continue
+        try:
+            part = place(inventory, ranks, backend, start_method)
+        except UsageError as error:
+            raise UsageError(f"On host {host}: {error}") from None
+        seats += [replace(seat, host=index) for seat in part.seats]
+        no_nccl = no_nccl or (part.no_nccl and f"on host {host}, {part.no_nccl}")
+        for device in _visible_devices(inventory):
+            if (owner := owners.setdefault(device.gpu, host)) != host:
+                no_nccl = no_nccl or f"hosts {owner} and {host} are one machine, with the same GPUs"
+    if backend == "nccl" and no_nccl:
+        raise UsageError(f"The nccl backend can't run here: {no_nccl}. Name it once, or use gloo.")
+    notice = _gloo_notice(no_nccl) if backend == "auto" and no_nccl and owners else ""
+    chosen = "gloo" if no_nccl or backend == "gloo" else "nccl"
+    return Placement(chosen, tuple(seats), no_nccl, notice)
+
+
+def _gloo_notice(no_nccl: str) -> str:
+    return (
+        f"Using gloo, because {no_nccl}. Ranks may share a GPU: put tensors on `device`, "
+        "not on cuda:LOCAL_RANK. Gloo can't send or recv CUDA tensors."
+    )
 
 
 def _seat(devices: list[_Device], rank: int) -> Seat:

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from ddpkernel.model.events import Relay
-from ddpkernel.model.insights import AskUsage
+from ddpkernel.model.insights import AskTime, AskUsage
 from ddpkernel.model.snapshots import Site, Snapshot
 
 
@@ -56,6 +56,7 @@ class Executed(Struct, frozen=True):
     user_expressions: dict[str, Any] = {}
     exit_code: int | None = None
     sharded_steps: int = 0  # of optimizers over DTensors
+    sent: float = 0.0  # by the same clock as the failure's time
 
 
 class Look(Struct, frozen=True):
@@ -98,6 +99,7 @@ class Mend(Struct, frozen=True):
     epoch: int = 0
     rebuild: tuple[str, ...] = ()
     retire: tuple[str, ...] = ()
+    suspend: tuple[str, ...] = ()  # cut, until a lost host is back
     groups_named: int = 0
     reset_replicas: tuple[str, ...] = ()
     reset_sharded: bool = False
@@ -167,7 +169,7 @@ def group_key(name: str, members: tuple[int, ...], generation: int) -> str:
 # Any of the requests here or in insights.py.
 Request = Struct
 # Served by a thread of its own, even while a cell is blocked.
-ON_CONTROL = (Look, Halt, Answer, Dap, Explore, Stacks, AskUsage)
+ON_CONTROL = (Look, Halt, Answer, Dap, Explore, Stacks, AskUsage, AskTime)
 PUSH = "ddp_push"  # the type of a message that a rank sends unasked
 
 

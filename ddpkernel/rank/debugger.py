@@ -6,6 +6,7 @@ It is connected at the first request, over a socket pair, and traces only the ce
 import contextlib
 import json
 import os
+import re
 import socket
 import sys
 import sysconfig
@@ -27,6 +28,10 @@ _KERNEL_PACKAGES = (
 )
 # What IPython and the kernel call between two statements, where a step must not land.
 _KERNEL_MODULES = ("asyncio/**", "ast.py", "codeop.py", "contextlib.py", "enum.py", "signal.py")
+
+
+def _is_cell(path: str) -> bool:
+    return re.search(r"/ddpkernel-\w+/cells/[0-9]+\.py$", path) is not None
 
 
 def _attach_arguments() -> dict[str, Any]:
@@ -71,8 +76,12 @@ class Debugger:
     def _connect(self) -> socket.socket:
         import debugpy.server.api  # noqa: F401  (it sets pydevd up to speak DAP)
         import pydevd
+        import pydevd_file_utils
         import pydevd_tracing
 
+        # A cell's file is on the kernel's machine, and pydevd sets no breakpoint in one it lacks.
+        exists = pydevd_file_utils.exists
+        pydevd_file_utils.exists = lambda path: _is_cell(path) or exists(path)
         ours, theirs = socket.socketpair()
         pydevd.start_client = lambda *_: theirs
         pydevd.settrace(

@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
+import zmq
 from ipyparallel.engine import app as engine_app
 from traitlets.config import Config
 
-from ddpkernel.model.hosts import Descriptors, RankSpec
+from ddpkernel.model.hosts import KEEPALIVE, Descriptors, RankSpec
 from ddpkernel.rank.kernel import RankKernel
 
 for _name in ("Kernel", "IPEngine.redirect_output", "IPEngine.start_heartbeat"):
@@ -44,5 +45,8 @@ def run_engine(spec: RankSpec, descriptors: Descriptors) -> None:
     config.IPEngine.max_heartbeat_misses = 0
     engine = RankEngine.instance(config=config, connection_info_env=json.dumps(spec.connection))
     engine.spec, engine.descriptors = spec, descriptors
+    engine.context = zmq.Context()  # its options must not reach the user's sockets
+    for name, value in KEEPALIVE.items():
+        setattr(engine.context, name, value)
     engine.initialize([])
     engine.start()

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from ipykernel import debugger
@@ -23,6 +24,8 @@ class Explorer:
         self._references: list[int] = [0]
 
     def answer(self, request: Explore) -> dict[str, Any]:
+        if request.command == "source":
+            return {"content": Path(request.arguments["path"]).read_text("utf-8", "replace")}
         if request.command == "modules":
             files = {
                 name: vars(module).get("__file__")

@@ -148,8 +148,8 @@ class Groups:
             if backends and not cuda.abort_together(backends, self.device, _ABORT_SECONDS):
                 raise RuntimeError(f"NCCL did not abort within {_ABORT_SECONDS:.0f} s")
 
-    def mend(self, rebuild: Iterable[str], retire: Iterable[str]) -> None:
-        self.cut(self._by_key[key] for key in (*rebuild, *retire) if key in self._by_key)
+    def mend(self, rebuild: Iterable[str], retire: Iterable[str], suspend: Iterable[str]) -> None:
+        self.cut(self._by_key[key] for key in (*rebuild, *retire, *suspend) if key in self._by_key)
         for key in retire:
             self._ledger.forget(key)
             if group := self._by_key.pop(key, None):

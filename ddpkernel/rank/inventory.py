@@ -21,7 +21,8 @@ def take_inventory() -> Inventory:
         count = _output(
             sys.executable, "-I", "-c", "import torch; print(torch.cuda.device_count())"
         )
-        gpus, visible = tuple(Gpu(f"GPU-{index}") for index in range(int(count or 0))), None
+        names = (f"GPU-{os.uname().nodename}-{index}" for index in range(int(count or 0)))
+        gpus, visible = tuple(map(Gpu, names)), None
     return Inventory(gpus, visible, cuda=True, nccl=dist.is_nccl_available())
 
 

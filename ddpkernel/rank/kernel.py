@@ -95,6 +95,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (insights.StartProfile, self._start_profile),
             (insights.StopProfile, self._stop_profile),
             (insights.AskUsage, lambda _: cuda.memory(self._world.groups.device)),
+            (insights.AskTime, lambda _: time.time_ns()),
             (requests.Halt, self._halt),
             (requests.Answer, self._prompts.answer),
             (requests.Dap, lambda request: self._debugger.send(request.message)),
@@ -173,7 +174,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
         snapshot, steps = self._world.snapshot(), self._world.replicas.sharded_steps
-        return requests.Executed(snapshot, seconds, failure, payload, expressions, status, steps)
+        outcome = (failure, payload, expressions, status, steps)
+        return requests.Executed(snapshot, seconds, *outcome, sent=time.time())
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:

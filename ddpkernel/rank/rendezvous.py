@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ddpkernel.model.hosts import RankSpec
 from ddpkernel.rank.frames import start_service_thread
+from ddpkernel.rank.remote_store import RemoteStore
 
 T = TypeVar("T")
 
@@ -18,10 +20,11 @@ PATIENCE = timedelta(days=20)
 
 
 class Rendezvous:
-    """Uses files in a private directory. Any local user could write to a TCPStore."""
+    """Uses files in a private directory, or the front's store. Anyone could write to a TCPStore."""
 
-    def __init__(self, directory: str, give_up_if_halted: Callable[[], None]) -> None:
-        self._directory = directory
+    def __init__(self, spec: RankSpec, give_up_if_halted: Callable[[], None]) -> None:
+        self._directory = spec.rendezvous
+        self._remote = RemoteStore(spec.store) if spec.store else None
         self._give_up_if_halted = give_up_if_halted
         self.epoch = -1
         self.enter(0)
@@ -30,8 +33,14 @@ class Rendezvous:
         """Each repair starts afresh, so that nothing is left of a meeting that failed."""
         if epoch != self.epoch:
             self.epoch = epoch
-            self._store = dist.FileStore(os.path.join(self._directory, str(epoch)), -1)
+            self._store = self._open(os.path.join(self._directory, str(epoch)))
             self._store.set_timeout(PATIENCE)
+
+    def _open(self, path: str) -> dist.Store:
+        if self._remote is None:
+            return dist.FileStore(path, -1)
+        self._remote.epoch = self.epoch
+        return dist.PrefixStore(path, self._remote)
 
     def store(self, key: str) -> Any:
         return dist.PrefixStore(key, self._store)

@@ -31,7 +31,7 @@ class World:
     def __init__(self, spec: RankSpec, last_op_fd: int, interrupts: Interrupts) -> None:
         self._spec, self._interrupts = spec, interrupts
         self.ledger = Ledger(last_op_fd)
-        self.rendezvous = Rendezvous(spec.rendezvous, interrupts.give_up_if_halted)
+        self.rendezvous = Rendezvous(spec, interrupts.give_up_if_halted)
         self.groups = Groups(spec, self.ledger, self.rendezvous)
         self.intercept = Intercept(self.groups, self.ledger, self.rendezvous, interrupts)
         self._default = DefaultGroup(spec, self.groups)
@@ -121,7 +121,7 @@ class World:
             rebuild.remove(home_group(self._spec.world_size))
             self._default.join()
         self._default.restore()  # torch can't make a subgroup without it
-        self.groups.mend(rebuild, request.retire)
+        self.groups.mend(rebuild, request.retire, request.suspend)
         self.prepare_for_cell(request.groups_named, self.intercept.check)
         self.replicas.reset(request.reset_replicas, request.reset_sharded)
 

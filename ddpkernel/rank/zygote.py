@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -39,8 +40,11 @@ def main() -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)  # or a child would keep the link open after we die
     gc.disable()  # imports make no garbage to speak of, and collecting takes a tenth of the time
-    from ddpkernel.rank.inventory import take_inventory
-    from ddpkernel.rank.main import become_rank, die_with
+    try:
+        from ddpkernel.rank.inventory import take_inventory
+        from ddpkernel.rank.main import become_rank, die_with
+    except (ImportError, OSError) as error:  # a package or a library is missing
+        sys.exit(f"{type(error).__name__}: {error} (in {sys.executable})")
 
     die_with(agent)
     for name in _ALSO_PRELOADED:

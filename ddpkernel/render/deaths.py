@@ -4,7 +4,9 @@ import re
 import signal
 
 from ddpkernel.model.incidents import Death
+from ddpkernel.model.ranksets import Ranks, name_ranks
 from ddpkernel.model.snapshots import Site
+from ddpkernel.render.labels import agree
 from ddpkernel.render.sources import Sources
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -16,7 +18,7 @@ def how(death: Death) -> str:
     """'was killed by SIGSEGV'."""
     status = death.exit.status
     if death.lost:
-        return f"was lost with {death.lost}"
+        return f"was lost with {death.lost.what}"
     if death.killed:
         return "would not stop, and was killed"
     if status >= 0:
@@ -27,6 +29,11 @@ def how(death: Death) -> str:
         name = f"signal {-status}"
     hint = " (often a sign that memory ran out)" if name == "SIGKILL" else ""
     return f"was killed by {name}{hint}"
+
+
+def summary(ranks: Ranks, death: Death, when: str = "") -> str:
+    text = f"{name_ranks(ranks)} {how(death).replace('was ', agree(ranks, 'was ', 'were '))}{when}"
+    return f"{text}: {death.lost.why}" if death.lost and death.lost.why else text
 
 
 def killed_over_sizes(death: Death) -> bool:

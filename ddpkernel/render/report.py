@@ -111,9 +111,8 @@ def _died(incident: Incident, sources: Sources) -> Error:
     when = " between cells" if incident.before_cell else ""
     told = {r: (deaths.how(d), *deaths.details(d, sources)) for r, d in incident.deaths.items()}
     summaries, lines = [], []
-    for index, (ranks, (how, *details)) in enumerate(alike(told)):
-        how = how.replace("was ", agree(ranks, "was ", "were "))
-        summaries.append(f"{name_ranks(ranks)} {how}{when}")
+    for index, (ranks, (_, *details)) in enumerate(alike(told)):
+        summaries.append(deaths.summary(ranks, incident.deaths[ranks[0]], when))
         lines.append(_headline("RankDied", summaries[-1]))
         lines += details if index < _MOST_TRACEBACKS else []
     return Error("RankDied", summaries[0], lines)
@@ -219,13 +218,20 @@ def _state(incident: Incident) -> list[str]:
     if incident.lost_groups:
         groups = "; ".join(at_most([name_ranks(g) for g in sorted(incident.lost_groups)], 8))
         lines.append(f"These subgroups are gone, and must be made again on all ranks: {groups}.")
-    survivors = sorted(incident.activity.keys() - incident.deaths.keys())
+    survivors = sorted(incident.activity.keys() - incident.deaths.keys() - set(incident.vacant))
     if replaced := tuple(sorted(incident.replaced)):
         fresh = agree(replaced, "A fresh, empty rank has", "Fresh, empty ranks have")
         lines.append(f"{fresh} taken the place of {name_ranks(replaced)}.")
         if survivors:
             command = f"%ddp copy NAMES --from {survivors[0]} --to {format_ranks(replaced)}"
             lines[-1] += f" To refill: {command}"
+    if incident.vacant:
+        it = agree(incident.vacant, "it", "them")
+        lines.append(
+            f"Without {name_ranks(incident.vacant)}, the default group can't be used. Cells under "
+            f"`%%rank {format_ranks(survivors)}` still run. The next cell that needs {it} tries "
+            f"the host again, and gets {it} fresh and empty."
+        )
     if incident.unrepaired:
         lines.append(
             f"The process group could not be repaired: {incident.unrepaired}\n"
@@ -236,5 +242,5 @@ def _state(incident: Incident) -> list[str]:
     )
     if not survivors:
         return [*lines, f"{ready}All variables are lost."]
-    where = f" on {name_ranks(survivors)}" if incident.deaths else ""
+    where = f" on {name_ranks(survivors)}" if incident.deaths or incident.vacant else ""
     return [*lines, f"{ready}Variables{where} are intact."]

@@ -146,7 +146,7 @@ def test_a_killed_service_never_hangs_the_kernel(service):
             kernel.run("%ddp restart")
         else:
             assert "All variables are lost" in kernel.failed(cell, "RankDied").traceback
-            wait_for(lambda: alive(processes) == processes[:1])
+            wait_for(lambda: {p.name() for p in alive(processes[1:])} == {"sh"})  # it removes files
         kernel.run(IMPORTS)
         kernel.check_group()
 

@@ -1,15 +1,15 @@
-"""The settings, where they come from, and which source wins."""
+"""Where settings come from, and which source wins."""
 
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jupyter_core.paths import jupyter_config_path
-from traitlets.config.loader import JSONFileConfigLoader, PyFileConfigLoader
+from traitlets.config.loader import Config, JSONFileConfigLoader, PyFileConfigLoader
 
+from ddpkernel.config.settings import FIELDS, FLAGS, Settings, switch
 from ddpkernel.model.errors import UsageError, suggest
 
 PREFIX = "DDPKERNEL_"
@@ -18,91 +18,31 @@ _FORCE = "--force="
 _FILES = ("jupyter_config", "ddpkernel_config")  # the later is the stronger
 
 
-def _count(text: str) -> int | None:
-    if text in ("auto", "none"):
-        return None
-    if not re.fullmatch(r"\+?[0-9]{1,9}", text) or int(text) < 1:
-        raise ValueError("a whole number from 1 up, or auto")
-    return int(text)
-
-
-def _switch(text: str) -> bool:
-    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ValueError("1 or 0 (or true or false)")
-    return text in ("1", "true", "yes", "on")
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"([0-9][0-9_]{0,12}(?:\.[0-9]+)?) ?([km]?)b?", text)
-    size = match and float(match[1].replace("_", "")) * {"": 1, "k": 1e3, "m": 1e6}[match[2]]
-    if not size or not 1e3 <= size <= 1e8:
-        raise ValueError("a size from 1kB to 100MB, such as 500kB")
-    return int(size)
-
-
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in choices:
-            raise ValueError(f"{', '.join(choices[:-1])} or {choices[-1]}")
-        return text
-
-    return parse
-
-
-def _setting(default: Any, parse: Callable[[str], Any], flags: str, about: str) -> Any:
-    return field(default=default, metadata={"parse": parse, "flags": flags, "about": about})
-
-
-@dataclass(frozen=True)
-class Settings:
-    ranks: int | None = _setting(
-        None, _count, "-n --ranks", "How many ranks. By default one for each GPU, or 2 without any"
-    )
-    backend: str = _setting(
-        "auto",
-        _one_of("auto", "nccl", "gloo"),
-        "--backend",
-        "auto, nccl or gloo. auto takes nccl when each rank can have its own GPU",
-    )
-    start_method: str = _setting(
-        "fork",
-        _one_of("fork", "spawn"),
-        "--start-method",
-        "fork ranks from one process that has imported torch, or spawn each on its own",
-    )
-    check: bool = _setting(
-        False, _switch, "--check", "Compare each collective across ranks before sending it"
-    )
-    keep_going: bool = _setting(
-        False, _switch, "--keep-going", "When a rank fails, let the others run until they need it"
-    )
-    live: bool = _setting(
-        True, _switch, "--live", "Show output while a cell runs. Off, it is sent once, at the end"
-    )
-    output_limit: int = _setting(
-        1_000_000, _size, "--output-limit", "How much text a cell shows, 1MB by default"
-    )
-
-
-_FIELDS = {spec.name: spec for spec in fields(Settings)}
-FLAGS = {flag: name for name, spec in _FIELDS.items() for flag in spec.metadata["flags"].split()}
-ABOUT = {spec.metadata["flags"]: spec.metadata["about"] for spec in _FIELDS.values()}
-
 # A setting's name -> its text, and where it was found.
 Layer = dict[str, tuple[str, str]]
+_UNSET = ("", "")
 
 
 def resolve(*layers: Layer) -> Settings:
     """Strongest layer first. A bad value that a stronger one hides does no harm."""
     values = {}
-    for name, spec in _FIELDS.items():
+    for name, spec in FIELDS.items():
         text, origin = next((layer[name] for layer in layers if name in layer), (None, ""))
-        if text is not None:
+        if text is not None and origin:
+            value = text.strip().strip("'\"")
             try:
-                values[name] = spec.metadata["parse"](text.strip().strip("'\"").lower())
+                values[name] = spec["parse"](value if spec["only"] else value.lower())
             except ValueError as error:
                 raise UsageError(f"{origin} is {text!r}, but it must be {error}.") from None
     return Settings(**values)
+
+
+def _one_host_list(layer: Layer) -> Layer:
+    """Either way of naming hosts hides the other in weaker layers."""
+    given = [layer[name][1] for name in ("hosts", "hostfile") if name in layer]
+    if len(given) > 1:
+        raise UsageError(f"{given[0]} and {given[1]} both name hosts. Keep one.")
+    return {"hosts": _UNSET, "hostfile": _UNSET, **layer} if given else layer
 
 
 def flag_layer(words: Sequence[str], command: str, other_flags: Sequence[str] = ()) -> Layer:
@@ -115,7 +55,7 @@ def flag_layer(words: Sequence[str], command: str, other_flags: Sequence[str] = 
         flag = flag.replace("_", "-")
         negated = flag.startswith("--no-")
         name = FLAGS.get("--" + flag[5:] if negated else flag)
-        is_switch = name is not None and _FIELDS[name].metadata["parse"] is _switch
+        is_switch = name is not None and FIELDS[name]["parse"] is switch
         if name is None or (negated and (equals or not is_switch)):
             hint = (
                 f"Did you mean -n {word}?"
@@ -129,8 +69,12 @@ def flag_layer(words: Sequence[str], command: str, other_flags: Sequence[str] = 
             if not pending or pending[0].startswith("--"):
                 raise UsageError(f"{flag} of {command} needs a value.")
             value = pending.pop(0)
+        while name in ("hosts", "env") and pending and not pending[0].startswith("-"):
+            value += "," + pending.pop(0)  # a list with spaces in it
+        if name == "env" and name in layer:
+            value = f"{layer[name][0]},{value}"
         layer[name] = (value, f"{flag} of {command}")
-    return layer
+    return _one_host_list(layer)
 
 
 def parse_sizes(text: str | None, flag: str) -> list[int | None]:
@@ -140,26 +84,36 @@ def parse_sizes(text: str | None, flag: str) -> list[int | None]:
 
 
 def environment_layer(environment: Mapping[str, str]) -> Layer:
-    variables = {PREFIX + name.upper(): name for name in _FIELDS}
+    variables = {PREFIX + name.upper(): name for name in FIELDS}
     layer: Layer = {}
     for variable, value in environment.items():
         if variable.startswith(PREFIX) and value.strip():
             if variable not in variables:
                 raise UsageError(f"{variable} is not a setting. {suggest(variable, variables)}")
             layer[variables[variable]] = (value, variable)
-    return layer
+    return _one_host_list(layer)
 
 
 def file_layer() -> Layer:
     layer: Layer = {}
+    for path, config in config_files():
+        found: Layer = {}
+        for name, value in config.get(SECTION, {}).items():
+            if name not in FIELDS:
+                hint = suggest(name, FIELDS)
+                raise UsageError(f"{SECTION}.{name} in {path} is not a setting. {hint}")
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            found[name] = (text, f"{SECTION}.{name} in {path}")
+        layer.update(_one_host_list(found))
+    return layer
+
+
+def config_files() -> Iterator[tuple[str, Config]]:
+    """Weakest first."""
     for directory in reversed(jupyter_config_path()):
         for path in (os.path.join(directory, f + e) for f in _FILES for e in (".py", ".json")):
-            for name, value in _read_section(path).items():
-                if name not in _FIELDS:
-                    hint = suggest(name, _FIELDS)
-                    raise UsageError(f"{SECTION}.{name} in {path} is not a setting. {hint}")
-                layer[name] = (str(value), f"{SECTION}.{name} in {path}")
-    return layer
+            if os.path.isfile(path):
+                yield path, _read(path)
 
 
 class _JsonLoader(JSONFileConfigLoader):
@@ -168,12 +122,10 @@ class _JsonLoader(JSONFileConfigLoader):
             return dict(json.load(file))
 
 
-def _read_section(path: str) -> Mapping[str, Any]:
-    if not os.path.isfile(path):
-        return {}
+def _read(path: str) -> Config:
     loader = _JsonLoader if path.endswith(".json") else PyFileConfigLoader
     try:
-        return dict(loader(path).load_config().get(SECTION, {}))
+        return loader(path).load_config()
     except Exception as error:
         raise UsageError(f"{path} can't be read: {type(error).__name__}: {error}") from None
 

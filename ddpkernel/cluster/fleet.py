@@ -1,0 +1,136 @@
+"""The host agents as the front sees them: who has arrived, who is ready and who is lost."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from ddpkernel.cluster.services import Services
+from ddpkernel.model import hosts
+from ddpkernel.model.errors import RankDied
+from ddpkernel.model.incidents import Loss
+from ddpkernel.model.insights import Memory
+from ddpkernel.model.network import Route, choose_route
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Host:
+    name: str
+    identity: bytes
+    hello: hosts.Hello
+    route: Route | None = None
+    ready: hosts.Ready | None = None
+    resets: int = 0  # that it has not yet answered
+    memory: dict[str, Memory] | None = None
+    loss: Loss | None = None
+
+
+class Fleet:
+    def __init__(
+        self,
+        services: Services,
+        on_report: Callable[[hosts.Report], None],
+        on_loss: Callable[[Host, Loss], None],
+    ) -> None:
+        self._link, self._on_report, self._on_loss = services.link, on_report, on_loss
+        self.hosts: list[Host] = []
+        self.complete = False  # all have arrived, and their order is settled
+        self.failure: Loss | None = None  # set once nothing is left to run ranks on
+        self.changed = asyncio.Event()
+        self._by_identity: dict[bytes, Host] = {}
+
+    async def until(self, probe: Callable[[], T | None]) -> T:
+        while not (found := probe()):
+            if self.failure:
+                raise RankDied(self.failure.sentence)
+            self.changed.clear()
+            await self.changed.wait()
+        return found
+
+    @property
+    def present(self) -> list[Host]:
+        return [host for host in self.hosts if not host.loss]
+
+    @property
+    def absent(self) -> list[Host]:
+        return [host for host in self.hosts if host.loss]
+
+    async def ready(self) -> None:
+        """Until each host that is present can start ranks."""
+        self.complete = True
+        self.reset([host for host in self.present if host.route is None])
+        await self.until(lambda: not self.failure and not any(h.resets for h in self.present))
+
+    def reset(self, chosen: list[Host]) -> None:
+        for host in chosen:
+            # A host that comes back must keep its store where the other ranks expect it.
+            port = host.ready.store_port if host.ready and host.route is None else 0
+            host.route = host.route or choose_route(host.hello, [h.hello for h in self.hosts])
+            host.resets += 1
+            self.tell(host, hosts.Reset(host.route.address, port))
+
+    async def memory(self) -> dict[str, Memory]:
+        for host in self.present:
+            host.memory = None
+            self.tell(host, hosts.Measure())
+        await self.until(lambda: all(host.memory is not None for host in self.present))
+        return {uid: size for host in self.present for uid, size in (host.memory or {}).items()}
+
+    def tell(self, host: Host, command: hosts.Command) -> None:
+        if not host.loss:
+            self._link.send_multipart([host.identity, msgspec.msgpack.encode(command)])
+
+    def lose(self, host: Host, loss: Loss) -> None:
+        if not host.loss:
+            host.loss = loss
+            del self._by_identity[host.identity]
+            self._on_loss(host, loss)
+            self.failure = self.failure or (None if self.present else loss)
+            self.changed.set()
+
+    def fail(self, loss: Loss) -> None:
+        self.failure = self.failure or loss
+        for host in self.present:
+            self.lose(host, loss)
+        self.changed.set()
+
+    async def listen(self) -> None:
+        decoder = msgspec.msgpack.Decoder(hosts.Report)
+        while True:
+            identity, frame = await self._link.recv_multipart()
+            try:
+                self._note(identity, decoder.decode(frame))
+            except Exception as error:  # output that can't be shown must not end all output
+                context = {"message": "A host agent's report was dropped", "exception": error}
+                asyncio.get_running_loop().call_exception_handler(context)
+            await asyncio.sleep(0)  # or a flood would keep the loop from everything else
+
+    def _note(self, identity: bytes, report: hosts.Report) -> None:
+        if isinstance(report, hosts.Hello):
+            self._admit(identity, report)
+        elif (host := self._by_identity.get(identity)) is None:
+            return
+        elif isinstance(report, hosts.Ready):
+            host.ready, host.resets = report, host.resets - 1
+        elif isinstance(report, hosts.Measured):
+            host.memory = report.memory
+        elif isinstance(report, hosts.Broken):
+            where = f" on host {host.name}" if host.hello.versions else ""
+            self.lose(host, Loss(f"the process that imports torch{where}", report.stderr))
+        else:
+            self._on_report(report)
+        if not isinstance(report, hosts.Emitted):
+            self.changed.set()
+
+    def _admit(self, identity: bytes, hello: hosts.Hello) -> None:
+        if not self.complete:
+            self.hosts.append(Host(hello.name, identity, hello))
+            self._by_identity[identity] = self.hosts[-1]
+        elif host := next((host for host in self.absent if host.name == hello.name), None):
+            host.identity, host.hello = identity, hello
+            host.route, host.resets, host.loss = None, 0, None
+            self._by_identity[identity] = host

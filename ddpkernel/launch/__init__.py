@@ -1,0 +1,1 @@
+"""Starts agents on other machines with ipyparallel's launchers, in a process of its own."""

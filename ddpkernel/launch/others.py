@@ -1,0 +1,48 @@
+"""Any other of ipyparallel's launchers, set up by its own settings in the config file."""
+
+import contextlib
+import os
+import subprocess
+from typing import Any
+
+from ipyparallel.cluster.launcher import BatchSystemLauncher, find_launcher_class
+
+from ddpkernel.launch.common import Site, has_ended, last_words, log_lines, refusals, stop_processes
+from ddpkernel.model.launches import Progress
+
+
+class Other:
+    def __init__(self, site: Site) -> None:
+        self._site, self._nodes = site, site.target.nodes or 1
+        self._launcher: Any = None
+        self._beyond_reach: list[str] = []
+
+    def start(self) -> None:
+        site = self._site
+        os.chdir(site.directory)  # LSF's launcher puts the script's path in a shell command
+        kind = find_launcher_class(site.target.launcher, "engine")
+        traits = {**site.traits(), "work_dir": "."}
+        launcher = kind(engine_cmd=site.agent_command(site.bootstrap_file()), **traits)
+        with refusals():
+            launcher.start(self._nodes)
+        self._launcher = launcher
+
+    def start_again(self, hosts: list[str]) -> None:
+        self._beyond_reach = hosts
+
+    def poll(self) -> Progress:
+        name, words = self._site.target.launcher, last_words(log_lines(self._launcher))
+        refusal = f"The {name} launcher can't start one host again."
+        ended = dict.fromkeys(self._beyond_reach, refusal)
+        if isinstance(self._launcher, BatchSystemLauncher):  # ipyparallel can't poll these
+            waiting = f"Submitted {name} job {self._launcher.job_id}. An interrupt cancels it."
+            return Progress(self._nodes, f"{waiting}\n{words}".strip(), ended, blocked=True)
+        finished = (words or f"The {name} launcher ended.") if has_ended(self._launcher) else ""
+        return Progress(self._nodes, ended=ended, finished=finished)
+
+    def stop(self) -> None:
+        if isinstance(self._launcher, BatchSystemLauncher):
+            with contextlib.suppress(subprocess.CalledProcessError):  # it has ended already
+                self._launcher.stop()
+        elif self._launcher:
+            stop_processes([self._launcher])

@@ -1,0 +1,77 @@
+"""The front's store, as torch.distributed expects one. Unlike a TCPStore, it is encrypted and
+authenticated, and no host's loss takes it along."""
+
+import itertools
+import threading
+import time
+from datetime import timedelta
+from typing import Any, cast
+
+import msgspec
+import torch.distributed as dist
+import zmq
+
+from ddpkernel.model.hosts import KEEPALIVE, StoreAddress
+from ddpkernel.model.store import Answer, Query
+
+
+class RemoteStore(dist.Store):
+    """Torch calls it from C++, which does not keep it alive: the rendezvous does."""
+
+    def __init__(self, address: StoreAddress) -> None:
+        super().__init__()
+        self._socket = cast(Any, zmq.Context.instance().socket(zmq.DEALER))
+        self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
+        self._socket.curve_serverkey = address.server_key.encode()
+        for name, value in {"linger": 0, **KEEPALIVE}.items():
+            setattr(self._socket, name, value)
+        self._socket.connect(address.url)
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self.epoch = 0
+
+    def _ask(self, verb: str, keys: list[str], *values: str | bytes) -> Any:
+        data = (value.encode() if isinstance(value, str) else value for value in values)
+        with self._lock:
+            query = Query(next(self._numbers), verb, tuple(keys), *data)
+            self._socket.send(msgspec.msgpack.encode(query))
+            while True:  # an interrupt may have left an earlier answer unread
+                number, result = msgspec.msgpack.decode(self._socket.recv(), type=Answer)
+                if number == query.number:
+                    return result
+
+    def _await(self, verb: str, keys: list[str]) -> Any:
+        epoch, pause = self.epoch, 0.0005
+        while (result := self._ask(verb, keys)) in (None, 0):
+            if self.epoch != epoch:
+                raise RuntimeError("This meeting was called off by a repair.")
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.05)
+        return result
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._ask("set", [key], value)
+
+    def get(self, key: str) -> bytes:
+        return bytes(self._await("get", [key]))
+
+    def add(self, key: str, value: int) -> int:
+        return int(self._ask("add", [key], str(value)))
+
+    def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
+        return bytes(self._ask("compare", [key], desired, expected))
+
+    def check(self, keys: list[str]) -> bool:
+        return bool(self._ask("check", keys))
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        self._await("check", keys)
+
+    def delete_key(self, key: str) -> bool:
+        return bool(self._ask("delete", [key]))
+
+    def num_keys(self) -> int:
+        return int(self._ask("count", []))
+
+    def clone(self) -> "RemoteStore":
+        return self

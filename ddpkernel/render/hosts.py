@@ -1,0 +1,22 @@
+"""What the user should know about hosts when ranks start on them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ddpkernel.model.hosts import Hello
+from ddpkernel.render.labels import at_most
+
+
+def differences(hellos: Sequence[Hello], own: Mapping[str, str], directory: str) -> Iterator[str]:
+    unlike: dict[str, list[str]] = {}
+    for hello in hellos:
+        facts = [
+            f"{name} is {version}, and the kernel's is {own[name]}."
+            for name, version in hello.versions.items()
+            if version != own[name]
+        ]
+        if hello.elsewhere:
+            facts.append(f"there is no {directory}, so ranks start in {hello.elsewhere}.")
+        for fact in facts:
+            unlike.setdefault(fact, []).append(hello.name)
+    for fact, names in unlike.items():
+        yield f"On host{'s' * (len(names) > 1)} {', '.join(at_most(names, 8))}, {fact}"

@@ -1,0 +1,91 @@
+import re
+
+import pytest
+from harness import IMPORTS, wait_for
+
+START = "%ddp start --launcher slurm --nodes 2 -n 2 --host-timeout 4"
+
+
+@pytest.fixture(scope="module")
+def expiring(slurm):
+    """Slurm's shortest limit is a minute, which runs down while the other tests run."""
+    with slurm.kernel(OMP_NUM_THREADS="1") as kernel:
+        kernel.run("%ddp start --launcher slurm -n 1 --partition short --time 1\nimport time")
+        cell = kernel.submit("time.sleep(600)")
+        slurm.shell("front", "scontrol update job $(squeue -h -p short -o %i) EndTime=now")
+        yield kernel, cell
+
+
+@pytest.fixture
+def kernel(slurm, expiring):
+    with slurm.kernel(OMP_NUM_THREADS="1") as kernel:
+        yield kernel
+    wait_for(lambda: not slurm.jobs())
+
+
+def test_a_job_that_never_runs(kernel, slurm):
+    cell = kernel.fail(f"{START} --partition 'no; touch x'", "RankDied")
+    assert "sbatch: error: invalid partition specified: no; touch x" in cell.traceback
+    assert "Invalid generic resource" in kernel.fail(f"{START} --gpus-per-node 8", "RankDied").traceback  # fmt: skip
+
+    cell = kernel.fail(f"{START} --python /no/python", "RankDied")
+    assert re.search("host [ab].* failed:.*/no/python: No such file", cell.traceback, re.DOTALL)
+
+    cell = kernel.submit(f"{START} --partition closed --account physics --time 0:30:00")
+    kernel.until(lambda: re.search(r"Slurm job \d+ is PENDING \(PartitionDown\)", cell.text))
+    assert slurm.shell("front", "squeue -h -p closed -o '%a %l %D'") == "physics 30:00 2"
+    kernel.interrupt()
+    kernel.failed(cell, "KeyboardInterrupt")
+    wait_for(lambda: not slurm.jobs())
+
+    cell = kernel.submit(f"{START} --partition closed")
+    kernel.until(lambda: "PENDING" in cell.text)
+    kernel.processes()[0].kill()  # and the fixture sees the job go
+
+
+def test_a_node_is_cut_off_and_comes_back_then_the_job_is_cancelled(kernel, slurm):
+    kernel.run(f"{START}\n{IMPORTS}\nkept = rank")
+    cell = kernel.submit("print('go')\nwhile True: dist.barrier()")
+    kernel.until(lambda: "go" in cell.text)
+    slurm.link("b", "down")
+    try:
+        assert "rank 1 was lost with host b" in kernel.failed(cell, "RankDied").traceback
+    finally:
+        slurm.link("b", "up")
+    kernel.run(IMPORTS + "\nassert ('kept' in dir()) == (rank == 0)")
+    kernel.check_group()
+
+    cell = kernel.submit("print('go'); time.sleep(600)")
+    kernel.until(lambda: "go" in cell.text)
+    slurm.shell("front", f"scancel {slurm.jobs()[0]}")
+    assert re.search(r"JOB \d+ ON a CANCELLED", kernel.failed(cell, "RankDied").reply["evalue"])
+    assert cell.traceback.endswith("All variables are lost.")
+
+
+def test_a_killed_kernel_releases_its_job(kernel, slurm):
+    kernel.run(START)
+    assert len(slurm.jobs()) == 1
+    kernel.processes()[0].kill()
+    wait_for(lambda: not slurm.jobs())
+    wait_for(lambda: len(list(slurm.home.glob(".cache/ddpkernel/*"))) <= 1)  # the expiring one's
+
+
+def test_an_existing_allocation_is_used_and_left_running(slurm):
+    job = re.search(r"\d+", slurm.shell("front", "salloc --no-shell -N 2 2>&1"))[0]
+    of_a_step = {"SLURM_JOB_ID": job, "SLURM_NTASKS": "1", "SLURM_NNODES": "1"}
+    with slurm.kernel(OMP_NUM_THREADS="1", **of_a_step) as kernel:
+        cell = kernel.run(
+            "%ddp start --launcher slurm -n 3 --time 5\n"
+            "import os; print(os.uname().nodename, os.environ['SLURM_JOB_ID'])"
+        )
+        assert cell.stdout == f"[ranks 0-1] a {job}\n[rank 2] b {job}\n"
+        assert "Using the allocation that the kernel is in, so not --time=5" in cell.stderr
+    wait_for(lambda: not slurm.shell("front", f"squeue -h -s -j {job}"))
+    assert slurm.jobs() == [job]
+    slurm.shell("front", f"scancel {job}")
+
+
+def test_an_expired_job(expiring):
+    kernel, cell = expiring
+    kernel.finish(cell, 120)
+    assert "DUE TO TIME LIMIT" in kernel.failed(cell, "RankDied").reply["evalue"]
