@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lab test lint bench
+.PHONY: setup lab test lint bench versions
 
 setup: $(READY)
 
@@ -19,7 +20,7 @@ lab: $(READY)
 		$(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,5 +28,21 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
+$(VENV)/peers: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $@ jupyter-distributed==0.1.1
+
+bench: $(READY) $(VENV)/peers
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# The suite at both ends of the declared ranges. Each Python is a version for uv to find, or a path.
+OLDEST_PYTHON ?= 3.10
+NEWEST_PYTHON ?= 3.15
+versions: versions-oldest versions-newest
+versions-oldest: WITH = $(OLDEST_PYTHON)
+versions-oldest: PINS = "torch==2.13.*" "ipykernel==7.3.*" "ipyparallel==9.2.*"
+versions-newest: WITH = $(NEWEST_PYTHON)
+versions-%: $(READY)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --clear --seed --python $(WITH) $(VENV)/$*
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)/$* $(PINS) --editable ".[lab,dev]"
+	$(VENV)/$*/bin/$(PYTEST) $(ARGS)

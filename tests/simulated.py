@@ -1,0 +1,105 @@
+"""Thousands of ranks without processes, through the merger, the diagnosis and the renderers."""
+
+from ddpkernel.hang.diagnosis import diagnose
+from ddpkernel.insight.compare_report import report as compare_report
+from ddpkernel.insight.comparison import find_suspects
+from ddpkernel.insight.profile_report import profile_bundle
+from ddpkernel.model.events import Display, Warned, Write
+from ddpkernel.model.incidents import Incident
+from ddpkernel.model.insights import Gap, Leaf, Profile
+from ddpkernel.model.requests import Failure
+from ddpkernel.model.snapshots import Call, Channel, Group, Op, Site, Snapshot, Tally
+from ddpkernel.model.stacks import Frame, Thread
+from ddpkernel.model.verdicts import Activity
+from ddpkernel.output.cell import CellOutput
+from ddpkernel.output.displays import Displays
+from ddpkernel.render.report import report
+from ddpkernel.render.sources import Sources
+from ddpkernel.render.stacks import stack_tree
+
+SITE = Site("cell.py", 1)
+SOURCES = Sources()
+SOURCES.add(SITE.file, 1, "step()")
+SUM = Call("all_reduce", "float32[8], SUM", 1)
+
+
+def merging(size):
+    cell = CellOutput("cell", 1, 1_000_000, True, Displays())
+    cell.begin(tuple(range(size)))
+    for rank in range(size):
+        lines = [f"epoch {n}\n" if n % 2 else f"loss {rank}.{n}\n" for n in range(10)]
+        result = Display("execute_result", {"text/plain": str(rank)})
+        cell.add(rank, [*(Write("stdout", line) for line in lines), Warned("W", "w"), result], 0)
+    cell.end(lambda: "[...]")
+    contents = [message.content for message in cell.finish()]
+    return "".join(c.get("text") or c.get("data", {}).get("text/plain", "") for c in contents)
+
+
+def _world(size, op_of):
+    """Each rank's snapshot has its own copy of the members, as after decoding."""
+    snapshots, everyone = {}, list(range(size))
+    for rank in range(size):
+        members, op = tuple(everyone), op_of(rank)
+        tallies = (Tally(Channel("0", members), (op,)),) if op else ()
+        snapshots[rank] = Snapshot(1, tallies, (Group("0", members, "gloo"),))
+    return snapshots
+
+
+def _explained(snapshots, left=(), failures=None):
+    activity = {r: Activity.LEFT if r in left else Activity.RUNNING for r in snapshots}
+    found = diagnose(snapshots, activity)
+    verdict = None if failures else found.verdict
+    incident = Incident(activity, failures or {}, verdict=verdict, waits=found.unmatched)
+    return "\n".join(report(incident, SOURCES).traceback)
+
+
+def _waiting(call=SUM):
+    return Op(1, call, SITE, done=False, blocking=True)
+
+
+def one_raises(size):
+    halted = Failure("KeyboardInterrupt", "", where=SITE, halted=True)
+    failures = {**dict.fromkeys(range(size), halted), 7: Failure("ValueError", "bad")}
+    return _explained(_world(size, lambda rank: rank != 7 and _waiting()), {7}, failures)
+
+
+def half_leave(size):
+    snapshots = _world(size, lambda rank: rank < size // 2 and _waiting())
+    return _explained(snapshots, range(size // 2, size))
+
+
+def mismatch(size):
+    odd = Call("barrier", "", 2)
+    return _explained(_world(size, lambda rank: _waiting(odd if rank == 7 else SUM)))
+
+
+def ring(size):
+    def receiving(rank):
+        channel = Channel("0", ((rank + 1) % size, rank), 0)
+        return Snapshot(1, (Tally(channel, (_waiting(Call("recv", "", 3)),)),))
+
+    return _explained({rank: receiving(rank) for rank in range(size)})
+
+
+def stacks(size):
+    shared = [Frame("<module>", SITE.file, 1), *(Frame(f"f{n}", "lib.py", n) for n in range(20))]
+    tops = {rank: Frame("load" if rank == 7 else "wait", "lib.py", 99) for rank in range(size)}
+    threads = {rank: [Thread("main", (*shared, top), True)] for rank, top in tops.items()}
+    return stack_tree(threads, False, SOURCES)
+
+
+def comparing(size):
+    leaves = {
+        rank: {f".p{n}": Leaf("float32[8]", str(rank * (n == 3)), 1) for n in range(20)}
+        for rank in range(size)
+    }
+    gaps = [(suspect, Gap(0.5, False)) for suspect in find_suspects(leaves)]
+    return compare_report("model", leaves, {}, gaps).bundle["text/plain"]
+
+
+def profiling(size):
+    profiles = {rank: Profile(0, 1, (0.5 * (rank != 7),) * 240, {}) for rank in range(size)}
+    return profile_bundle(profiles, "")["text/plain"]
+
+
+SCENES = (merging, one_raises, half_leave, mismatch, ring, stacks, comparing, profiling)
