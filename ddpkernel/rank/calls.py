@@ -40,6 +40,7 @@ OPERATORS = {
     "_reduce_scatter_base_": Operator("reduce_scatter_tensor", lambda args: args[:1]),
     "reduce_scatter_tensor_coalesced_": Operator("reduce_scatter_tensor", _first),
     "gather_": Operator("gather", lambda args: args[1]),
+    "gather_into_tensor_": Operator("gather_into_tensor", lambda args: args[1:2]),
     "scatter_": Operator("scatter", _first),
     "alltoall_": Operator("all_to_all", lambda args: args[1][:1], sized=False),
     "alltoall_base_": Operator("all_to_all_single", lambda args: args[1:2], sized=False),

@@ -59,6 +59,7 @@ class Groups:
         self.device = torch.device(spec.device)
         self.by_handle: dict[int, Group] = {}
         self._by_key: dict[str, Group] = {}
+        torch_private.hide_bound_devices()
         self.lock = threading.RLock()  # so that a late cut can't hit a rebuilt group
 
     @property
@@ -117,7 +118,7 @@ class Groups:
                 torch_private.unlist(made)
                 return made, store
             group.loops = gloo_sockets.loops_since(before) if "gloo" in group.backend else []
-            group.nccl = [b for b in torch_private.backends_of(made) if b.name() == "nccl"]
+            group.nccl = torch_private.nccl_backends_of(made)
             for backend in group.nccl:
                 # NCCL connects on first use, in a wait that can't be aborted. All are here now.
                 backend.allreduce([torch.zeros(1, device=self.device)]).wait()

@@ -147,7 +147,7 @@ class Intercept:
         return entry
 
     def _lane(self, schema: _Schema, group: Group, args: Sequence[Any]) -> Lane | None:
-        tensor: Any = (args[0] or args[1]) if type(args[0]) is list else args[0]
+        tensor: Any = args[0] if isinstance(args[0], torch.Tensor) else args[0] or args[1]
         while type(tensor) in (list, tuple):
             tensor = tensor[0]
         if tensor.is_meta:

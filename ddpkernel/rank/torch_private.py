@@ -138,8 +138,20 @@ def close_batch(group: Any, device: torch.device) -> None:
     group._end_coalescing(device)
 
 
-def backends_of(group: Any) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]
+def nccl_backends_of(group: Any) -> list[Any]:
+    backends = (group._get_backend(device) for device in group._device_types)
+    return [backend for backend in backends if is_nccl(backend.name())]
+
+
+def is_nccl(backend_name: str) -> bool:
+    return backend_name.startswith("nccl")  # "nccl2", from torch 2.15
+
+
+def hide_bound_devices() -> None:
+    """From torch 2.15, NCCL binds a group to its device unasked. Torch would then split later
+    groups off it, which non-members must join, and DeviceMesh would do so out of our sight."""
+    group_type: Any = dist.ProcessGroup
+    group_type.bound_device_id = property(lambda _: None, group_type.bound_device_id.fset)
 
 
 def unlist(group: Any) -> dict[str, Any]:
