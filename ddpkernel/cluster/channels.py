@@ -1,13 +1,16 @@
 """Requests to engines, through the controller's queues."""
 
 import asyncio
+import hmac
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import zmq
 import zmq.asyncio
 from jupyter_client.session import Session
 
+from ddpkernel.model.events import pack
 from ddpkernel.model.network import EVERYWHERE, LOOPBACK
 from ddpkernel.model.requests import PUSH
 
@@ -24,6 +27,7 @@ class Channels:
             signature_scheme=connection["signature_scheme"],
             digest_history_size=0,
         )
+        self._session.pack = pack
         self._replies: dict[str, asyncio.Future[Message]] = {}
         self._sockets = {name: _connect(connection, name) for name in ("mux", "control")}
         self._readers = [asyncio.ensure_future(self._read(s)) for s in self._sockets.values()]
@@ -47,16 +51,17 @@ class Channels:
 
     async def _read(self, socket: zmq.asyncio.Socket) -> None:
         while True:
-            _, frames = self._session.feed_identities(await socket.recv_multipart())
-            try:
-                message = self._session.deserialize(frames)
-            except ValueError:  # not signed with our key
+            frames: Any = self._session.feed_identities(await socket.recv_multipart())[1]
+            if not hmac.compare_digest(frames[0], self._session.sign(frames[1:5])):
                 continue
-            reply = self._replies.get(message["parent_header"].get("msg_id"))
+            # Session.deserialize would spend most of its time on dates.
+            header, parent, _, content = (msgspec.json.decode(f) for f in frames[1:5])
+            message = {"content": content, "buffers": frames[5:]}
+            reply = self._replies.get(parent.get("msg_id"))
             if reply is not None and not reply.done():
                 reply.set_result(message)
-            elif message["msg_type"] == PUSH:
-                self._on_push(message["header"]["session"], message["content"])
+            elif header["msg_type"] == PUSH:
+                self._on_push(header["session"], content)
 
     def close(self) -> None:
         for reader in self._readers:

@@ -21,8 +21,14 @@ def run_kernel(connection_file: str, flags: Sequence[str]) -> None:
             # The pipe is an unencrypted port for forked children, which the front never has.
             super().__init__(socket, pipe=False, **options)
 
+    class App(kernelapp.IPKernelApp):  # type: ignore[misc]
+        def init_kernel(self) -> None:
+            self.shell_channel_thread = None  # it routes to subshells, and the front has none
+            super().init_kernel()
+
     kernelapp.IOPubThread = IOPubThread
-    app = kernelapp.IPKernelApp.instance(kernel_class=FrontKernel, outstream_class=None)
+    app = App.instance(kernel_class=FrontKernel, outstream_class=None)
     app.initialize(["-f", connection_file])
+    app.log.setLevel(app.log_level)  # or every message makes debug records for nobody
     IOLoop.current().run_sync(lambda: app.kernel.attach(services, flags))
     app.start()

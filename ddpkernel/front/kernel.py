@@ -17,7 +17,7 @@ from ddpkernel.debug.stacks import describe_stacks
 from ddpkernel.front import assistance, stdin
 from ddpkernel.front.execution import Request
 from ddpkernel.front.notebook import Notebook
-from ddpkernel.model.events import Relay
+from ddpkernel.model.events import Relay, pack
 
 
 class FrontKernel(Kernel):  # type: ignore[misc]
@@ -39,6 +39,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         self._notebook = Notebook(services, flags, self._publish, partial(stdin.ask, self))
         self.current_request: tuple[Any, Any] = (None, None)  # the cell's message, and its sender
         self._execute_sleep = 0.0
+        self.session.pack = pack
         self._one_at_a_time = asyncio.Lock()
         self.control_handlers["ddp_stacks_request"] = self._stacks_request
         for kind in ("comm_open", "comm_msg", "comm_close"):

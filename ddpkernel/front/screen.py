@@ -15,12 +15,11 @@ from ddpkernel.model.ranksets import Ranks
 from ddpkernel.output.cell import CellOutput
 from ddpkernel.output.displays import Displays
 from ddpkernel.output.live import HOLD
+from ddpkernel.output.pacing import Pacer
 from ddpkernel.output.page import display_message
 from ddpkernel.output.units import Message
 
 _TICK = 0.05
-# Jupyter's server drops output past 3,000 messages in 3 s.
-_BURST, _MESSAGES_A_SECOND = 1000, 500
 
 Send = Callable[[Message, Any], None]
 
@@ -36,7 +35,7 @@ class Screen:
         self._start(None, 0, Settings())
 
     def open(self, parent: Any, count: int, settings: Settings) -> None:
-        self._publish(time.monotonic() + HOLD)  # what a thread has just added to the last cell
+        self._flush()  # what a thread has just added to the last cell
         self._start(parent, count, settings)
 
     def _start(self, parent: Any, count: int, settings: Settings) -> None:
@@ -45,21 +44,24 @@ class Screen:
         self._echoed: int | None = None
         name = f"ddpkernel-{count}-{next(self._names)}"
         self._cell = CellOutput(name, count, settings.output_limit, settings.live, self._displays)
-        self._spill = Spill(count, settings.output_limit)
+        self._spill, self._pacer = Spill(count, settings.output_limit), Pacer()
+        self.apply(settings)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """For a request that is no cell of the user's. Afterwards, output goes where it did."""
-        before = self._cell, self._parent, self._count, self._spill
+        before = self._cell, self._parent, self._count, self._spill, self._pacer
         try:
             yield
         finally:
-            self._cell, self._parent, self._count, self._spill = before
+            self._cell, self._parent, self._count, self._spill, self._pacer = before
 
     def apply(self, settings: Settings) -> None:
         """For the rest of this cell."""
         self._cell.limit, self._cell.live = settings.output_limit, settings.live
         self._spill.limit = settings.output_limit
+        # Whoever raises our limit has no server, or has raised that one's too.
+        self._pacer.count_bytes = settings.output_limit <= Settings.output_limit
 
     def begin(self, selected: Ranks) -> None:
         if self._cell.transcripts:  # a thread wrote while the cell was being prepared
@@ -68,13 +70,15 @@ class Screen:
 
     def add(self, rank: int, events: list[Event]) -> None:
         outputs: list[Output] = []
-        for event in events:
-            if type(event) is Relay or type(event) is Prompt:
-                self._relay(rank, event)
+        for kind, group in itertools.groupby(events, type):
+            run: list[Any] = list(group)
+            if kind is Relay or kind is Prompt:
+                for event in run:
+                    self._relay(rank, event)
                 continue
-            if type(event) is Warned:
-                self.warnings.add(rank, event, self._count)
-            outputs.append(event)  # type: ignore[arg-type]
+            for warning in run if kind is Warned else ():
+                self.warnings.add(rank, warning, self._count)
+            outputs += run
         if outputs:
             self._cell.add(rank, outputs, time.monotonic())
             transcript = self._cell.transcripts[rank]
@@ -104,7 +108,7 @@ class Screen:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Shows all that has come, then nothing more: a redraw would take a prompt off the page."""
-        self._publish(time.monotonic() + HOLD)
+        self._flush()
         self._held = True
         try:
             yield
@@ -122,10 +126,10 @@ class Screen:
     async def close(self) -> None:
         self.end()
         self._running = False
-        for index, message in enumerate(self._cell.finish()):
-            if index > _BURST and index % 50 == 0:
-                await asyncio.sleep(50 / _MESSAGES_A_SECOND)
-            self._send(message, self._parent)
+        self._publish(self._cell.finish())
+        while self._pacer.waiting:
+            await asyncio.sleep(_TICK)
+            self._publish([])
 
     def _schedule(self) -> None:
         if self._timer is None:
@@ -134,10 +138,18 @@ class Screen:
     def _tick(self) -> None:
         self._timer = None
         if not self._held:
-            self._publish(time.monotonic())
-            if self._cell.waiting:
+            self._publish([])
+            # While the cell's output waits, its newer updates replace the older ones.
+            behind = self._pacer.waiting or self._pacer.strained
+            if not behind:
+                self._publish(self._cell.tick(time.monotonic()))
+            if behind or self._cell.waiting or self._pacer.waiting:
                 self._schedule()
 
-    def _publish(self, now: float) -> None:
-        for message in self._cell.tick(now):
+    def _flush(self) -> None:
+        self._publish(self._cell.tick(time.monotonic() + HOLD))
+
+    def _publish(self, messages: list[Message]) -> None:
+        self._pacer.add(messages)
+        for message in self._pacer.take(time.monotonic()):
             self._send(message, self._parent)

@@ -30,6 +30,7 @@ class Session:
         self.used = False  # whether the ranks hold anything of the user's
         self.exit_codes: dict[Host, int | None] = {}  # of the last once-per-host command
         self._ambient: list[config.Layer] | None = None
+        self._resolved: tuple[config.Layer, config.Settings] | None = None
         self._start_method = ""
         self._unsaid: list[str] = []
         self._starting = asyncio.Lock()
@@ -39,12 +40,14 @@ class Session:
         return self.hosting.cluster
 
     def settings(self, more: config.Layer | None = None) -> config.Settings:
+        if not more and self._resolved and self._resolved[0] is self.chosen:
+            return self._resolved[1]
         # Read again after an error, so that a mended config file needs no restart.
         ambient, self._ambient = self._ambient or config.ambient_layers(self._flags), None
         settings = config.resolve(
             config.forced_layer(self._flags), more or {}, self.chosen, *ambient
         )
-        self._ambient = ambient
+        self._ambient, self._resolved = ambient, None if more else (self.chosen, settings)
         return settings
 
     @property

@@ -50,8 +50,6 @@ class Supervisor:
         job.on_failure = self._watch.hurry
 
     async def run(self) -> Incident:
-        self._watching = asyncio.ensure_future(self._watch.run())
-        self._watching.add_done_callback(lambda _: self._cluster.changed.set())
         try:
             while TABLE[self._phase]:
                 self._cluster.changed.clear()
@@ -62,8 +60,9 @@ class Supervisor:
                 else:
                     self._advance(cue)
         finally:
-            for task in filter(None, (self._watching, self._mending)):
-                task.cancel()
+            self._watch.stop()
+            if self._mending:
+                self._mending.cancel()
             self._audience.note("")
         if self._phase is Phase.BROKEN:
             failure = self._cluster.failure
@@ -165,7 +164,7 @@ class Supervisor:
                 member.post(Halt(self._token))
 
     def _mend(self) -> None:
-        self._watching.cancel()
+        self._watch.stop()
         self._tries += 1
         self._token, self._setback = f"{self._job.token}-mend-{self._tries}", ""
         self._record()
@@ -193,8 +192,8 @@ class Supervisor:
         sources, busy = self._audience.sources, tuple(member.rank for member in self._busy())
         diagnosis, places = self._watch.diagnosis, self._watch.places
         parts = []
-        if self._watching.done() and not self._watching.cancelled():
-            parts.append(f"Deadlocks in this cell can't be found: {self._watching.exception()!r}")
+        if fault := self._watch.fault:
+            parts.append(f"Deadlocks in this cell can't be found: {fault!r}")
         if self._troubled() and self._phase is not Phase.MENDING:
             deaths = {m.rank: m.death for m in self._cluster.dead() if m.death}
             parts.append(notes.early_cause(self._job.failures, deaths, sources))

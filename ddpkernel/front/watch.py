@@ -46,13 +46,32 @@ class Watch:
         self.places: dict[int, Site | None] = {}  # of the ranks that answered
         self._pause = _FIRST_LOOK
         self._hurried = asyncio.Event()
+        # Most cells end before the first look, and are spared the task.
+        self._timer = asyncio.get_running_loop().call_later(_FIRST_LOOK, self._look_now)
+        self._task: asyncio.Future[None] | None = None
+
+    @property
+    def fault(self) -> BaseException | None:
+        task = self._task
+        return task.exception() if task and task.done() and not task.cancelled() else None
 
     def hurry(self) -> None:
         """Something happened, so look now and often, then ease off again."""
         self._pause = _QUICKEST
-        self._hurried.set()
+        self._look_now()
 
-    async def run(self) -> None:
+    def stop(self) -> None:
+        self._timer.cancel()
+        if self._task:
+            self._task.cancel()
+
+    def _look_now(self) -> None:
+        self._hurried.set()
+        if not (self._task or self._timer.cancelled()):
+            self._task = asyncio.ensure_future(self._run())
+            self._task.add_done_callback(lambda _: self._cluster.changed.set())
+
+    async def _run(self) -> None:
         suspect: Verdict | None = None
         while True:
             with contextlib.suppress(asyncio.TimeoutError):

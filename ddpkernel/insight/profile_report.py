@@ -14,6 +14,7 @@ from ddpkernel.render.tables import seconds_text, size_text, table, text_table
 _COMPUTING, _WAITING, _OUTSIDE = "\u2588", "\u00b7", " "
 _COLOURS = {_COMPUTING: "#2b8fd6", _WAITING: "#ee6c2c", _OUTSIDE: "transparent"}
 _MOST_COLLECTIVES = 6
+_MOST_LANES = 64
 
 
 def find_stragglers(profiles: Mapping[int, Profile]) -> Ranks:
@@ -89,9 +90,12 @@ def _collectives(profiles: Mapping[int, Profile]) -> list[tuple[str, ...]]:
 def profile_bundle(profiles: Mapping[int, Profile], footer: str) -> Bundle:
     start, end = min(p.start for p in profiles.values()), max(p.end for p in profiles.values())
     headline, span = _headline(profiles), seconds_text(end - start)
+    shown = list(dict.fromkeys([*find_stragglers(profiles), *sorted(profiles)]))[:_MOST_LANES]
+    if len(shown) < len(profiles):
+        footer = f"{len(profiles) - len(shown)} ranks have no lane here. {footer}"
     times = {
-        r: (str(r), seconds_text(p.computing), seconds_text(p.waiting))
-        for r, p in sorted(profiles.items())
+        r: (str(r), seconds_text(profiles[r].computing), seconds_text(profiles[r].waiting))
+        for r in sorted(shown)
     }
     header = ("rank", "compute", "waiting")
     legend = f"{span}: {_COMPUTING} computing, {_WAITING} waiting in collectives"

@@ -81,13 +81,17 @@ _decoder = msgspec.json.Decoder(Event)
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 
 
-def encode_event(event: Event) -> bytes:
+def pack(value: Any) -> bytes:
+    """As JSON. Also for Jupyter's messages, since it is several times as fast as its own packer."""
     try:
-        line = _encoder.encode(event)
+        return _encoder.encode(value)
     except UnicodeEncodeError:
-        line = _encoder.encode(without_surrogates(msgspec.to_builtins(event, enc_hook=repr)))
+        return _encoder.encode(without_surrogates(msgspec.to_builtins(value, enc_hook=repr)))
+
+
+def encode_event(event: Event) -> bytes:
     # The first newline ends any line that an interrupt cut short.
-    return b"\n" + line + b"\n"
+    return b"\n%b\n" % pack(event)
 
 
 def without_surrogates(value: Any) -> Any:

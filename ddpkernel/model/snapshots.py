@@ -26,6 +26,10 @@ class Channel(Struct, frozen=True, array_like=True):
     tag: int | None = None  # None for collectives
     device: str = ""  # only where a group has a backend for each device type
 
+    def __hash__(self) -> int:
+        """Not of all members, which would make each pass over N ranks cost N squared."""
+        return hash((self.group, self.members[:2], self.tag, self.device))
+
     @property
     def any_source(self) -> bool:
         return self.tag is not None and len(self.members) == 1

@@ -1,15 +1,16 @@
 """One cell's output: takes the ranks' events and the clock, and says what to publish."""
 
 from collections.abc import Callable, Iterable
+from itertools import groupby
 
-from ddpkernel.model.events import Display, Output
+from ddpkernel.model.events import Display, Output, Write
 from ddpkernel.model.ranksets import Ranks
 from ddpkernel.output.displays import Displays
 from ddpkernel.output.live import HOLD, Appender, Area, open_lines_text
-from ddpkernel.output.page import Page
+from ddpkernel.output.page import Page, at_most_outputs
 from ddpkernel.output.settled import Settled, settle
 from ddpkernel.output.transcript import Transcript
-from ddpkernel.output.units import Message, Unit
+from ddpkernel.output.units import Message, Unit, wire_size
 
 _REDRAWN_BYTES_PER_SECOND = 400_000
 _NOTE_SECONDS = 0.15
@@ -44,20 +45,26 @@ class CellOutput:
         transcript = self.transcripts[rank]
         clears = transcript.clears
         units: list[Unit] = []
-        for event in events:
-            if type(event) is not Display:
-                units += transcript.add(event)  # type: ignore[arg-type]
-                continue
-            unit = self._displays.unit(rank, event)
-            if event.kind == "update_display_data":
-                transcript.update(unit.display_id or "", unit)
+        for kind, run in groupby(events, type):
+            if kind is Write:
+                units += transcript.add_writes(list(run))  # type: ignore[arg-type]
             else:
-                units += transcript.add(unit)
+                units += (unit for event in run for unit in self._record(rank, event))
         if transcript.clears != clears and not self._finished:
             self._sections, self._cleared = [], self.live
             self._redraw_at = self._redraw_at or max(now + HOLD, self._next_redraw)
         if self.live and live and units:
             self._appender.add(rank, units, now)
+
+    def _record(self, rank: int, event: Output) -> list[Unit]:
+        transcript = self.transcripts[rank]
+        if not isinstance(event, Display):
+            return transcript.add(event)
+        unit = self._displays.unit(rank, event)
+        if event.kind != "update_display_data":
+            return transcript.add(unit)
+        transcript.update(unit.display_id or "", unit)
+        return []
 
     def end(self, explain_gap: Callable[[], str]) -> None:
         """Ends a section of code. explain_gap is called only if text has to be left out."""
@@ -113,14 +120,14 @@ class CellOutput:
         )
 
     def _settle(self) -> Settled:
-        used = sum(len(m.content["text"].encode()) for m in self._sections if m.type == "stream")
+        used = sum(wire_size(m.content["text"]) for m in self._sections if m.type == "stream")
         return settle(self.transcripts, self._page, max(self.limit - used, 0))
 
     def _lay_out(self, settled: Settled, explain_gap: Callable[[], str]) -> list[Message]:
         messages = self._page.messages(settled.head)
         if settled.clipped:
             messages.append(Message("stream", {"name": "stderr", "text": explain_gap()}))
-        return messages + self._page.messages(settled.tail)
+        return at_most_outputs(messages + self._page.messages(settled.tail))
 
     def _redraw(self, now: float) -> list[Message]:
         wanted = self._sections + self._lay_out(self._settle(), lambda: "[...]\n")

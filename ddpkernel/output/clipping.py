@@ -1,6 +1,9 @@
 """Keeps the head and tail of one rank's units, and hands over the text in between."""
 
+from bisect import bisect_right
 from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate
 
 from ddpkernel.output.units import Text, Unit
 
@@ -18,29 +21,38 @@ class ClippedUnits:
         self.dropped = False
 
     def append(self, unit: Unit) -> None:
-        size = len(unit.text) if type(unit) is Text else 0
+        self._add([unit], [len(unit.text) if type(unit) is Text else 0])
+
+    def extend(self, units: Sequence[Text]) -> None:
+        self._add(units, [len(text) for _, text in units])
+
+    def _add(self, units: Sequence[Unit], sizes: list[int]) -> None:
         if self._head_size <= self._half:
-            self._head.append(unit)
-            self._head_size += size
-            return
-        self._tail.append(unit)
-        self._tail_size += size
-        while self._tail_size > self._half:
-            oldest = self._tail[0]
+            before = list(accumulate(sizes, initial=self._head_size))
+            count = min(bisect_right(before, self._half), len(units))
+            self._head += units[:count]
+            self._head_size, units, sizes = before[count], units[count:], sizes[count:]
+        self._tail += units
+        self._tail_size += sum(sizes)
+        if self._tail_size > self._half:
+            self._trim()
+
+    def _trim(self) -> None:
+        tail, excess, dropped = self._tail, self._tail_size - self._half, []
+        while True:
+            oldest = tail[0]
             if type(oldest) is not Text:
                 self._middle.append(oldest)
-            elif self._tail_size - len(oldest.text) > self._half:
-                self._drop(oldest)
+            elif (size := len(oldest.text)) < excess:
+                dropped.append(oldest.text)
+                excess -= size
             else:
                 break
-            self._tail.popleft()
-
-    def _drop(self, unit: Text) -> None:
-        if not self.dropped:
-            self.dropped = True
-            self._spill = _texts(self._head)
-        self._spill.append(unit.text)
-        self._tail_size -= len(unit.text)
+            tail.popleft()
+        self._tail_size = self._half + excess
+        if dropped and not self.dropped:
+            self.dropped, self._spill = True, _texts(self._head)
+        self._spill += dropped
 
     def kept(self) -> list[Unit]:
         return [*self._head, *self._middle, *self._tail]

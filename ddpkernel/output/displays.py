@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from ddpkernel.model.events import Display
 from ddpkernel.model.ranksets import Ranks, format_ranks
-from ddpkernel.output.units import Message, Rich, digest_of
+from ddpkernel.output.units import Message, Rich, digest_and_size
 from ddpkernel.render.bundles import is_plain, labelled_plain, stacked
 from ddpkernel.render.labels import alike
 
@@ -41,14 +41,14 @@ class Displays:
 
     def unit(self, rank: int, display: Display) -> Rich:
         """Ids are random on each rank, so a display is renamed after what it first showed."""
-        digest, name = digest_of(display), None
+        (digest, size), name = digest_and_size(display), None
         if display.display_id is not None:
             name = self._names.get((rank, display.display_id))
             if name is None:
                 self._occurrences[rank, digest] += 1
                 name = f"{digest}-{self._cell}-{self._occurrences[rank, digest]}"
             _remember(self._names, (rank, display.display_id), name)
-        unit = Rich(display.kind, digest, name, display.data, display.metadata)
+        unit = Rich(display.kind, digest, name, display.data, display.metadata, size)
         if name is not None:
             _remember(self._latest, (rank, name), unit)
             for page_id, slot in self._slots.get(name, {}).items():

@@ -1,6 +1,6 @@
 """Gathers one stream's writes into units of text."""
 
-from ddpkernel.output.units import Bar, Text
+from ddpkernel.output.units import Bar, Text, texts_of
 
 # Longer text is cut, so that one endless line can be clipped like any other output.
 LONGEST_UNIT = 1 << 16
@@ -46,7 +46,10 @@ class Gatherer:
     def write_lines(self, text: str) -> list[Text]:
         """For a descriptor: every line is a unit, wherever the reads happened to end."""
         *lines, rest = text.split("\n")
-        units = [unit for line in lines for unit in self.write(line + "\n")]
+        plain = "\r" not in text and max(map(len, lines), default=0) < LONGEST_UNIT
+        slow = 1 if plain else len(lines)  # the first may end a line that is open
+        units = [unit for line in lines[:slow] for unit in self.write(line + "\n")]
+        units += texts_of(self._stream, [line + "\n" for line in lines[slow:]])
         return units + self.write(rest) if rest else units
 
     def close(self) -> list[Text]:

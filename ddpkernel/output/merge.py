@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from ddpkernel.model.ranksets import Ranks
@@ -33,7 +33,7 @@ def merge(by_rank: Mapping[int, Sequence[Unit]]) -> Iterator[Entry]:
     if len(sharing) == 1:
         [(units, ranks)] = sharing.items()
         everyone = tuple(ranks)
-        return (Entry(everyone, unit) for unit in units)
+        return map(tuple.__new__, repeat(Entry), zip(repeat(everyone), units))  # in C, for floods
     return _interleave([_Cursor(tuple(ranks), units) for units, ranks in sharing.items()])
 
 

@@ -12,10 +12,26 @@ from ddpkernel.render.bundles import folded, is_plain, labelled_plain
 from ddpkernel.render.labels import label, label_lines, warning_text
 
 MOST_VARIANTS = 8
+MOST_OUTPUTS = 1200
 
 
 def display_message(data: Bundle) -> Message:
     return Message("display_data", {"data": data, "metadata": {}, "transient": {}})
+
+
+def at_most_outputs(messages: list[Message]) -> list[Message]:
+    """Between the first and the last, each stream's text is joined, and displays are left out."""
+    if len(messages) <= MOST_OUTPUTS:
+        return messages
+    kept = MOST_OUTPUTS // 2
+    middle, streams = messages[kept:-kept], _Streams()
+    texts = [message.content for message in middle if message.type == "stream"]
+    for content in sorted(texts, key=lambda content: content["name"] != "stdout"):
+        streams.write(content["name"], content["text"], new_line=False)
+    if displays := len(middle) - len(texts):
+        gap = f"[... A cell shows up to {MOST_OUTPUTS} outputs, so {displays} are left out. ...]\n"
+        streams.write("stderr", gap, new_line=True)
+    return [*messages[:kept], *streams.finish(), *messages[-kept:]]
 
 
 class Page:

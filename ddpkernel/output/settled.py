@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from ddpkernel.output.merge import Entry, merge
 from ddpkernel.output.page import Page
 from ddpkernel.output.transcript import Transcript
-from ddpkernel.output.units import Notice, Text, Unit
+from ddpkernel.output.units import Notice, Text, Unit, wire_size
+
+_BATCH = 64
 
 
 class Settled(NamedTuple):
@@ -37,17 +40,23 @@ def settle(transcripts: Mapping[int, Transcript], page: Page, limit: int) -> Set
 def take(entries: Iterable[Entry], page: Page, budget: int) -> tuple[list[Entry], Entry | None]:
     """The entries that fit in so many bytes of text, and the first that does not."""
     taken: list[Entry] = []
-    for entry in entries:
-        if type(entry.unit) is Text:
-            budget -= len(page.text(entry).encode())
-            if budget < 0:
-                return taken, entry
-        taken.append(entry)
+    rest = iter(entries)
+    # In batches, since measuring many short texts together is far quicker.
+    while batch := list(islice(rest, _BATCH)):
+        if (size := size_of(batch, page)) > budget:
+            for entry in batch:
+                budget -= size_of([entry], page)
+                if budget < 0 and type(entry.unit) is Text:
+                    return taken, entry
+                taken.append(entry)
+        else:
+            taken += batch
+            budget -= size
     return taken, None
 
 
 def size_of(entries: list[Entry], page: Page) -> int:
-    return sum(len(page.text(entry).encode()) for entry in entries if type(entry.unit) is Text)
+    return wire_size("".join([page.text(e) for e in entries if type(e.unit) is Text]))
 
 
 def _after(units: Mapping[int, list[Unit]], entries: list[Entry]) -> dict[int, list[Unit]]:
@@ -75,7 +84,7 @@ def _part_of(entry: Entry | None, page: Page, budget: int, from_end: bool) -> li
     if entry is None or type(entry.unit) is not Text or len(entry.unit.text) < 200:
         return []
     stream, text = entry.unit
-    while (size := len(page.text(entry).encode())) > budget:
+    while (size := wire_size(page.text(entry))) > budget:
         keep = len(text) * budget // size
         if keep <= 0:
             return []

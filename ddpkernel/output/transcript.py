@@ -1,15 +1,24 @@
 """One rank's output in one cell. It depends on what the rank emitted, and not on timing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from ddpkernel.model.events import Clear, RawWrite, Warned, Write
 from ddpkernel.output.clipping import ClippedUnits
-from ddpkernel.output.lines import Gatherer
-from ddpkernel.output.units import Notice, Rich, Text, Unit
+from ddpkernel.output.lines import LONGEST_UNIT, Gatherer
+from ddpkernel.output.units import Notice, Rich, Text, Unit, texts_of
 
 _STREAMS = ("stdout", "stderr")
 _MOST_HELD = 10_000
+# So that a loop which displays or warns for ever can't fill the kernel's memory.
+_MOST_DISPLAYS, _MOST_DISPLAY_BYTES, _MOST_NOTICES = 5000, 250_000_000, 1000
+_TOO_MANY_DISPLAYS = Warned(
+    "UserWarning", "A cell keeps 5,000 displays or 250 MB from a rank. The rest are left out."
+)
+_TOO_MANY_NOTICES = Warned(
+    "UserWarning", "A cell shows 1,000 warnings from a rank. `%ddp warnings` has the latest."
+)
 
 
 class Transcript:
@@ -31,6 +40,7 @@ class Transcript:
         self._notices: set[Notice] = set()
         self._updates: dict[str, Rich] = {}
         self._clear_next = False
+        self._displays = self._display_bytes = 0
 
     def add(self, event: Write | RawWrite | Warned | Clear | Rich) -> list[Unit]:
         """Records the event, and returns the units that it completed."""
@@ -43,14 +53,41 @@ class Transcript:
             self._clear_next = event.wait
             return []
         if isinstance(event, Rich):
+            full = self._displays >= _MOST_DISPLAYS or self._display_bytes >= _MOST_DISPLAY_BYTES
+            if full and event.kind != "execute_result":
+                return self._warn(_TOO_MANY_DISPLAYS)
+            self._displays += 1
+            self._display_bytes += event.size
             if event.display_id:
                 self._updates.pop(event.display_id, None)
             return self._switch(None) + self._commit([event])
         if isinstance(event, Warned):
-            return self._warn(event)
+            return self._warn(event if len(self._notices) < _MOST_NOTICES else _TOO_MANY_NOTICES)
         closed = self._switch("raw")
-        lines: list[Unit] = [*self._raw[event.stream].write_lines(event.text)]
-        return closed + (self._commit(lines) if event.stream == "stdout" else self._hold(lines))
+        lines = self._raw[event.stream].write_lines(event.text)
+        if event.stream == "stderr":
+            return closed + self._hold([*lines])
+        self.record.extend(lines)
+        return [*closed, *lines]
+
+    def add_writes(self, writes: Sequence[Write]) -> list[Unit]:
+        """As `add` would one by one, but whole plain prints to one stream go in together."""
+        stream, texts = writes[0].stream, [write.text for write in writes]
+        ends = [at for at, text in enumerate(texts, 1) if text == "\n"]
+        prints = ["".join(texts[start:end]) for start, end in pairwise(ends)]
+        whole = "".join(prints)
+        if (
+            not prints
+            or "\r" in whole
+            or whole.count("\n") > len(prints)
+            or max(map(len, prints)) > LONGEST_UNIT
+            or any(write.stream != stream for write in writes)
+        ):
+            return [unit for write in writes for unit in self.add(write)]
+        # A lone newline leaves nothing open, so the prints after the first start clean.
+        units = [unit for write in writes[: ends[0]] for unit in self.add(write)]
+        self.record.extend(together := texts_of(stream, prints))
+        return [*units, *together, *(u for write in writes[ends[-1] :] for u in self.add(write))]
 
     def update(self, display_id: str, content: Rich) -> None:
         self._updates[display_id] = content

@@ -1,15 +1,19 @@
 """The units of merging: one print call, descriptor line, display or warning."""
 
 import hashlib
-import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, NamedTuple
+
+import msgspec
 
 from ddpkernel.model.events import Bundle, Display
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _TIMING = re.compile(r"[\d:]+(<[\d:?]+)?, +[\d.?]+ ?(\S*/s|s/\w+)| +$")
+_encode = msgspec.json.Encoder().encode
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -28,6 +32,11 @@ class Text(NamedTuple):
     text: str
 
 
+def texts_of(stream: str, texts: Iterable[str]) -> list[Text]:
+    """Without a Python call for each, which counts in a flood."""
+    return list(map(tuple.__new__, repeat(Text), zip(repeat(stream), texts)))
+
+
 @dataclass(frozen=True)
 class Rich:
     kind: str
@@ -35,6 +44,7 @@ class Rich:
     display_id: str | None
     data: Bundle = field(compare=False)
     metadata: Bundle = field(compare=False)
+    size: int = field(compare=False, default=0)
 
 
 @dataclass(frozen=True)
@@ -56,10 +66,15 @@ class Message(NamedTuple):
     content: dict[str, Any]
 
 
-def digest_of(display: Display) -> str:
+def digest_and_size(display: Display) -> tuple[str, int]:
     data = {_WIDGET: display.data[_WIDGET]} if _WIDGET in display.data else dict(display.data)
     if isinstance(data.get("text/plain"), str):
         # Or the result of plt.plot would show once for each rank.
         data["text/plain"] = _ADDRESS.sub("", data["text/plain"])
-    encoded = json.dumps([data, display.metadata], sort_keys=True).encode()
-    return hashlib.blake2b(encoded, digest_size=12).hexdigest()
+    encoded = msgspec.json.encode([data, display.metadata], order="sorted")
+    return hashlib.sha256(encoded).hexdigest()[:24], len(encoded)
+
+
+def wire_size(text: str) -> int:
+    """As Jupyter's server counts it: a control character takes six bytes."""
+    return len(_encode(str(text))) - 2

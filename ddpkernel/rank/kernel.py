@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import sys
 import time
 import traceback
@@ -14,7 +15,7 @@ from traitlets import Type
 
 from ddpkernel.model import insights, requests
 from ddpkernel.model.errors import KernelError
-from ddpkernel.model.events import Mark, without_surrogates
+from ddpkernel.model.events import Mark, pack
 from ddpkernel.model.hosts import Descriptors, RankSpec
 from ddpkernel.rank import cuda, frames
 from ddpkernel.rank.by_value import send_definitions_by_value
@@ -50,6 +51,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     debugger_class = Type(_NoDebugger)
 
     def become(self, spec: RankSpec, descriptors: Descriptors) -> None:
+        self.session.pack = pack
+        self.log.setLevel(logging.ERROR)
         self._journal = Journal(descriptors)
         self._interrupts = Interrupts()
         self._interrupts.install()
@@ -110,7 +113,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._journal.emit(Mark("ready"))
 
     def pre_handler_hook(self) -> None:
-        self._interrupts.install()
+        """The handler is put back after each request, in case a cell has changed it."""
 
     def post_handler_hook(self) -> None:
         self._interrupts.install()
@@ -128,11 +131,11 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
                 result = await result if inspect.isawaitable(result) else result
                 if isinstance(result, memoryview):
                     result, buffers = None, [result]
-                content = {"result": without_surrogates(msgspec.to_builtins(result, enc_hook=repr))}
+                content: dict[str, Any] = {"result": msgspec.Raw(pack(result))}
             except BaseException as error:
                 ours = isinstance(error, KernelError)
                 text = str(error) if ours else "".join(traceback.format_exception_only(error))
-                content = {"error": without_surrogates(text.strip())}
+                content = {"error": text.strip()}
             self.session.send(stream, reply_type, content, message, identities, buffers)
 
         return serve
@@ -213,7 +216,6 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     def _push(self, content: dict[str, Any]) -> None:
         """From any thread, to whoever sent the last control request: the front."""
         stream, ident = self.control_stream, self._parent_ident["control"]
-        content = without_surrogates(content)
         stream.io_loop.add_callback(self.session.send, stream, requests.PUSH, content, ident=ident)
 
     def _describe_file(self, file: str) -> str:

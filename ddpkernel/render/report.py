@@ -158,7 +158,10 @@ def _stopped(incident: Incident, sources: Sources) -> list[str]:
         told = {wait.rank for wait in verdict.waits}
         stopped = {rank: f for rank, f in stopped.items() if rank not in told}
     culprits = own.keys() | incident.deaths.keys()
-    waits = [w for rank, f in stopped.items() if (w := _wait_of(rank, f, incident, culprits))]
+    by_rank: dict[int, list[Wait]] = {rank: [] for rank in incident.failures}
+    for wait in (wait for wait in incident.waits if not wait.op.background):
+        by_rank.get(wait.rank, []).append(wait)
+    waits = [w for rank, f in stopped.items() if (w := _wait_of(by_rank[rank], f, culprits))]
     for ranks, wait in verdicts.grouped(waits):
         were = agree(ranks, "was", "were")
         operation = verdicts.operation(wait, len(incident.activity), sources)
@@ -182,8 +185,7 @@ def _stopped(incident: Incident, sources: Sources) -> list[str]:
     return at_most(lines)
 
 
-def _wait_of(rank: int, failure: Failure, incident: Incident, culprits: set[int]) -> Wait | None:
-    waits = [wait for wait in incident.waits if wait.rank == rank and not wait.op.background]
+def _wait_of(waits: list[Wait], failure: Failure, culprits: set[int]) -> Wait | None:
     here = [wait for wait in waits if wait.op.site == failure.where]
     wait = min(here or (waits if failure.transport else []), key=lambda w: w.op.age, default=None)
     if wait and (blamed := tuple(rank for rank in wait.missing if rank in culprits)):

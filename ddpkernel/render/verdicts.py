@@ -43,7 +43,9 @@ def explain_deadlock(
     missing = {rank for wait in deadlock.waits for rank in wait.missing}
     ranks, first = groups[0]
     if deadlock.cycle:
-        ring = " -> ".join(f"rank {rank}" for rank in (*deadlock.cycle, deadlock.cycle[0]))
+        ring = " -> ".join(
+            [*at_most([f"rank {r}" for r in deadlock.cycle]), f"rank {deadlock.cycle[0]}"]
+        )
         summary = f"ranks wait for each other in a cycle: {ring}"
     elif deadlock.unmatched:
         summary = f"{name_ranks(ranks)} issued {first.op.call.op}, and {awaited(first)} never did"

@@ -1,7 +1,9 @@
+import json
 import re
 from pathlib import Path
 
 import pytest
+from floods import FLOODS, share_of_rate_limits
 from harness import Kernel
 
 UNUSED = """
@@ -122,7 +124,7 @@ def test_no_line_of_a_thread_is_lost_across_cells(two, live):
 
 def test_past_the_limit_the_rest_is_in_files(two):
     cell = two.run("for i in range(60_000): print(rank, i)")
-    assert 990_000 < len(cell.stdout) <= 1_000_000
+    assert 990_000 < len(json.dumps(cell.stdout)) - 2 <= 1_000_000
     assert cell.stdout.startswith("[rank 0] 0 0\n[rank 1] 1 0\n")
     assert cell.stdout.endswith("[rank 0] 0 59999\n[rank 1] 1 59999\n")
     directory = Path(re.search(r"(/\S+)/rank-\*\.txt", cell.stderr)[1])
@@ -134,6 +136,24 @@ def test_a_flood_can_be_interrupted(two):
     two.until(lambda: "latest output" in cell.text)
     two.interrupt()
     assert len(two.failed(cell, "KeyboardInterrupt").stdout) <= 1_000_000
+
+
+@pytest.mark.parametrize(
+    "flood", ["control characters", "both streams", "displays", "display updates", "clearing"]
+)
+def test_a_flood_stays_under_the_servers_rate_limits(two, flood):
+    cell = two.submit(FLOODS[flood])
+    two.until(lambda: share_of_rate_limits(cell.messages[-1500:]) > 0.1)
+    two.interrupt()
+    assert share_of_rate_limits(two.failed(cell, "KeyboardInterrupt").messages) < 1
+
+
+def test_a_huge_line_and_a_huge_display(two):
+    cell = two.run(
+        "print('x' * 100_000_000)\n%rank 1 display({'text/html': 'y' * 30_000_000}, raw=True)"
+    )
+    assert cell.stdout.startswith("xxx") and share_of_rate_limits(cell.messages) < 1
+    assert [len(data["text/html"]) for data in cell.data] == [30_000_000]
 
 
 def test_without_live_output_nothing_is_replaced():

@@ -1,9 +1,12 @@
+import json
 import random
 import re
+from datetime import datetime
 
 import pytest
+from floods import share_of_rate_limits
 from harness import Cell
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddpkernel.model.events import (
@@ -20,7 +23,9 @@ from ddpkernel.model.torch_logs import extract_warnings
 from ddpkernel.output.cell import CellOutput
 from ddpkernel.output.displays import Displays
 from ddpkernel.output.merge import merge
-from ddpkernel.output.units import Text
+from ddpkernel.output.pacing import Pacer
+from ddpkernel.output.transcript import Transcript
+from ddpkernel.output.units import Message, Text
 
 
 def printed(*texts, stream="stdout"):
@@ -221,7 +226,7 @@ def test_the_limit_keeps_head_tail_and_displays_and_spills_everything(size):
         run.add(rank, [shown("plot")])
         run.add(rank, printed(*(f"{rank}:{i}" for i in range(500, 1000))))
     page = run.finish()
-    assert 1900 < len(page.stdout) <= 2000
+    assert 1900 < len(json.dumps(page.stdout)) - 2 <= 2000
     assert re.search(rf"0:0\n.*\[gap\]\nplot\n.*{size - 1}:999\n$", page.text, re.DOTALL)
     assert run.spilled == {r: "".join(f"{r}:{i}\n" for i in range(1000)) for r in range(size)}
 
@@ -252,3 +257,64 @@ def test_cpp_warnings_are_found(head):
 def test_other_log_lines_stay():
     text = b"[E1225 02:51:36.5 a.cpp:1] bad\n[Warn] mine\n"
     assert extract_warnings(text) == (text, [])
+
+
+_WRITES = st.builds(
+    Write,
+    st.sampled_from(["stdout"] * 30 + ["stderr"]),
+    st.sampled_from(["\n"] * 20 + ["a", "bb", " ", ""] * 8 + ["c\n", "d\ne", "\rf"]),
+)
+
+
+@given(st.lists(st.lists(_WRITES, min_size=1), max_size=4), st.integers(4, 40))
+def test_writes_mean_the_same_together_as_one_by_one(batches, limit):
+    together, singly = Transcript(limit), Transcript(limit)
+    for batch in batches:
+        assert together.add_writes(batch) == [unit for write in batch for unit in singly.add(write)]
+    assert together.close() == singly.close() and together.units() == singly.units()
+    assert together.record.take_spill(final=True) == singly.record.take_spill(final=True)
+
+
+def test_past_the_most_outputs_text_is_joined_and_displays_are_counted():
+    events = []
+    for number in range(2000):
+        events += [*printed(f"out {number}"), *printed("err", stream="stderr"), shown(str(number))]
+    page = settled(events)
+    assert len(page.outputs) == 1202 and page.data[-1] == {"text/plain": "1999"}
+    assert page.stdout.split()[1::2] == [str(number) for number in range(2000)]
+    assert f"so {2000 - len(page.data)} are left out" in page.stderr
+
+
+def test_endless_displays_and_warnings_are_not_all_kept():
+    page = settled(
+        [shown(str(n)) for n in range(5001)] + [Warned("W", str(n)) for n in range(2000)]
+    )
+    assert "A cell keeps 5,000 displays" in page.stderr and page.data[-1]["text/plain"] == "4999"
+    assert page.stderr.count("W: ") == 999 and "A cell shows 1,000 warnings" in page.stderr
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3000), st.integers(0, 300_000), st.floats(0, 2)), max_size=5)
+)
+@settings(max_examples=15)
+def test_the_pacer_keeps_order_and_stays_under_the_servers_limits(bursts):
+    pacer, given_, sent, now = Pacer(), [], [], 0.0
+
+    def wait(seconds):
+        nonlocal now
+        now += seconds
+        date = datetime.fromtimestamp(1e9 + now)
+        sent.extend(
+            {"header": {"date": date}, "msg_type": k, "content": c} for k, c in pacer.take(now)
+        )
+
+    for count, size, seconds in bursts:
+        messages = [Message("display_data", {"n": n}) for n in range(count)]
+        messages.append(Message("stream", {"name": "stdout", "text": "\0" * size}))
+        pacer.add(messages)
+        given_ += messages
+        wait(seconds)
+    while pacer.waiting:
+        wait(0.5)
+    assert [message["content"] for message in sent] == [message.content for message in given_]
+    assert share_of_rate_limits(sent) < 1
