@@ -15,6 +15,7 @@ from ddpkernel.model.snapshots import Site
 from ddpkernel.rank import frames
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MOST_FRAMES, _FRAMES_AT_EACH_END = 200, 20
 _TRANSPORT = re.compile(
     r"gloo/transport/|Connection (closed|reset) by peer|NCCL communicator was aborted"
     r"|ncclRemoteError|remote process exited"
@@ -55,6 +56,20 @@ def hide_kernel_frames(error: BaseException) -> None:
         if kept is not None:
             kept.tb_next = None
         link.__traceback__ = first
+
+
+def shortened(first: TracebackType) -> tuple[TracebackType | None, tuple[str, ...]]:
+    """IPython takes seconds over a runaway recursion. Also gives a line on what is gone."""
+    entries = [first]
+    while entries[-1].tb_next:
+        entries.append(entries[-1].tb_next)
+    if len(entries) <= _MOST_FRAMES:
+        return first, ()
+    copy = entries[-_FRAMES_AT_EACH_END]
+    for entry in reversed(entries[:_FRAMES_AT_EACH_END]):
+        copy = TracebackType(copy, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    left_out = len(entries) - 2 * _FRAMES_AT_EACH_END
+    return copy, (f"({left_out} frames from the middle are left out.)",)
 
 
 def _is_transport(error: BaseException) -> bool:

@@ -6,6 +6,7 @@ work, and the intercept redirects to that. So nothing that holds the handle has 
 
 import gc
 import threading
+import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -23,6 +24,7 @@ from ddpkernel.rank.ledger import Lane, Ledger
 from ddpkernel.rank.rendezvous import PATIENCE, Rendezvous
 
 _ABORT_SECONDS = 20.0
+_DRAIN_SECONDS = 2.0
 _CREATION = Call("new_group", "", 0)
 
 
@@ -135,6 +137,13 @@ class Groups:
     def cut_waiting(self) -> None:
         """Cuts the groups on which the cell itself has something unfinished."""
         self.cut(g for g in self.live() if self._ledger.has_unfinished(g.key, foreground_only=True))
+        self._wake_stranded()
+
+    def _wake_stranded(self) -> bool:
+        """Returns whether the cut groups' threads are all free."""
+        cut = [group for group in self.live() if group.cut and group.loops]
+        noticed = [gloo_sockets.wake_stranded(group.loops) for group in cut]
+        return all(noticed) and not any(self._ledger.has_running(group.key) for group in cut)
 
     def cut(self, groups: Iterable[Group]) -> None:
         with self.lock:
@@ -151,6 +160,10 @@ class Groups:
 
     def mend(self, rebuild: Iterable[str], retire: Iterable[str], suspend: Iterable[str]) -> None:
         self.cut(self._by_key[key] for key in (*rebuild, *retire, *suspend) if key in self._by_key)
+        # A stranded thread would keep its tensors and the old backend for ever.
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while not self._wake_stranded() and time.monotonic() < deadline:
+            time.sleep(0.002)
         for key in retire:
             self._ledger.forget(key)
             if group := self._by_key.pop(key, None):

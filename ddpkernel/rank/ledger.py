@@ -149,6 +149,13 @@ class Ledger:
         unfinished = (entry for lane in lanes for entry in list(lane.unfinished))
         return any(not (foreground_only and entry.background) for entry in unfinished)
 
+    def has_running(self, group: str) -> bool:
+        """Whether gloo's threads are at work on a collective. A message has no thread."""
+        lanes = [lane for lane in list(self.lanes.values()) if lane.channel.group == group]
+        entries = (e for lane in lanes if lane.channel.tag is None for e in list(lane.unfinished))
+        works = (entry.work for entry in entries if not entry.lane.on_nccl)
+        return any(work is not None and not _is_completed(work) for work in works)
+
     def oldest_on_nccl(self, blocking_only: bool = False) -> Entry | None:
         lanes = [lane for lane in list(self.lanes.values()) if lane.on_nccl]
         for lane in lanes:

@@ -187,14 +187,18 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
             self._record(error, msgspec.structs.replace(failure, traceback=tuple(lines)))
         else:
             self._described = failure
-            super().showtraceback(exc_tuple, *args, **kwargs)
+            shortened, self._omission = failures.shortened(error.__traceback__)
+            super().showtraceback((*exc_tuple[:2], shortened), *args, **kwargs)
+            sys.last_traceback = error.__traceback__
 
     _described: Failure | None = None  # from before the slow formatting, so that its time is true
+    _omission: tuple[str, ...] = ()
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
         failure, self._described = self._described, None
+        lines = (*stb, *self._omission) if failure else tuple(stb)
         failure = failure or failures.describe(evalue, halted=False)
-        self._record(evalue, msgspec.structs.replace(failure, traceback=tuple(stb)))
+        self._record(evalue, msgspec.structs.replace(failure, traceback=lines))
 
     def _record(self, error: BaseException, failure: Failure) -> None:
         if self._shown is None or self.widgets.capturing:

@@ -1,6 +1,8 @@
 """Every private name of torch that the kernel uses."""
 
+import ctypes
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -53,6 +55,11 @@ def untraced(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def native_library() -> ctypes.CDLL:
+    """Finds the symbols of torch's C++, of gloo, and of the C++ runtime."""
+    return ctypes.CDLL(_C.__file__, mode=os.RTLD_NOLOAD)
 
 
 # Collectives

@@ -65,7 +65,6 @@ def test_different_failures_each_show(four):
         ("sys.exit(3)", "SystemExit"),
         ("exit()", "SystemExit"),
         ("raise KeyboardInterrupt", "KeyboardInterrupt"),
-        ("def f(): f()\nf()", "RecursionError"),
         ("class A:\n    def __repr__(self): raise OSError\nA()", "OSError"),
         ("class E(Exception):\n    def __str__(self): 1 / 0\nraise E", "E"),
         ("raise ValueError('\\udc80')", "ValueError"),
@@ -118,3 +117,9 @@ def test_queued_cells_are_dropped_after_a_failure(two):
     assert two.finish(queued).reply["status"] == "aborted"
     two.failed(failing, "ZeroDivisionError")
     assert two.run("'x' in dir()").text == "False\n"
+
+
+def test_a_runaway_recursion_shows_its_two_ends(two):
+    traceback = two.fail("def f(): f()\nf()", "RecursionError").traceback
+    assert traceback.count("def f(): f()") < 50 and "frames from the middle" in traceback
+    two.run("import traceback; assert len(traceback.extract_tb(sys.last_traceback)) > 500")

@@ -42,6 +42,21 @@ def test_a_death_costs_only_that_ranks_variables(kernel, victim, crash, how):
     kernel.check_group()
 
 
+def test_a_sender_outlives_a_death_in_the_middle_of_its_message(kernel):
+    kernel.run(
+        "import psutil; pids = [0] * 3; dist.all_gather_object(pids, os.getpid())\n"
+        "big, receiver = torch.ones(20_000_000), psutil.Process(pids[1])"
+    )
+    kernel.fail(
+        "if rank == 1: work = dist.irecv(big, 0); receiver.suspend()\n"
+        "if rank == 0:\n"
+        "    while receiver.status() != 'stopped': time.sleep(0.01)\n"
+        "    work = dist.isend(big, 1); receiver.kill(); work.wait()",
+        "RankDied",
+    )
+    assert kernel.run("%%rank 0\nprint(len(big))").stdout == "20000000\n"
+
+
 def test_a_death_between_cells_stops_the_next_one(kernel):
     victim = psutil.Process(int(kernel.run("%%rank 1\nos.getpid()").text))
     victim.kill()

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+from harness import wait_for
 
 
 def interrupted(kernel, code):
@@ -40,6 +41,41 @@ def test_it_shows_where_each_rank_was(four):
 def test_it_reaches(two, code):
     two.failed(interrupted(two, code), "KeyboardInterrupt")
     two.check_group()
+
+
+@pytest.mark.parametrize(
+    "transfer",
+    [
+        "dist.recv(t, 0) if rank else dist.send(t, 1)",
+        "dist.recv(t) if rank else dist.send(t, 1)",
+        "dist.broadcast(t, 0)",
+        "dist.all_reduce(t, async_op=True).get_future().wait()",
+    ],
+)
+def test_it_reaches_the_middle_of_a_large_message(two, transfer):
+    """Gloo forgets such an operation when its connection closes."""
+    two.run("t = torch.zeros(20_000_000)")
+    for _ in range(5):
+        two.failed(interrupted(two, f"while True: {transfer}"), "KeyboardInterrupt")
+        two.check_group()
+    left_behind = (
+        "assert not {'ddpkernel-apart', 'ddpkernel-free'} & {t.name for t in threading.enumerate()}"
+    )
+    wait_for(lambda: not two.attempt(left_behind).ename)
+    spin = "used = time.process_time(); time.sleep(0.2); assert time.process_time() - used < 0.05"
+    two.run(spin)
+
+
+def test_a_thread_that_waits_on_another_group_is_left_alone(two):
+    two.run(
+        "side, got = dist.new_group(), torch.zeros(1)\n"
+        "def exchange():\n"
+        "    if not rank: go.wait(); got.fill_(7)\n"
+        "    dist.recv(got, 0, side) if rank else dist.send(got, 1, side)\n"
+        "go, thread = threading.Event(), threading.Thread(target=exchange); thread.start()"
+    )
+    two.failed(interrupted(two, "dist.barrier() if rank else time.sleep(600)"), "KeyboardInterrupt")
+    assert two.run("go.set(); thread.join(); print(got.item())").stdout == "7.0\n"
 
 
 def test_a_signal_to_the_kernel_is_an_interrupt_too(two):
