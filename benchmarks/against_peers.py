@@ -84,10 +84,11 @@ def error():
 
 def printing():
     with contextlib.ExitStack() as stack:
-        running = [stack.enter_context(kind(4)) for kind in NOTEBOOKS]
+        *quick, slow = [stack.enter_context(kind(4)) for kind in NOTEBOOKS]
         for lines, text in (("the same", "f'step {i}'"), ("different", "f'step {i} on {rank}'")):
             code = f"for i in range(100_000): print({text})"
-            results = in_turn(3, **{one.name: partial(one.seconds, code) for one in running})
+            results = in_turn(3, **{one.name: partial(one.seconds, code) for one in quick})
+            results[slow.name] = [slow.seconds(code)]  # it takes a minute
             show(f"100,000 lines a rank, {lines} on each, 4 ranks", results)
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from harness import Kernel, clean_environment
@@ -37,6 +38,8 @@ class Notebook:
 
     def start(self, manager, **more):
         environment = {**ENVIRONMENT, "IPYTHONDIR": self.directory, **more}
+        # Or each would warn that it is unencrypted.
+        manager.start_kernel = partial(manager.start_kernel, stderr=subprocess.DEVNULL)
         return Kernel(manager=manager, TMPDIR=self.directory, **environment)
 
     def join(self):

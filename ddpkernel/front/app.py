@@ -1,5 +1,6 @@
 """Starts the kernel's process."""
 
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,4 +32,7 @@ def run_kernel(connection_file: str, flags: Sequence[str]) -> None:
     app.initialize(["-f", connection_file])
     app.log.setLevel(app.log_level)  # or every message makes debug records for nobody
     IOLoop.current().run_sync(lambda: app.kernel.attach(services, flags))
+    # Output is many small objects that make no cycles, and a quarter of its time went to looking.
+    gc.freeze()
+    gc.set_threshold(50_000)
     app.start()

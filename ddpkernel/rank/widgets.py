@@ -60,11 +60,16 @@ class _Capture:
                 self.widget.outputs = tuple(self._outputs)
 
 
+class _OnThisThread(threading.local):
+    def __init__(self) -> None:
+        self.captures: list[_Capture] = []
+
+
 class Widgets:
     def __init__(self) -> None:
         self._token = ""
         self._made: Counter[bytes] = Counter()
-        self._thread = threading.local()
+        self._thread = _OnThisThread()
         create = comm.create_comm
 
         def create_with_shared_id(*args: Any, **options: Any) -> Any:
@@ -87,13 +92,8 @@ class Widgets:
         return state.hexdigest()[:32]
 
     @property
-    def _captures(self) -> list[_Capture]:
-        captures: list[_Capture] = vars(self._thread).setdefault("captures", [])
-        return captures
-
-    @property
     def capturing(self) -> bool:
-        return bool(self._captures)
+        return bool(self._thread.captures)
 
     def takes(self, kind: str, content: dict[str, Any]) -> bool:
         """Whether the message starts or ends `with output:`, which the front end needn't know."""
@@ -104,16 +104,17 @@ class Widgets:
         instances = getattr(sys.modules.get("ipywidgets.widgets.widget"), "_instances", {})
         if (widget := instances.get(content["comm_id"])) is None:
             return False
-        for capture in [capture for capture in self._captures if capture.widget is widget]:
-            self._captures.remove(capture)
+        captures = self._thread.captures
+        for capture in [capture for capture in captures if capture.widget is widget]:
+            captures.remove(capture)
             capture.flush()
         if state["msg_id"]:
-            self._captures.append(_Capture(widget))
+            captures.append(_Capture(widget))
         return True
 
     def capture(self, event: Event) -> bool:
         """Whether an Output widget took the event."""
-        captures = getattr(self._thread, "captures", None)
+        captures = self._thread.captures
         if not captures or not isinstance(event, Write | Display | Clear | Warned):
             return False
         if isinstance(event, Display) and event.kind == "update_display_data":
