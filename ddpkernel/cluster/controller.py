@@ -4,6 +4,7 @@ It prints how to connect, then lives until its input closes.
 """
 
 import json
+import multiprocessing
 import os
 import secrets
 import signal
@@ -77,4 +78,5 @@ def main() -> None:
     print(json.dumps(controller.connections), flush=True)
     # The front takes the end of our output for the end of us, so no child may keep it open.
     os.register_at_fork(after_in_child=lambda: os.dup2(2, 1))
+    multiprocessing.set_start_method("fork")  # no longer the default, from Python 3.14
     controller.start()

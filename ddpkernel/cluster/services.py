@@ -109,4 +109,10 @@ def _where_to_listen(target: Target) -> tuple[tuple[str, ...], str]:
         address = socket.gethostbyname(target.address)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"--address {target.address!r} has no IPv4 address: {error}.") from None
+    if address.startswith("127.") and target.address not in (address, "localhost"):
+        others = ", ".join(one for one in own if not one.startswith("127."))
+        raise UsageError(
+            f"--address {target.address} is {address} here, which no other host can reach. "
+            f"This machine's addresses are {others or 'all on loopback'}."
+        )
     return (address,), address if address in own else EVERYWHERE

@@ -1,5 +1,6 @@
 """The settings, each with how its text is read."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -7,6 +8,9 @@ from typing import Any
 
 from ddpkernel.model.hostlists import MAX_HOSTS, Slots, parse_hosts
 from ddpkernel.model.launches import LAUNCHERS
+
+# What joins a list that was given in several words. A variable's value may hold a comma.
+ITEMS = {"hosts": ",", "env": "\0"}
 
 
 def _count(text: str) -> int | None:
@@ -59,14 +63,21 @@ def _line(text: str) -> str:
     return text
 
 
-def _variables(text: str) -> tuple[str, ...]:
-    # A value may hold commas, so after one only NAME= starts the next.
+def _variables_in(item: str) -> list[str]:
+    # A value may hold commas, so after one only NAME= or PREFIX* starts the next.
     parts: list[str] = []
-    for part in filter(None, text.split(",")):
-        if parts and "=" in parts[-1] and not re.match(r"\s*[A-Za-z_]\w*(=|\*\s*$)", part):
-            parts[-1] += "," + part
-        else:
+    for part in filter(None, item.split(",")):
+        if not parts or "=" not in parts[-1] or re.match(r"\s*[A-Za-z_]\w*(=|\*\s*$)", part):
             parts.append(part.strip())
+        elif part.strip() in os.environ or re.fullmatch(r"\s*[A-Z]+_[A-Z0-9_]+", part):
+            raise ValueError(f"names first, since {part.strip()} could be part of a value here")
+        else:
+            parts[-1] += "," + part
+    return parts
+
+
+def _variables(text: str) -> tuple[str, ...]:
+    parts = [part for item in text.split(ITEMS["env"]) for part in _variables_in(item)]
     if not all(re.fullmatch(r"[A-Za-z_]\w*(\*|=[^\0]*)?", part) for part in parts):
         raise ValueError("names, such as HF_TOKEN,WANDB_*,SEED=1")
     return tuple(parts)

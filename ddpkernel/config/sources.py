@@ -9,7 +9,7 @@ from typing import Any
 from jupyter_core.paths import jupyter_config_path
 from traitlets.config.loader import Config, JSONFileConfigLoader, PyFileConfigLoader
 
-from ddpkernel.config.settings import FIELDS, FLAGS, Settings, switch
+from ddpkernel.config.settings import FIELDS, FLAGS, ITEMS, Settings, switch
 from ddpkernel.model.errors import UsageError, suggest
 
 PREFIX = "DDPKERNEL_"
@@ -33,6 +33,7 @@ def resolve(*layers: Layer) -> Settings:
             try:
                 values[name] = spec["parse"](value if spec["only"] else value.lower())
             except ValueError as error:
+                text = text.replace(ITEMS["env"], " ")
                 raise UsageError(f"{origin} is {text!r}, but it must be {error}.") from None
     return Settings(**values)
 
@@ -69,10 +70,10 @@ def flag_layer(words: Sequence[str], command: str, other_flags: Sequence[str] = 
             if not pending or pending[0].startswith("--"):
                 raise UsageError(f"{flag} of {command} needs a value.")
             value = pending.pop(0)
-        while name in ("hosts", "env") and pending and not pending[0].startswith("-"):
-            value += "," + pending.pop(0)  # a list with spaces in it
+        while name in ITEMS and pending and not pending[0].startswith("-"):
+            value += ITEMS[name] + pending.pop(0)  # a list with spaces in it
         if name == "env" and name in layer:
-            value = f"{layer[name][0]},{value}"
+            value = layer[name][0] + ITEMS[name] + value
         layer[name] = (value, f"{flag} of {command}")
     return _one_host_list(layer)
 
@@ -102,7 +103,8 @@ def file_layer() -> Layer:
             if name not in FIELDS:
                 hint = suggest(name, FIELDS)
                 raise UsageError(f"{SECTION}.{name} in {path} is not a setting. {hint}")
-            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            items = value if isinstance(value, list | tuple) else [value]
+            text = ITEMS.get(name, ",").join(map(str, items))
             found[name] = (text, f"{SECTION}.{name} in {path}")
         layer.update(_one_host_list(found))
     return layer

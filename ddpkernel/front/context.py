@@ -25,7 +25,7 @@ class Context:
 
     async def world_size(self) -> int:
         """As it will be once those commands have run."""
-        return await self.session.world_size(self.options)
+        return await self.session.world_size(self.options, self.discards)
 
 
 def switches(command: Command, *flags: str) -> list[bool]:

@@ -127,7 +127,8 @@ class Execution:
         needs = [requirements.read_needs(c.words) for c in given if c.name == "require"]
         options = dict(item for command in given for item in commands.options_of(command).items())
         # First, or asking for nccl in the same cell would fail where this should skip.
-        await requirements.check_gpus(self._context, needs, options)
+        restarts = any(c.name == "restart" and commands.options_of(c) for c in given)
+        await requirements.check_gpus(self._context, needs, options, restarts)
         steps: list[Run] = []
         for step in cell.steps:
             if isinstance(step, Command):

@@ -1,6 +1,7 @@
 """Which cluster the notebook uses. A new one is opened beside the old, so failing loses nothing."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from ddpkernel.cluster.cluster import Cluster
@@ -22,6 +23,9 @@ class Hosting:
     async def reach(self, wish: Wish, on_queued: Callable[[], None] = lambda: None) -> Cluster:
         """A cluster whose hosts are all ready for the wish. It may not be the one in use yet."""
         current = self.cluster
+        if current.target == wish.target and current.fleet.absent and not current.target.hosts:
+            with contextlib.suppress(RankDied):  # a job is worth keeping, if its nodes come back
+                await current.open(self._screen.note)
         usable = current.target == wish.target and not (current.failure or current.fleet.absent)
         if not usable and (not self._candidate or self._candidate.target != wish.target):
             self.forget_candidate()

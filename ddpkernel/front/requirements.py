@@ -23,9 +23,13 @@ def read_needs(words: list[str]) -> dict[str, int]:
     return needs
 
 
-async def check_gpus(context: Context, needs: list[dict[str, int]], options: Layer) -> None:
+async def check_gpus(
+    context: Context, needs: list[dict[str, int]], options: Layer, discard: bool
+) -> None:
     wanted = max((need.get("--gpus", 0) for need in needs), default=0)
-    if wanted and (found := await context.session.count_gpus(options)) < wanted:
+    if wanted and not discard:
+        context.session.refuse_other_hosts(options)
+    if wanted and (found := await context.session.count_gpus(options, discard)) < wanted:
         raise RequirementNotMet(f"this notebook needs {wanted} GPU(s), and torch can use {found}.")
 
 

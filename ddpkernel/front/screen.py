@@ -36,6 +36,8 @@ class Screen:
 
     def open(self, parent: Any, count: int, settings: Settings) -> None:
         self._flush()  # what a thread has just added to the last cell
+        for message in self._pacer.take_all():
+            self._send(message, self._parent)
         self._start(parent, count, settings)
 
     def _start(self, parent: Any, count: int, settings: Settings) -> None:

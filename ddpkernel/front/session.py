@@ -54,22 +54,24 @@ class Session:
     def started(self) -> bool:
         return bool(self.cluster.members) and not self._starting.locked()
 
-    async def world_size(self, more: config.Layer) -> int:
+    async def world_size(self, more: config.Layer, discard: bool) -> int:
         """With these options. Where that can be told without launching hosts, none is."""
         if self.cluster.members and not self.cluster.failure and not more:
             return len(self.cluster.members)
         wish = config.wish_of(self.settings(more))
         if wish.ranks and not wish.target.local and wish.target != self.cluster.target:
             return wish.ranks
-        return len(_place(await self._hosts_for(wish), wish).seats)
+        return len(_place(await self._hosts_for(wish, discard), wish).seats)
 
-    async def count_gpus(self, more: config.Layer) -> int:
-        cluster = await self._hosts_for(config.wish_of(self.settings(more)))
+    async def count_gpus(self, more: config.Layer, discard: bool) -> int:
+        cluster = await self._hosts_for(config.wish_of(self.settings(more)), discard)
         return sum(count_gpus(host.ready.inventory) for host in cluster.fleet.hosts if host.ready)
 
-    async def _hosts_for(self, wish: config.Wish) -> Cluster:
+    async def _hosts_for(self, wish: config.Wish, discard: bool) -> Cluster:
         if self.cluster.members and not self.cluster.failure and wish.target == self.cluster.target:
             return self.cluster  # even if a host is away: only what it has is wanted
+        if discard or not self.used:
+            return await self.hosting.reach(wish, self._make_way)
         return await self.hosting.reach(wish)
 
     def refuse_other_hosts(self, more: config.Layer) -> None:

@@ -10,6 +10,8 @@ from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.model.ranksets import Ranks, parse_ranks
 
 # What word processors and chat programs make of spaces and hyphens.
+# As in a shell, a # inside a word belongs to it.
+_QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#|#(?!\S)""")
 _PASTED = str.maketrans(
     {"\u00a0": " ", "\u202f": " ", "\u3000": " ", "\u2013": "-", "\u2014": "--", "\u2212": "-"}
     | {"\u200b": None, "\ufeff": None, "\uff0c": ",", "\t": " "}
@@ -239,8 +241,10 @@ def _indent(line: str) -> str:
 
 
 def _words(magic: str, text: str, index: int) -> list[str]:
+    text = text.translate(_PASTED).replace("\\ ", " ")
+    comments = (piece for piece in _QUOTED_OR_COMMENT.finditer(text) if piece[0] == "#")
     try:
-        return shlex.split(text.translate(_PASTED).replace("\\ ", " "), comments=True)
+        return shlex.split(text[: next((comment.start() for comment in comments), None)])
     except ValueError as error:
         raise UsageError(f"{magic} on line {index + 1} can't be read: {error}.") from None
 

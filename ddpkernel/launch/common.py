@@ -47,7 +47,8 @@ class Site:
         return path
 
     def agent_command(self, bootstrap_file: str) -> list[str]:
-        return [*python_command("ddpkernel.host.remote", self.target.python), bootstrap_file]
+        python = self.target.python if self.target.hosts else os.path.expanduser(self.target.python)
+        return [*python_command("ddpkernel.host.remote", python), bootstrap_file]
 
     def traits(self) -> dict[str, Any]:
         """For any of ipyparallel's launchers."""

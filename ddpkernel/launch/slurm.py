@@ -9,6 +9,7 @@ import time
 from typing import Any, NamedTuple
 
 from ipyparallel.cluster.launcher import LocalProcessLauncher, SlurmEngineSetLauncher
+from traitlets import CRegExp, Integer
 
 from ddpkernel.launch import common
 from ddpkernel.launch.common import Site, has_ended, last_words, log_lines, refusals
@@ -33,6 +34,13 @@ while squeue -h -s -j "$SLURM_JOB_ID" -o %i | grep -q '[.][0-9]'; do sleep 2; do
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "SUSPENDED")
 _TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? ([0-9]+)")
 _OF_ANOTHER_TASK = r"\s*(?!{}:)[0-9]+: "
+
+
+class _Sbatch(SlurmEngineSetLauncher):  # type: ignore[misc]
+    """ipyparallel takes the first number that is printed, and a site may print a banner."""
+
+    job_id_regexp = CRegExp(r"(?m)^(?:Submitted batch job )?([0-9]+)(?:;\S+| on cluster \S+)?$")
+    job_id_regexp_group = Integer(1)
 
 
 class _State(NamedTuple):
@@ -73,7 +81,7 @@ class Slurm:
 
     def _submit(self) -> None:
         site, self._job = self._site, ""
-        batch = SlurmEngineSetLauncher(
+        batch = _Sbatch(
             engine_cmd=site.agent_command(site.bootstrap_file()),
             default_template=_SCRIPT,
             output_template="",

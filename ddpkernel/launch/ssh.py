@@ -28,7 +28,9 @@ class Ssh:
         stop_processes([self._logins.pop(host) for host in hosts if host in self._logins], 0)
         for host in hosts:
             ssh = SSHEngineLauncher(config=site.config, hostname=host)
-            remote = "exec " + shlex.join(site.agent_command("-"))
+            python, *words = site.agent_command("-")
+            home = "~/" if python.startswith("~/") else ""  # each host's own
+            remote = f"exec {home}{shlex.join([python.removeprefix(home), *words])}"
             command = [*ssh.args, *ssh.ssh_args, *_OPTIONS, "--", ssh.location, remote]
             # The key goes down ssh's input, so it is in no argument and no remote file.
             arguments = [*_FROM_FILE, site.bootstrap_file(host), *command]

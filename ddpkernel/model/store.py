@@ -14,7 +14,7 @@ class Query(Struct, frozen=True, array_like=True):
     expected: bytes = b""
 
 
-Answer = tuple[int, bytes | int | None]
+Answer = tuple[int, bytes | int | str | None]  # text is an error
 
 
 class Table:
@@ -25,7 +25,10 @@ class Table:
         self._compared: dict[str, None] = {}
 
     def answer(self, query: Query) -> Answer:
-        return query.number, self._apply(query)
+        try:
+            return query.number, self._apply(query)
+        except ValueError:
+            return query.number, f"The value of {query.keys[0]} is no whole number."
 
     def _apply(self, query: Query) -> bytes | int | None:
         values = self._values

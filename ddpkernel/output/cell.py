@@ -53,7 +53,7 @@ class CellOutput:
         if transcript.clears != clears and not self._finished:
             self._sections, self._cleared = [], self.live
             self._redraw_at = self._redraw_at or max(now + HOLD, self._next_redraw)
-        if self.live and live and units:
+        if self.live and live and units and self._redraw_at is None:  # a redraw shows them all
             self._appender.add(rank, units, now)
 
     def _record(self, rank: int, event: Output) -> list[Unit]:

@@ -35,6 +35,10 @@ class Pacer:
             size = wire_size(message.content["text"]) + _ENVELOPE_BYTES if counts else 0
             self._waiting.append((message, min(size, _MOST_BYTES)))
 
+    def take_all(self) -> list[Message]:
+        waiting, self._waiting = self._waiting, deque()
+        return [message for message, _ in waiting]
+
     def take(self, now: float) -> list[Message]:
         while self._sent and self._sent[0][0] <= now - _WINDOW:
             self._bytes -= self._sent.popleft()[1]

@@ -141,8 +141,9 @@ class Groups:
 
     def _wake_stranded(self) -> bool:
         """Returns whether the cut groups' threads are all free."""
-        cut = [group for group in self.live() if group.cut and group.loops]
-        noticed = [gloo_sockets.wake_stranded(group.loops) for group in cut]
+        with self.lock:  # a buffer must not be woken twice, since the first time frees it
+            cut = [group for group in self.live() if group.cut and group.loops]
+            noticed = [gloo_sockets.wake_stranded(group.loops) for group in cut]
         return all(noticed) and not any(self._ledger.has_running(group.key) for group in cut)
 
     def cut(self, groups: Iterable[Group]) -> None:

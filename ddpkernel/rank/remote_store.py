@@ -38,13 +38,18 @@ class RemoteStore(dist.Store):
             while True:  # an interrupt may have left an earlier answer unread
                 number, result = msgspec.msgpack.decode(self._socket.recv(), type=Answer)
                 if number == query.number:
-                    return result
+                    break
+        if isinstance(result, str):
+            raise dist.DistStoreError(result)
+        return result
 
-    def _await(self, verb: str, keys: list[str]) -> Any:
-        epoch, pause = self.epoch, 0.0005
+    def _await(self, verb: str, keys: list[str], timeout: timedelta | None = None) -> Any:
+        epoch, pause, began = self.epoch, 0.0005, time.monotonic()
         while (result := self._ask(verb, keys)) in (None, 0):
             if self.epoch != epoch:
                 raise RuntimeError("This meeting was called off by a repair.")
+            if timeout and time.monotonic() - began > timeout.total_seconds():
+                raise dist.DistStoreError("Wait timeout")
             time.sleep(pause)
             pause = min(pause * 1.5, 0.05)
         return result
@@ -65,7 +70,7 @@ class RemoteStore(dist.Store):
         return bool(self._ask("check", keys))
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._await("check", keys)
+        self._await("check", keys, timeout)
 
     def delete_key(self, key: str) -> bool:
         return bool(self._ask("delete", [key]))

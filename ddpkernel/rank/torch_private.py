@@ -275,15 +275,21 @@ def sharded_roots() -> list[Any]:
 
 def reset_sharded(root: Any) -> None:
     """Torch's own reset keeps gradients that were never reduced, where zero_grad can't see them,
-    and the next step would add them in."""
+    and the next step would add them in. From 2.16 it drops the finished ones, which are the user's.
+    """
+    finished = []
     for state in root._get_fsdp_state()._state_ctx.all_states:
         for group in state._fsdp_param_groups:
             group._all_gather_result = None  # the reset would wait for it
             for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
+                finished.append((parameter.sharded_param, parameter.sharded_param.grad))
+                if "unsharded_accumulated_grad" in vars(parameter):
+                    parameter.unsharded_accumulated_grad = None
                 if hasattr(parameter, "_unsharded_param"):
                     parameter._unsharded_param.grad = None
     root.reset_iter_state()
+    for shard, gradient in finished:
+        shard.grad = gradient
 
 
 def local_part(tensor: Any) -> torch.Tensor:

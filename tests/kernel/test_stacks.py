@@ -29,7 +29,7 @@ def test_the_odd_rank_stands_out_even_holding_the_gil(four):
     assert re.fullmatch(
         r"\[ranks 0-3\]\n  cell \d+, line 5: work\(\)\n"
         r"  \[ranks 0-1,3\]\n    cell \d+, line 4: dist.barrier\(\)\n(    .*\n)*    barrier \(torch/.*\n"
-        r"  \[rank 2\]\n    cell \d+, line 3: .*\n    match \(re.*\n",
+        r"  \[rank 2\]\n    cell \d+, line 3: .*\n    \w*match \(re.*\n",
         python,
     )
     assert re.search(

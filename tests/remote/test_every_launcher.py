@@ -157,3 +157,11 @@ def test_a_restart_keeps_the_hosts(kernel):
     agents = kernel.run("kept = 1; print(os.getppid())").stdout
     cell = kernel.run("%ddp restart\nimport os; assert 'kept' not in dir(); print(os.getppid())")
     assert cell.stdout == agents
+
+
+def test_a_groups_store_refuses_and_times_out(kernel):
+    kernel.run("import datetime; store = dist.distributed_c10d._get_default_store()")
+    assert kernel.attempt("store.set(f'k{rank}', 'text'); store.add(f'k{rank}', 1)").ename
+    cell = kernel.attempt("store.wait(['never'], datetime.timedelta(seconds=0.1))")
+    assert "timeout" in cell.reply["evalue"].lower()
+    kernel.run("dist.barrier(dist.new_group())")

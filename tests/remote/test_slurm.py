@@ -38,8 +38,8 @@ def test_a_job_that_never_runs(kernel, slurm):
     kernel.failed(cell, "KeyboardInterrupt")
     wait_for(lambda: not slurm.jobs())
 
-    cell = kernel.submit(f"{START} --partition closed")
-    kernel.until(lambda: "PENDING" in cell.text)
+    kernel.run(START)
+    assert len(slurm.jobs()) == 1
     kernel.processes()[0].kill()  # and the fixture sees the job go
 
 
@@ -55,6 +55,11 @@ def test_a_node_is_cut_off_and_comes_back_then_the_job_is_cancelled(kernel, slur
     kernel.run(IMPORTS + "\nassert ('kept' in dir()) == (rank == 0)")
     kernel.check_group()
 
+    job = slurm.jobs()
+    kernel.fail("if rank: os.kill(os.getppid(), 9)\ntime.sleep(600)", "RankDied")
+    kernel.run("%ddp restart\n" + IMPORTS)
+    assert slurm.jobs() == job
+
     cell = kernel.submit("print('go'); time.sleep(600)")
     kernel.until(lambda: "go" in cell.text)
     slurm.shell("front", f"scancel {slurm.jobs()[0]}")
@@ -62,10 +67,17 @@ def test_a_node_is_cut_off_and_comes_back_then_the_job_is_cancelled(kernel, slur
     assert cell.traceback.endswith("All variables are lost.")
 
 
-def test_a_killed_kernel_releases_its_job(kernel, slurm):
-    kernel.run(START)
-    assert len(slurm.jobs()) == 1
-    kernel.processes()[0].kill()
+def test_a_new_job_never_waits_for_the_old_and_a_killed_kernel_releases_it(slurm, tmp_path):
+    sbatch = ["sh", "-c", 'echo "Welcome to cluster 7"; exec sbatch "$@"', "sbatch"]
+    (tmp_path / "ddpkernel_config.py").write_text(f"c.SlurmLauncher.submit_command = {sbatch}")
+    with slurm.kernel(OMP_NUM_THREADS="1", JUPYTER_CONFIG_DIR=str(tmp_path)) as kernel:
+        kernel.run("%ddp start --launcher slurm\nkept = 1")
+        assert len(slurm.jobs()) == 1
+        cell = kernel.submit("%ddp restart --partition closed\nkept = 2")
+        kernel.until(lambda: "PENDING" in cell.text)
+        states = lambda: slurm.shell("front", "squeue -h -p closed,main -o %T")  # noqa: E731
+        wait_for(lambda: states() == "PENDING")
+        kernel.processes()[0].kill()
     wait_for(lambda: not slurm.jobs())
     wait_for(lambda: len(list(slurm.home.glob(".cache/ddpkernel/*"))) <= 1)  # the expiring one's
 

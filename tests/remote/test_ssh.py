@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import re
@@ -118,6 +119,7 @@ def test_the_first_host_can_be_lost_between_cells(kernel):
         ("stranger", r"host stranger failed:\n.*Permission denied \(publickey"),
         ("nowhere", "host nowhere failed:\nssh: connect to host 10.77.0.99"),
         ("b --python '/no/$(touch x);py'", r"host b failed:\n.*/no/\$\(touch x\);py: not found"),
+        ("b --python '~/no py'", r"host b failed:\n.* /[^~]*no py: not found"),
         ("b --address 10.77.0.4", "host b failed:\nIt can't connect to the kernel at 10.77.0.4"),
     ],
 )
@@ -154,6 +156,8 @@ def test_start_refuses_to_discard_variables_for_other_hosts(kernel):
 def test_differences_are_named_and_a_killed_kernel_leaves_nothing(ssh):
     (ssh.home / "old/torch-2.0.dist-info").mkdir(parents=True)
     (ssh.home / "old/torch-2.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.0\n")
+    backends = importlib.metadata.distribution("torch").read_text("entry_points.txt")
+    (ssh.home / "old/torch-2.0.dist-info/entry_points.txt").write_text(backends)
     python = ssh.python("old.sh", "c", f"export PYTHONPATH={ssh.home}/old")
     (ssh.private / "here").mkdir()
     with ssh.kernel(cwd=ssh.private / "here", OMP_NUM_THREADS="1") as kernel:

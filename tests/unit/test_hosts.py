@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpkernel import config
+from ddpkernel.cluster.services import Services
 from ddpkernel.model.environment import carried_over, rank_environments
 from ddpkernel.model.errors import UsageError
 from ddpkernel.model.hostlists import share
@@ -61,6 +62,7 @@ def test_hostfiles(tmp_path, text, encoding):
         (["--launcher", "slurm", "--hosts", "a"], "is for --launcher ssh"),
         (["--launcher", "slurm", "--time", "1\n#SBATCH"], "one line"),
         (["--hosts", "a", "--env", "A B;"], "names, such as"),
+        (["--hosts", "a", "--env", "SEED=1,HF_TOKEN"], "HF_TOKEN could be part of a value"),
         (["--hosts", "a", "--host-timeout", "1"], "from 2 to"),
     ],
 )
@@ -78,6 +80,18 @@ def test_variables():
     mine = {"A": "1", "B": "2", "W_1": "3", "NCCL_DEBUG": "4", "CUDA_VISIBLE_DEVICES": "5"}
     expected = {"A": "1", "W_1": "3", "NCCL_DEBUG": "4", "G": "0,1", "S": "x"}
     assert carried_over(mine, chosen) == expected
+
+
+@pytest.mark.parametrize("between", [[], ["--env"]])
+def test_a_value_ends_with_its_word(between):
+    found = wish("--hosts", "a", "--env", "SUBSYS=INIT,NET", *between, "HF_TOKEN")
+    assert found.target.variables == ("SUBSYS=INIT,NET", "HF_TOKEN")
+
+
+def test_a_name_that_means_loopback_is_no_address(monkeypatch):
+    monkeypatch.setattr("socket.gethostbyname", lambda name: "127.0.1.1")
+    with pytest.raises(UsageError, match="no other host can reach"):
+        Services(None, wish("--hosts", "a", "--address", "box").target)
 
 
 @given(st.lists(st.none() | st.integers(1, 5), min_size=1, max_size=5), st.integers(1, 20))

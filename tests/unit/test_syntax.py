@@ -113,3 +113,8 @@ PIECES = [
 def test_any_text_is_refused_or_keeps_its_lines(text):
     with contextlib.suppress(UsageError):
         assert parse_cell(text).source(1, 2).count("\n") == text.count("\n")
+
+
+def test_a_hash_inside_a_word_starts_no_comment():
+    [command] = parse_cell("%ddp start --env A=x#3 'B= #' -n 4# it's four").steps
+    assert command.words == ["--env", "A=x#3", "B= #", "-n", "4"]
