@@ -108,6 +108,8 @@ def _dispatch(arguments: argparse.Namespace, flags: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Where JupyterLab has brought it, nbformat takes 3 s to import this parser, and never uses it.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:
         return _dispatch(*_parser().parse_known_args(argv))
     except UsageError as error:

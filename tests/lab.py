@@ -11,6 +11,7 @@ from pathlib import Path
 
 import nbformat
 from harness import clean_environment, wait_for
+from notebook_runs import QUICK_START
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -43,7 +44,9 @@ def running_lab(directory):
     settings.mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     command += [f"--LabApp.user_settings_dir={directory / '.settings'}"]
-    environment = clean_environment(JUPYTER_TOKEN=token, JUPYTER_RUNTIME_DIR=str(runtime))
+    environment = clean_environment(
+        JUPYTER_TOKEN=token, JUPYTER_RUNTIME_DIR=str(runtime), **QUICK_START
+    )
     with (
         subprocess.Popen(command, cwd=directory, env=environment) as server,
         sync_playwright() as playwright,

@@ -9,12 +9,12 @@ from harness import ANSI, clean_environment, wait_for
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "notebooks"
+QUICK_START = {"PYTHONPATH": str(ROOT / "tests/shadows")}
 
 
 def run(*command, cwd=None, **environment):
-    done = subprocess.run(
-        command, cwd=cwd, env=clean_environment(**environment), capture_output=True, text=True
-    )
+    environment = clean_environment(**QUICK_START, **environment)
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -73,7 +73,7 @@ def write(path, *cells):
 
 def attempt(*command, cwd, **environment):
     """Returns the exit code and all that was said, once sure that no process is left."""
-    environment = clean_environment(TEST_RUN=str(cwd), **environment)
+    environment = clean_environment(TEST_RUN=str(cwd), **QUICK_START, **environment)
     done = subprocess.run(
         command,
         cwd=cwd,

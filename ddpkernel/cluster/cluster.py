@@ -169,7 +169,7 @@ class Cluster:
 
     def _note(self, report: hosts.Report) -> None:
         if isinstance(report, hosts.Emitted):
-            if (member := self._by_uid.get(report.uid)) and (events := member.read(report)):
+            if (member := self._by_uid.get(report.uid)) and (events := member.feed.read(report)):
                 self._on_events(member.rank, events)
         elif isinstance(report, hosts.Probed):
             self._probes[report.name][1].feed(report.data)

@@ -1,25 +1,22 @@
 """One rank's process, as the front sees it."""
 
 import asyncio
-import codecs
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
 from ddpkernel.cluster.channels import Channels, Message
+from ddpkernel.cluster.feed import Feed
 from ddpkernel.cluster.fleet import Host
 from ddpkernel.model import requests
 from ddpkernel.model.errors import KernelError, RankDied
-from ddpkernel.model.events import Event, EventReader, Mark, RawWrite, Relay, Write
-from ddpkernel.model.hosts import Emitted, Exited, RankSpec
+from ddpkernel.model.events import Relay
+from ddpkernel.model.hosts import Exited, RankSpec
 from ddpkernel.model.incidents import Death, Loss
 from ddpkernel.model.snapshots import Op, Snapshot, Tally
 
 T = TypeVar("T")
-
-_LAST_WORDS = 4000
-_Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class RankError(KernelError):
@@ -42,12 +39,7 @@ class Member:
         self.killed = False
         self.snapshot = Snapshot()
         self.seconds: float | None = None  # in its last cell
-        self.ended = ""  # the token of the last request whose output has all arrived
-        self._announced = asyncio.Event()
-        self._muted = True  # start-up and repairs show only if the rank dies in them
-        self._last_words = ""
-        self._events = EventReader()
-        self._decoders = {name: _Decoder("replace") for name in ("stdout", "stderr")}
+        self.feed = Feed(notify)
         self._unanswered: dict[asyncio.Future[Message], str] = {}
 
     @property
@@ -107,7 +99,7 @@ class Member:
 
     async def reach(self) -> None:
         """The controller drops what it gets for an engine that has not yet connected."""
-        await self._announced.wait()
+        await self.feed.announced.wait()
         for queue in ("control", "mux"):
             pings: list[asyncio.Future[Message]] = []
             while not any(ping.done() for ping in pings):
@@ -119,49 +111,17 @@ class Member:
         self.reachable = True
         self._notify()
 
-    def read(self, emitted: Emitted) -> list[Event]:
-        """The events to show, from a piece of its output."""
-        events = self._events.feed(emitted.journal)
-        for stream, data in (("stdout", emitted.stdout), ("stderr", emitted.stderr)):
-            if data:
-                events.append(RawWrite(stream, self._decoders[stream].decode(data)))
-        shown: list[Event] = []
-        start = 0
-        for at in [at for at, event in enumerate(events) if type(event) is Mark]:
-            shown += self._audible(events[start:at]) + self._passed(events[at])  # type: ignore[arg-type]
-            start = at + 1
-        return shown + self._audible(events[start:])
-
-    def _audible(self, events: list[Event]) -> list[Event]:
-        texts = (event.text for event in events[-64:] if isinstance(event, Write | RawWrite))
-        self._last_words = (self._last_words + "".join(texts))[-_LAST_WORDS:]
-        return [event for event in events if type(event) is Relay] if self._muted else events
-
-    def _passed(self, mark: Mark) -> list[Event]:
-        if mark.name == "ready":
-            self._announced.set()
-        elif mark.name == "begin":
-            self._last_words = ""
-        elif mark.name == "end":
-            self.ended = mark.token
-            self._notify()
-        self._muted = mark.name in ("ready", "mute")
-        halves = (
-            (name, decoder.decode(b"", final=True)) for name, decoder in self._decoders.items()
-        )
-        return [RawWrite(name, text) for name, text in halves if text]
-
     def die(self, exited: Exited, lost: Loss | None = None) -> None:
         if self.death:
             return
         last_op = exited.last_op
         seen = self.snapshot.where
-        self.death = Death(exited, self._last_words, seen, self.killed, lost)
+        self.death = Death(exited, self.feed.last_words, seen, self.killed, lost)
         if last_op:
             tally = Tally(last_op.channel, (Op(last_op.seq, last_op.call, last_op.site),))
             others = (t for t in self.snapshot.tallies if t.channel != last_op.channel)
             self.snapshot = msgspec.structs.replace(self.snapshot, tallies=(*others, tally))
-        self._announced.set()
+        self.feed.announced.set()
         self.gone.set_result(None)
         for reply in list(self._unanswered):
             if not reply.done():

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from ddpkernel.debug.native import NativeBreakpoint
 from ddpkernel.front import commands, requirements
 from ddpkernel.front.context import Context, Run
-from ddpkernel.front.debugging import Stops
 from ddpkernel.front.job import Job
+from ddpkernel.front.parts import Request, requests_for
 from ddpkernel.front.profiling import Profiling
 from ddpkernel.front.repair import regain_hosts
 from ddpkernel.front.supervisor import Audience, Supervisor
@@ -29,17 +29,6 @@ T = TypeVar("T")
 
 class Interrupted(Exception):
     """While the kernel itself was at work, and no rank was running the user's code."""
-
-
-@dataclass
-class Request:
-    code: str
-    count: int
-    silent: bool = False
-    store_history: bool = True
-    allow_stdin: bool = False
-    parent: dict[str, Any] = field(default_factory=dict)
-    user_expressions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -193,7 +182,8 @@ class Execution:
             if cell.gdb_symbol:
                 await self._attach_gdb(cell, selected[0], debuggers)
             self._session.used |= not self._request.silent
-            job = Job(cluster, token, self._requests(cell, code, selected, token, stops))
+            parts = requests_for(self._context, self._request, cell, code, selected, token, stops)
+            job = Job(cluster, token, parts)
             keep_going = cell.keep_going or self._session.settings().keep_going
             incident = await self._supervise(job, keep_going)
         self._screen.end()
@@ -206,44 +196,6 @@ class Execution:
             self._fail(incident)
         elif incident.interrupted and code != cell.steps[-1]:
             raise Interrupted
-
-    def _requests(
-        self, cell: Cell, code: Code, selected: Ranks, token: str, stops: Stops
-    ) -> dict[int, Execute]:
-        request, cluster = self._request, self._session.cluster
-        file = self._debugging.router.files.path(request.code)
-        self._sources.add(file, request.count, self._typed)
-        parts = [step for step in cell.steps if isinstance(step, Code)]
-        shared = [part for part in parts if not part.once_per_host] or parts
-        last_code = code == shared[-1]
-        size, groups_named = len(cluster.members), cluster.groups_named
-        check = self._session.settings().check
-        return {
-            rank: Execute(
-                token=token,
-                typed=self._typed,
-                source=cell.source(rank, size),
-                lines=(code.start, code.stop),
-                parent=request.parent,
-                exit_code=self._session.exit_codes.get(cluster.members[rank].host),
-                first=code == parts[0],
-                more=code.start < shared[-1].start,
-                chosen=cell.spec is not None or code.once_per_host,
-                chosen_lines=tuple(line.start + 1 for line in cell.rank_lines),
-                file=file,
-                count=request.count,
-                groups_named=groups_named,
-                silent=request.silent,
-                store_history=request.store_history and last_code,
-                show_result=code == cell.steps[-1],
-                check=check,
-                allow_stdin=request.allow_stdin,
-                traced=rank in stops.traced,
-                stops=rank in stops.prompting,
-                user_expressions=request.user_expressions if last_code else {},
-            )
-            for rank in selected
-        }
 
     async def _attach_gdb(
         self, cell: Cell, rank: int, debuggers: contextlib.AsyncExitStack

@@ -32,7 +32,7 @@ class Job:
             result = member.result(reply.result(), Executed)
         except RankError as error:  # the cell broke something that the rank itself needs
             result = Executed(member.snapshot, 0.0, Failure("RuntimeError", str(error)))
-            member.ended = self.token
+            member.feed.ended = self.token
         self.results[member.rank], member.seconds = result, result.seconds
         if result.failure:
             # By our own clock, since hosts' clocks may differ.
@@ -44,7 +44,7 @@ class Job:
         return {m.rank for m in self._members if not m.death and m.rank not in self.results}
 
     def output_arrived(self) -> bool:
-        return all(member.death or member.ended == self.token for member in self._members)
+        return all(member.death or member.feed.ended == self.token for member in self._members)
 
     def on_device(self) -> bool:
         """Whether a rank has left the cell with its CUDA stream still in a collective."""

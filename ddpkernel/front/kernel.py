@@ -15,8 +15,8 @@ from ddpkernel import __version__
 from ddpkernel.cluster.services import Services
 from ddpkernel.debug.stacks import describe_stacks
 from ddpkernel.front import assistance, stdin
-from ddpkernel.front.execution import Request
 from ddpkernel.front.notebook import Notebook
+from ddpkernel.front.parts import Request
 from ddpkernel.model.events import Relay, pack
 
 

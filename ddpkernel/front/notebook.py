@@ -11,7 +11,8 @@ from ddpkernel.front.assistance import History
 from ddpkernel.front.comms import Comms
 from ddpkernel.front.context import Context
 from ddpkernel.front.debugging import Debugging
-from ddpkernel.front.execution import Execution, Request, Result
+from ddpkernel.front.execution import Execution, Result
+from ddpkernel.front.parts import Request
 from ddpkernel.front.screen import Screen
 from ddpkernel.front.session import Session
 from ddpkernel.model.errors import UsageError

@@ -14,7 +14,11 @@ class Query(Struct, frozen=True, array_like=True):
     expected: bytes = b""
 
 
-Answer = tuple[int, bytes | int | str | None]  # text is an error
+class Refusal(Struct, frozen=True):
+    reason: str
+
+
+Answer = tuple[int, bytes | int | Refusal | None]
 
 
 class Table:
@@ -28,7 +32,7 @@ class Table:
         try:
             return query.number, self._apply(query)
         except ValueError:
-            return query.number, f"The value of {query.keys[0]} is no whole number."
+            return query.number, Refusal(f"The value of {query.keys[0]} is no whole number.")
 
     def _apply(self, query: Query) -> bytes | int | None:
         values = self._values

@@ -5,7 +5,6 @@ cut group, and redirects it to the group's substitute after a repair.
 """
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddpkernel.model.errors import CollectiveDeadlock, CollectiveMismatch, UsageError
+from ddpkernel.model.errors import CollectiveMismatch, UsageError
 from ddpkernel.model.snapshots import Channel
 from ddpkernel.rank import cuda, frames, torch_private
 from ddpkernel.rank.calls import OPERATORS, Facts, Operator, describe
@@ -23,6 +22,7 @@ from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ledger import Entry, Lane, Ledger, Origin
 from ddpkernel.rank.rendezvous import Rendezvous
 from ddpkernel.rank.torch_private import BELOW_INTERCEPT, unbox_group, unbox_work, untraced
+from ddpkernel.rank.works import Works
 
 _MOST_ORIGINS = 1000
 _MAIN_THREAD = threading.main_thread
@@ -56,8 +56,7 @@ class Intercept:
         self._rendezvous, self._interrupts = rendezvous, interrupts
         self.check = self._forbidden = False
         self.library = self.register_kernels()
-        self._watch_works()
-        torch_private.wrap_future_wait(lambda wait: untraced(frames.with_visible_frame(wait)))
+        self._works = Works(groups, ledger, rendezvous)
         for method in torch_private.BACKEND_METHODS:
             self._redirect(method)
 
@@ -197,77 +196,10 @@ class Intercept:
             group.batch.append(entry)
         else:
             boxed = result[1] if type(result) is tuple else result
-            self._follow_on_nccl([entry], unbox_work(boxed))  # None for most synchronous calls
+            self._works.follow_on_nccl(
+                [entry], unbox_work(boxed)
+            )  # None for most synchronous calls
         return result
-
-    def _follow_on_nccl(self, entries: list[Entry], work: Any) -> None:
-        for entry in entries:
-            if cuda.capturing():  # it runs when the graph is replayed, out of our sight
-                self._ledger.finish(entry)
-                continue
-            self._ledger.attach(entry, work or cuda.StreamMark())
-            if work is None:
-                self._hold_stream(entry)
-
-    def _hold_stream(self, entry: Entry) -> None:
-        if cuda.on_default_stream() and not entry.background:
-            entry.blocking = True
-            entry.blocks_after = entry.blocks_after or self._ledger.issued
-
-    def _watch_works(self) -> None:
-        work_type: Any = dist.Work
-        ledger, real_wait, real_is_completed = self._ledger, work_type.wait, work_type.is_completed
-
-        @untraced
-        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            entries = list(ledger.entries_of(work) or ())
-            if work in ledger.abandoned:
-                raise CollectiveDeadlock(
-                    "This operation was abandoned when its group was repaired, so its tensors "
-                    "hold no result. Issue it again, on all ranks."
-                )
-            on_host = [entry for entry in entries if not entry.lane.on_nccl]
-            blocks = not (args or kwargs or frames.in_user_thread())  # not with a timeout
-            for entry in on_host:
-                entry.blocking = blocks
-            try:
-                if on_host and on_host[0].lane.channel.any_source:
-                    # It belongs to no connection yet, so cutting them all would not end it.
-                    result = self._rendezvous.run_apart(lambda: real_wait(work, *args, **kwargs))
-                else:
-                    result = real_wait(work, *args, **kwargs)
-            except BaseException:
-                for entry in entries:
-                    entry.blocking = False
-                    self._groups.fault(entry.lane.channel.group)
-                raise
-            for entry in entries:
-                if entry.lane.on_nccl:
-                    self._hold_stream(entry)
-                elif entry.lane.channel.any_source:
-                    self._learn_source(entry, work)
-                else:
-                    ledger.finish(entry)
-            return result
-
-        @functools.wraps(real_is_completed)
-        @untraced
-        def is_completed(work: Any) -> Any:
-            for entry in ledger.entries_of(work) or ():
-                entry.awaited = True
-            return real_is_completed(work)
-
-        work_type.wait, work_type.is_completed = wait, is_completed
-
-    def _learn_source(self, entry: Entry, work: Any) -> None:
-        channel = entry.lane.channel
-        sender = self._groups.members(channel.group)[torch_private.source_of(work)]
-        lane = self._ledger.lane(
-            Channel(channel.group, (sender, *channel.members), channel.tag), False
-        )
-        lane.ordered = False
-        self._ledger.finish(self._ledger.begin(lane, entry.origin, entry.background))
-        self._ledger.withdraw(entry)
 
     def _redirect(self, name: str) -> None:
         real = getattr(dist.ProcessGroup, name)
@@ -282,7 +214,7 @@ class Intercept:
                 group.batch = []
             elif name == "_end_coalescing":
                 entries, group.batch = group.batch or [], None
-                self._follow_on_nccl(entries, result)
+                self._works.follow_on_nccl(entries, result)
             return result
 
         method.__name__ = name

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import zmq
 
 from ddpkernel.model.hosts import KEEPALIVE, StoreAddress
-from ddpkernel.model.store import Answer, Query
+from ddpkernel.model.store import Answer, Query, Refusal
 
 
 class RemoteStore(dist.Store):
@@ -39,8 +39,8 @@ class RemoteStore(dist.Store):
                 number, result = msgspec.msgpack.decode(self._socket.recv(), type=Answer)
                 if number == query.number:
                     break
-        if isinstance(result, str):
-            raise dist.DistStoreError(result)
+        if isinstance(result, Refusal):
+            raise dist.DistStoreError(result.reason)
         return result
 
     def _await(self, verb: str, keys: list[str], timeout: timedelta | None = None) -> Any:

@@ -19,6 +19,7 @@ CELLS = [
     "%%capture kept\nprint(1); display(2)",
     "kept.stdout, len(kept.outputs)",
     "%env SOME=thing",
+    "import warnings; warnings.filterwarnings('ignore', '.*pickleshare')",  # IPython 8's, on %cd
     "import os; os.makedirs('sub', exist_ok=True)\n%cd -q sub\nos.path.basename(os.getcwd())",
     "%matplotlib inline\nimport matplotlib.pyplot as plt\nplt.plot([1, 2])\n!true\nplt.title('one figure');",
     "from IPython.display import Markdown\nMarkdown('*a*')",

@@ -61,9 +61,10 @@ def test_an_unknown_kernel_is_named(two):
 
 @needs_gdb
 def test_a_cpp_breakpoint(two):
-    cell = two.run(
+    cell = two.submit(
         "%%rank 1 --gdb at::_ops::neg::call --hits 2\n-torch.ones(1)\nfor _ in range(5): torch.ones(1).neg()\nprint('end')"
     )
+    assert two.finish(cell, 150).reply["status"] == "ok"  # gdb reads all of torch's symbols
     hits = cell.stdout.split("at::_ops::neg::call, hit ")[1:]
     assert [re.search(r"cell \d+, line (\d)", hit)[1] for hit in hits] == ["2", "3"]
     assert all("C++ at::_ops::neg::call (libtorch_cpu.so)" in hit for hit in hits)

@@ -1,0 +1,54 @@
+"""Turns the bytes that come from one rank into events, and follows the marks among them."""
+
+import asyncio
+import codecs
+from collections.abc import Callable
+
+from ddpkernel.model.events import Event, EventReader, Mark, RawWrite, Relay, Write
+from ddpkernel.model.hosts import Emitted
+
+_LAST_WORDS = 4000
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Feed:
+    def __init__(self, notify: Callable[[], None]) -> None:
+        self._notify = notify
+        self.ended = ""  # the token of the last request whose output has all arrived
+        self.announced = asyncio.Event()
+        self.last_words = ""
+        self._muted = True  # start-up and repairs show only if the rank dies in them
+        self._events = EventReader()
+        self._decoders = {name: _Decoder("replace") for name in ("stdout", "stderr")}
+
+    def read(self, emitted: Emitted) -> list[Event]:
+        """The events to show, from a piece of its output."""
+        events = self._events.feed(emitted.journal)
+        for stream, data in (("stdout", emitted.stdout), ("stderr", emitted.stderr)):
+            if data:
+                events.append(RawWrite(stream, self._decoders[stream].decode(data)))
+        shown: list[Event] = []
+        start = 0
+        for at in [at for at, event in enumerate(events) if type(event) is Mark]:
+            shown += self._audible(events[start:at]) + self._passed(events[at])  # type: ignore[arg-type]
+            start = at + 1
+        return shown + self._audible(events[start:])
+
+    def _audible(self, events: list[Event]) -> list[Event]:
+        texts = (event.text for event in events[-64:] if isinstance(event, Write | RawWrite))
+        self.last_words = (self.last_words + "".join(texts))[-_LAST_WORDS:]
+        return [event for event in events if type(event) is Relay] if self._muted else events
+
+    def _passed(self, mark: Mark) -> list[Event]:
+        if mark.name == "ready":
+            self.announced.set()
+        elif mark.name == "begin":
+            self.last_words = ""
+        elif mark.name == "end":
+            self.ended = mark.token
+            self._notify()
+        self._muted = mark.name in ("ready", "mute")
+        halves = (
+            (name, decoder.decode(b"", final=True)) for name, decoder in self._decoders.items()
+        )
+        return [RawWrite(name, text) for name, text in halves if text]
