@@ -1,3 +1,4 @@
+import ipykernel
 import pytest
 
 VIEW = "application/vnd.jupyter.widget-view+json"
@@ -56,6 +57,7 @@ def test_a_move_during_a_cell_waits_for_its_end(two, slider):
     assert two.run("slider.value").text == "3\n"
 
 
+@pytest.mark.skipif(ipykernel.version_info < (7, 4), reason="ipykernel allows it from 7.4")
 def test_a_cell_can_await_a_widget(two, slider):
     cell = two.submit(
         "import asyncio; print('waiting')\nwhile not slider.value: await asyncio.sleep(0.01)\nslider.value"
