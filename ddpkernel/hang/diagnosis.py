@@ -39,9 +39,8 @@ def diagnose(snapshots: Mapping[int, Snapshot], activity: Mapping[int, Activity]
     }
     graph = _WaitGraph(snapshots, activity, blocks)
     waits = tuple(graph.reason(rank) for rank in sorted(blocks))
-    unmatched = tuple(
-        wait for wait in matching.unmatched() if wait.rank not in dead and not graph.excused(wait)
-    )
+    lacking = [wait for wait in matching.unmatched() if wait.rank not in dead]
+    unmatched = tuple(wait for wait in lacking if not graph.excused(wait))
     running = Activity.RUNNING in activity.values()
     # A rank may be joining its own thread, whose partner will never come.
     abandoned = tuple(w for w in unmatched if w.op.background and graph.needs_gone(w))
@@ -51,6 +50,14 @@ def diagnose(snapshots: Mapping[int, Snapshot], activity: Mapping[int, Activity]
         verdict = Deadlock(tuple(w for w in waits if w.rank in graph.stuck), graph.cycle())
     elif verdict is None and (left_over := abandoned if running else unmatched):
         verdict = Deadlock(left_over, unmatched=True)
+    # No proof, since another rank's thread may yet come. The user should still hear of the wait.
+    waits += tuple(
+        wait
+        for wait in lacking
+        if wait.op.background
+        and activity[wait.rank] is Activity.RUNNING
+        and all(activity[rank] is not Activity.RUNNING for rank in wait.missing)
+    )
     return Diagnosis(verdict, waits, graph.stuck, unmatched)
 
 

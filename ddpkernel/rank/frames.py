@@ -31,6 +31,7 @@ _HOUSEKEEPING = (
     ("tqdm/_monitor.py", "run"),
     ("rich/live.py", "run"),
     ("IPython/core/history.py", "run"),
+    ("zmq/utils/garbage.py", "run"),  # starts with the first large message
 )
 
 cell_files: dict[str, None] = {}  # in the order that they last ran

@@ -188,6 +188,7 @@ def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, 
 )
 def test_deadlocks(two, code, said):
     two.run(DDP_MODEL.format("") + "side = dist.new_group(); step()")
+    two.run("import zmq; zmq.Frame(bytes(1 << 20), copy=False);")  # its thread is not the user's
     cell = two.fail(code, "CollectiveDeadlock")
     assert said in cell.traceback
     if "different weights" in cell.traceback:
@@ -249,7 +250,9 @@ def test_mismatches(four, call, odd, usual):
     rows = dict(
         re.findall(r"^(\[rank.*?\]) +(.*?) +cell \d+, line 2", cell.traceback, re.MULTILINE)
     )
-    assert odd in rows["[rank 2]"] and usual in rows["[ranks 0-1,3]"]
+    assert odd in rows.pop("[rank 2]")
+    [others] = rows.values()  # a slow rank may be stopped before it has called
+    assert usual in others
     four.check_group()
 
 

@@ -94,6 +94,7 @@ def test_a_link_cut_in_the_middle_of_a_cell(kernel, ssh):
     assert (
         "Without rank 2" in kernel.fail("%%rank 0\ndist.barrier()", "CollectiveDeadlock").traceback
     )
+    ssh.shell("front", "ip neighbour flush all")  # or ssh may take longer to fail than it is given
     assert re.search("can't be replaced.*ssh: connect to host b", kernel.fail("kept = None", "RankDied").traceback, re.DOTALL)  # fmt: skip
 
     ssh.link("b", "up")

@@ -111,8 +111,9 @@ def waiting(channel=WORLD, asleep=False, **flags):
 )
 def test_a_rank_that_has_left_is_gone_unless_its_threads_may_still_come(snapshot, threads, stuck):
     activity = {0: Activity.RUNNING, 1: Activity.LEFT}
-    verdict = diagnose({0: snapshot, 1: Snapshot(threads=threads)}, activity).verdict
-    assert isinstance(verdict, Deadlock) == stuck
+    diagnosis = diagnose({0: snapshot, 1: Snapshot(threads=threads)}, activity)
+    assert isinstance(diagnosis.verdict, Deadlock) == stuck
+    assert diagnosis.waits or threads is Threads.IDLE  # a wait with no verdict gets the note
 
 
 def test_a_blocked_stream_does_not_stop_the_host_from_using_gloo():
