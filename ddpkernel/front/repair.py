@@ -15,6 +15,8 @@ from ddpkernel.model.requests import Examine, Mend, Request, Survey
 from ddpkernel.model.snapshots import Snapshot
 from ddpkernel.model.verdicts import Mismatch
 
+_EVIDENCE_SECONDS = 5.0
+
 
 async def _survey(cluster: Cluster, request: Callable[[], Request]) -> dict[int, Survey]:
     present = cluster.present
@@ -49,10 +51,10 @@ async def regain_hosts(cluster: Cluster, note: Callable[[str], None]) -> None:
 
 async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
     """From the ranks' records, before a repair wipes them."""
-    await look(cluster, patience=1.0)
+    await look(cluster, patience=_EVIDENCE_SECONDS, last=True)
     diagnosis = diagnose(cluster.snapshots(), incident.activity)
     if isinstance(diagnosis.verdict, Mismatch):
-        await look(cluster, deep=True, patience=1.0)
+        await look(cluster, deep=True, patience=_EVIDENCE_SECONDS, last=True)
         incident.verdict = diagnose(cluster.snapshots(), incident.activity).verdict
     elif not (incident.failed or incident.interrupted):
         incident.verdict = diagnosis.verdict

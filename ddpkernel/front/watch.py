@@ -20,8 +20,13 @@ _QUICKEST = 0.005
 _ANSWER_SECONDS = 0.25
 
 
-async def look(cluster: Cluster, deep: bool = False, patience: float = _ANSWER_SECONDS) -> set[int]:
-    """Refreshes the ranks' snapshots, and returns those that answered in time."""
+async def look(
+    cluster: Cluster, deep: bool = False, patience: float = _ANSWER_SECONDS, last: bool = False
+) -> set[int]:
+    """Refreshes the ranks' snapshots, and returns those that answered in time.
+
+    A rank that still owes an answer is left for the next look, unless this is the last.
+    """
 
     async def ask(member: Member) -> int | None:
         try:
@@ -33,7 +38,8 @@ async def look(cluster: Cluster, deep: bool = False, patience: float = _ANSWER_S
             return None
         return member.rank
 
-    tasks = [asyncio.ensure_future(ask(m)) for m in cluster.members if m.answering]
+    asked = [m for m in cluster.members if m.answering or (last and m.reachable and not m.death)]
+    tasks = [asyncio.ensure_future(ask(member)) for member in asked]
     done = (await asyncio.wait(tasks, timeout=patience + 0.01 * len(tasks)))[0] if tasks else ()
     return {rank for task in done if (rank := task.result()) is not None}
 

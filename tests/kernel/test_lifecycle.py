@@ -135,7 +135,8 @@ def test_a_killed_service_never_hangs_the_kernel(service):
         kernel.run(IMPORTS)
         processes = kernel.processes()
         victim = min(
-            (p for p in processes if service in " ".join(p.cmdline())), key=lambda p: p.pid
+            (p for p in processes if service in " ".join(p.cmdline())),
+            key=lambda p: p.create_time(),
         )
         cell = kernel.submit("print('asleep'); time.sleep(1 if rank else 2)")
         kernel.until(lambda: "asleep" in cell.text)
