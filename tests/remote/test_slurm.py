@@ -12,7 +12,7 @@ def expiring(slurm):
     with slurm.kernel(OMP_NUM_THREADS="1") as kernel:
         kernel.run("%ddp start --launcher slurm -n 1 --partition short --time 1\nimport time")
         cell = kernel.submit("time.sleep(600)")
-        slurm.shell("front", "scontrol update job $(squeue -h -p short -o %i) EndTime=now")
+        slurm.shell("front", "scontrol update job $(squeue -h -p short -o %i) EndTime=now+10")
         yield kernel, cell
 
 
