@@ -64,6 +64,7 @@ def test_streams_plots_widgets_interrupt_reload_and_restart(lab, ranks, theme):
             "print('value', slider.value)",
             "print('streaming', rank % 2)\nif rank == 1: time.sleep(600)\ndist.barrier()",
             "print('slider' in dir())",
+            "slider",
         ],
     )
     page.command("apputils:change-theme", theme=f"JupyterLab {theme}")
@@ -77,14 +78,14 @@ def test_streams_plots_widgets_interrupt_reload_and_restart(lab, ranks, theme):
     expect(plots.locator("img:visible")).to_have_count(min(ranks, 8))
     page.screenshot(f"{ranks}-plots")
 
-    def move_slider(value):
-        readout = page.cell(3).locator(".widget-readout")
+    def move_slider(cell, value):
+        readout = page.cell(cell).locator(".widget-readout")
         readout.fill(value)
         readout.press("Enter")
         expect(page.run(4)).to_have_text(f"value {value}")
 
     page.finish(3)
-    move_slider("7")
+    move_slider(3, "7")
     stream = page.run(5)
     expect(stream).to_contain_text("streaming 1")
     page.command("notebook:interrupt-kernel")
@@ -96,8 +97,11 @@ def test_streams_plots_widgets_interrupt_reload_and_restart(lab, ranks, theme):
     page.ready()
     expect(page.run(4)).to_have_text("value 7")
     page.page.evaluate("() => window.jupyterapp.shell.currentWidget.content.scrollToItem(3)")
-    expect(page.cell(3).locator(".widget-readout")).to_have_text("7")
-    move_slider("8")
+    # ipywidgets polls 2 s for a view's model, and misses one that comes in its last pause. So the
+    # saved view only shows that restoring has ended, and a new view shows what was restored.
+    expect(page.cell(3).locator(".jp-OutputArea-output")).to_have_text(re.compile("7|not found"))
+    expect(page.finish(7).locator(".widget-readout")).to_have_text("7")
+    move_slider(7, "8")
 
     page.page.evaluate("() => window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     page.ready()
