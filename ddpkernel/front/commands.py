@@ -90,7 +90,7 @@ async def _require(context: Context, command: Command) -> Run:
 
 async def _copy(context: Context, command: Command) -> Run:
     copy = parse_copy(command.words, await context.world_size())
-    return lambda: copy_variables(context.session.cluster, copy)
+    return lambda: copy_variables(context.session.cluster, copy, context.screen)
 
 
 async def _help(context: Context, command: Command) -> Run:

@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.member import RankError
+from ddpkernel.front.screen import Screen
 from ddpkernel.model.errors import UsageError, suggest
+from ddpkernel.model.events import Warned
 from ddpkernel.model.ranksets import Ranks, parse_ranks
 from ddpkernel.model.requests import Chunk, Dump, Dumped, Load, Mend, Survey
+from ddpkernel.render.labels import at_most
 
 _USAGE = "Write %ddp copy NAMES --from R --to SPEC."
 
@@ -44,17 +47,30 @@ def parse_copy(words: list[str], world_size: int) -> Copy:
     return Copy(names, source, tuple(rank for rank in targets if rank != source))
 
 
-async def copy_variables(cluster: Cluster, copy: Copy) -> None:
+async def copy_variables(cluster: Cluster, copy: Copy, screen: Screen) -> None:
     source = cluster.members[copy.source]
     targets = [cluster.members[rank] for rank in copy.targets]
     try:
         dumped = await source.ask(Dump(copy.names), Dumped)
         async for offset, data in source.download(dumped.size):
             await asyncio.gather(*(target.ask(Chunk(offset), NoneType, data) for target in targets))
-        await asyncio.gather(*(t.ask(Load(source.spec.device), NoneType) for t in targets))
+        load = Load(source.spec.device)
+        unequal = await asyncio.gather(*(target.ask(load, tuple[str, ...]) for target in targets))
         if dumped.replicas:
             # A copy starts with DDP's first bucket layout, so its peers must go back to that.
             mend = Mend("copy", cluster.epoch, reset_replicas=dumped.replicas)
             await asyncio.gather(*(member.ask(mend, Survey) for member in cluster.members))
     except RankError as error:
         raise UsageError(f"%ddp copy failed: {error}") from None
+    for target, paths in zip(targets, unequal, strict=True):
+        if paths:
+            screen.add(target.rank, [Warned("UserWarning", _still_unequal(paths, copy.source))])
+    screen.end()
+
+
+def _still_unequal(paths: tuple[str, ...], source: int) -> str:
+    return (
+        "A model that a rank already has gets only the state dict, so these still differ from "
+        f"rank {source}'s: {', '.join(at_most(list(paths), 8))}. "
+        "For a whole copy, `del` the model and its optimizer there first."
+    )

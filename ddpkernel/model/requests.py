@@ -122,7 +122,7 @@ class Chunk(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
-    """Set the variables whose chunks have arrived."""
+    """Set the variables whose chunks have arrived. Answered with the parts that still differ."""
 
     source_device: str
 

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.model.requests import CHUNK_BYTES, Chunk, Dump, Dumped, Load
 from ddpkernel.rank import torch_private
+from ddpkernel.rank.refilling import left_unequal, refill
 from ddpkernel.rank.world import World
 
 _OWN = ("rank", "local_rank", "world_size", "device")
@@ -81,14 +82,15 @@ class Transfer:
             self._data = io.BytesIO()
         return memoryview(chunk)
 
-    def load(self, request: Load) -> None:
+    def load(self, request: Load) -> tuple[str, ...]:
+        """Returns what still differs from the source, in models that were loaded in place."""
         data, self._data = self._data, io.BytesIO()
         data.seek(0)
         parts, replicas = pickle.load(data)
         del data
         namespace, device = self._namespace, self._world.groups.device
         devices = {} if request.source_device == "cpu" else {request.source_device: str(device)}
-        before = dict(namespace)
+        before, unequal = dict(namespace), list[str]()
         for name, part in parts:
             kept = dict(namespace)
             try:
@@ -98,13 +100,16 @@ class Transfer:
                 namespace.update(before)
                 raise
             namespace.update(kept)  # functions bring their imports, which only fill gaps
-            if not _refill(kept.get(name), value):
+            if refill(kept.get(name), value):
+                unequal += (name + path for path in left_unequal(kept[name], value))
+            else:
                 namespace[name] = value
             if name in replicas:
                 model = namespace[name]
                 if model.device_ids:
                     model.device_ids, model.output_device = [device.index], device.index
                 self._world.replicas.keys[model] = replicas[name]
+        return tuple(unequal)
 
 
 def _is(value: Any, kind: type) -> bool:
@@ -127,30 +132,6 @@ def _parts(value: Any) -> Iterator[tuple[Any, str]]:
             yield from ((part, path) for path, part in named)
     elif _is(value, torch.optim.Optimizer) or _is(value, torch.nn.Parameter):
         yield value, ""
-
-
-def _refill(existing: Any, copy: Any) -> bool:
-    """Loads a model or optimizer in place, so that whatever holds it sees the new values."""
-    if existing is copy or type(existing).__qualname__ != type(copy).__qualname__:
-        return False
-    if _is(copy, torch.nn.Module):
-        fits = _shapes(existing) == _shapes(copy)
-    elif _is(copy, torch.optim.Optimizer):
-        fits = _parameter_ids(existing) == _parameter_ids(copy)
-    else:
-        return False
-    if fits:
-        existing.load_state_dict(copy.state_dict())
-    return fits
-
-
-def _shapes(module: Any) -> dict[str, Any]:
-    state = module.state_dict().items()
-    return {k: (getattr(v, "shape", None), getattr(v, "dtype", None)) for k, v in state}
-
-
-def _parameter_ids(optimizer: Any) -> list[list[int]]:
-    return [[id(p) for p in group["params"]] for group in optimizer.param_groups]
 
 
 class _Globals:

@@ -152,6 +152,19 @@ big, state = torch.arange(5_000_000), {'step': 2, 'weights': net.state_dict()}""
     assert "[rank" not in cell.stdout
 
 
+def test_copy_never_leaves_a_model_different_in_silence(three):
+    three.run("""
+from torch import nn
+net = held = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.1 if rank == 2 else 0.5))
+net.register_buffer('cache', torch.tensor(rank == 2), persistent=False)
+other = nn.Sequential(nn.Linear(2, 2), nn.ReLU() if rank else nn.Tanh())""")
+    cell = three.run("%ddp copy net other --from 0 --to all\nprint(other[1], net is held)")
+    assert cell.stdout == "Tanh() True\n"
+    assert re.fullmatch(
+        r"\[rank 2\] UserWarning: .* rank 0's: net.1.p, net.cache\. .*\n", cell.stderr
+    )
+
+
 @pytest.mark.parametrize(
     ("command", "cause"),
     [

@@ -1,0 +1,70 @@
+"""Loads a copied model or optimizer in place, so that whatever holds it sees the new values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype)
+
+
+def refill(existing: Any, copy: Any) -> bool:
+    """False if the two are not built alike."""
+    if existing is copy or type(existing).__qualname__ != type(copy).__qualname__:
+        return False
+    if issubclass(type(copy), torch.nn.Module):
+        fits = _build(existing) == _build(copy)
+    elif issubclass(type(copy), torch.optim.Optimizer):
+        fits = _parameter_ids(existing) == _parameter_ids(copy)
+    else:
+        return False
+    if fits:
+        existing.load_state_dict(copy.state_dict())
+    return fits
+
+
+def left_unequal(existing: Any, copy: Any) -> Iterator[str]:
+    """What no state dict holds. It may be meant to differ, as a module's own rank is."""
+    if isinstance(copy, torch.nn.Module):
+        ours, theirs = dict(_settings(existing)), dict(_settings(copy))
+        yield from (path for path in theirs | ours if not _same(ours.get(path), theirs.get(path)))
+
+
+def _settings(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    for name, module in model.named_modules():
+        prefix = f".{name}" if name else ""
+        # DDP's own follow the last step, and this rank's device.
+        attributes = {} if isinstance(module, DistributedDataParallel) else vars(module)
+        for attribute, value in attributes.items():
+            if not attribute.startswith("_") and _is_plain(value):
+                yield f"{prefix}.{attribute}", value
+    yield from ((f".{name}", buffer) for name, buffer in model.named_buffers())
+    for name, parameter in model.named_parameters():
+        yield f".{name}.requires_grad", parameter.requires_grad
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(type(item) in _PLAIN for item in value)
+    return type(value) in _PLAIN or type(value) is torch.Tensor
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
+        return repr(ours) == repr(theirs)
+    try:
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, check_device=False)
+    except (AssertionError, RuntimeError):
+        return False
+    return True
+
+
+def _build(model: Any) -> tuple[object, object]:
+    kinds = {name: type(module).__qualname__ for name, module in model.named_modules()}
+    state = model.state_dict().items()
+    return kinds, {k: (getattr(v, "shape", None), getattr(v, "dtype", None)) for k, v in state}
+
+
+def _parameter_ids(optimizer: Any) -> list[list[int]]:
+    return [[id(p) for p in group["params"]] for group in optimizer.param_groups]
