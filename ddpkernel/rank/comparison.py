@@ -1,6 +1,7 @@
 """`%ddp compare` on a rank. It works a piece at a time, so it needs little memory."""
 
 import hashlib
+import io
 import pickle
 from typing import Any
 
@@ -107,16 +108,31 @@ def _layout(dtensor: Any) -> tuple[str, str]:
     return f"mesh ({sizes}), {', '.join(map(repr, dtensor.placements))}", f"{ranks} {part}"
 
 
+class _Pickler(pickle.Pickler):
+    """Leaves out what differs between equal values: addresses, a set's order, shared strings."""
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        if type(value) is str:
+            return b"s" + value.encode(errors="surrogatepass")
+        if type(value) in (set, frozenset):
+            return repr(sorted(_other_leaf("", item).digest for item in value)).encode()
+        if isinstance(value, torch.Tensor):
+            tensor = torch_private.local_part(value).detach().to_dense()
+            digest = hashlib.sha1(f"{tensor.dtype}{tensor.shape}".encode(), usedforsecurity=False)
+            for piece in _split(tensor):
+                digest.update(_bytes(piece))
+            return digest.digest()
+        return None
+
+
 def _other_leaf(path: str, value: Any) -> Leaf:
-    if isinstance(value, set | frozenset):
-        data = repr(sorted(map(repr, value))).encode(errors="backslashreplace")
-    else:
-        try:
-            data = pickle.dumps(value)  # a repr may leave things out
-        except Exception:
-            raise TypeError(
-                f"a {type(value).__name__}{path and f' at {path}'} can't be compared"
-            ) from None
+    data = io.BytesIO()
+    try:
+        _Pickler(data).dump(value)  # a repr may leave things out
+    except Exception:
+        raise TypeError(
+            f"a {type(value).__name__}{path and f' at {path}'} can't be compared"
+        ) from None
     short = value is None or isinstance(value, bool | int | str | torch.device | torch.dtype)
-    digest = hashlib.sha1(data, usedforsecurity=False).hexdigest()
+    digest = hashlib.sha1(data.getbuffer(), usedforsecurity=False).hexdigest()
     return Leaf(type(value).__name__, digest, shown=repr(value)[:60] if short else "")

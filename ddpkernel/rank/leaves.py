@@ -1,6 +1,7 @@
 """Takes a value apart into named leaves, without copying or changing it."""
 
 import numbers
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -31,7 +32,7 @@ def _parts(value: Any, grads: bool) -> list[tuple[str, Any]] | None:
         value = value.state_dict()
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", part) for key, part in value.items()]
-    if isinstance(value, list | tuple) and not _is_long_numbers(value):
+    if isinstance(value, list | tuple | deque) and not _is_long_numbers(value):
         return [(f"[{index}]", part) for index, part in enumerate(value)]
     plain = type(value).__module__ in ("__main__", "argparse", "types") or hasattr(
         type(value), "__dataclass_fields__"
@@ -50,7 +51,7 @@ def _is_long_numbers(value: Any) -> bool:
 
 def _as_tensor(value: Any) -> Any:
     """Numbers of any kind, so that all can be compared within a tolerance."""
-    if isinstance(value, list | tuple) and value:
+    if isinstance(value, list | tuple | deque) and value:
         value = numpy.array(value)
     elif isinstance(value, numbers.Complex) and not isinstance(value, bool):
         value = value if numpy.asarray(value).dtype.kind == "O" else numpy.asarray(value)

@@ -29,6 +29,19 @@ def test_equal_values_take_one_line_and_touch_nothing(four):
     four.run("assert torch.equal(state, torch.get_rng_state())")
 
 
+def test_other_objects_are_compared_by_what_they_hold(two):
+    two.run(
+        "import collections, functools\nword = 'a b'\n"
+        "box = [torch.Generator().manual_seed(1), collections.deque([torch.ones(2)]),\n"
+        "       functools.partial(print, torch.ones(2), {word, 1}, word, word if rank else ' '.join('ab'))]"
+    )
+    assert two.run("%ddp compare box").text == "box is equal on ranks 0-1\n"
+    cell = two.run(
+        "%rank 1 box[0].seed(); box[1][0][1] = 3; box[2].args[0][0] = 0\n%ddp compare box"
+    )
+    assert [row[0] for row in rows(cell)] == ["box[0]", "box[1][0]", "box[2]"]
+
+
 def test_only_what_differs_is_listed(four):
     four.run(
         MODEL
