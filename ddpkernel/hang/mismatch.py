@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ddpkernel.model.snapshots import Channel, Op, Snapshot, Tally
-from ddpkernel.model.verdicts import Mismatch, Row
+from ddpkernel.model.verdicts import Misfit, Mismatch, Row
 
 Tallies = Mapping[Channel, Mapping[int, Tally]]
 
@@ -35,7 +35,25 @@ def first_mismatch(channel: Channel, tallies: Mapping[int, Tally]) -> Mismatch |
             return Mismatch(channel, seq - 1, ())
         if len({op.call.code for op in ops.values()}) > 1:
             return Mismatch(channel, seq, _rows(ops))
+        if pair := _misfit(channel, ops):
+            return Mismatch(channel, seq, _rows(ops), pair)
+        balances = [op.balance for op in ops.values() if op.digest is not None]
+        if len(balances) == len(channel.members) and sum(balances) != 0:
+            return Mismatch(channel, seq - 1, ())
     return None
+
+
+def _misfit(channel: Channel, ops: Mapping[int, Op]) -> Misfit | None:
+    exchanges = {rank: op.call for rank, op in ops.items() if op.call.sends}
+    members = enumerate(channel.members if exchanges else ())
+    calls = [(at, rank, exchanges[rank]) for at, rank in members if rank in exchanges]
+    pairs = (
+        Misfit(sender, receiver, out.sends[to], into.receives[source])
+        for source, sender, out in calls
+        for to, receiver, into in calls
+        if out.sends[to] != into.receives[source]
+    )
+    return next(pairs, None)
 
 
 def _rows(ops: Mapping[int, Op]) -> tuple[Row, ...]:

@@ -39,6 +39,8 @@ class Call(Struct, frozen=True, array_like=True):
     op: str
     details: str  # dtype, shape and options, for people
     code: int  # equal exactly when two calls may be paired
+    sends: tuple[int, ...] = ()  # in an all_to_all, how many elements go to each member
+    receives: tuple[int, ...] = ()
 
 
 class Op(Struct, frozen=True, array_like=True):
@@ -53,6 +55,7 @@ class Op(Struct, frozen=True, array_like=True):
     age: float = 0.0
     backward: bool = False  # issued during a backward pass, as DDP's and FSDP's are
     on_stream: bool = False  # on NCCL's default stream: it holds up that, and not the host
+    balance: int = 0  # of this call and all before it: see balance_of
 
 
 def chain(digest: int, code: int) -> int:
@@ -60,11 +63,22 @@ def chain(digest: int, code: int) -> int:
     return (digest * 0x9E3779B97F4A7C15 + 1) % (2**61 - 1) + code
 
 
+def balance_of(call: Call, position: int) -> int:
+    """Adds up to zero over a group if each member receives what the others send it."""
+    sent = sum(_scrambled(position, peer, size) for peer, size in enumerate(call.sends))
+    return sent - sum(_scrambled(peer, position, size) for peer, size in enumerate(call.receives))
+
+
+def _scrambled(sender: int, receiver: int, size: int) -> int:
+    # Not linear, or one size too large and another too small would cancel.
+    return pow((sender << 20 | receiver) << 40 | size, 0x10001, 2**61 - 1) & 0xFFFFFFFF
+
+
 class Tally(Struct, frozen=True, array_like=True):
     channel: Channel
     ops: tuple[Op, ...]  # the most recent and the unfinished ones, in order
     queued: int = 0  # how many of the last ones wait behind a blocking op on a CUDA stream
-    ordered: bool = True  # False once a receive from any source has taken from it
+    ordered: bool = True  # False once a receive from any source has overlapped with another
 
     @property
     def count(self) -> int:

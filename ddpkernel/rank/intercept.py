@@ -7,16 +7,18 @@ cut group, and redirects it to the group's substitute after a repair.
 import contextlib
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ddpkernel.model.errors import CollectiveMismatch, UsageError
-from ddpkernel.model.snapshots import Channel
+from ddpkernel.model.snapshots import Channel, Site
 from ddpkernel.rank import cuda, frames, torch_private
-from ddpkernel.rank.calls import OPERATORS, Facts, Operator, describe
+from ddpkernel.rank.calls import OPERATORS, Schema, describe, has_gaps
 from ddpkernel.rank.groups import Group, Groups
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ledger import Entry, Lane, Ledger, Origin
@@ -26,26 +28,6 @@ from ddpkernel.rank.works import Works
 
 _MOST_ORIGINS = 1000
 _MAIN_THREAD = threading.main_thread
-
-
-class _Schema:
-    """Where an operator keeps each argument."""
-
-    def __init__(self, operator: Operator, names: list[str]) -> None:
-        def position(*choices: str) -> int | None:
-            return next((names.index(name) for name in choices if name in names), None)
-
-        self.operator = operator
-        self.group = names.index("process_group")
-        self.reduction, self.root = position("reduce_op"), position("root_rank")
-        self.peer, self.tag = position("dst", "src"), position("tag")
-
-    def facts(self, args: Sequence[Any]) -> Facts:
-        return (
-            tuple([(tensor.dtype, tensor.shape) for tensor in self.operator.tensors(args)]),
-            None if self.reduction is None else args[self.reduction].op(),
-            None if self.root is None else args[self.root],
-        )
 
 
 class Intercept:
@@ -65,7 +47,7 @@ class Intercept:
         library = torch.library.Library("c10d", "IMPL")
         for name, operator in OPERATORS.items():
             if found := torch_private.operator(name):
-                kernel = self._kernel(_Schema(operator, found[0]), found[1])
+                kernel = self._kernel(Schema(operator, found[0]), found[1])
                 library.impl(name, kernel, "BackendSelect", with_keyset=True)
         return library
 
@@ -78,7 +60,7 @@ class Intercept:
         finally:
             self._forbidden = False
 
-    def _kernel(self, schema: _Schema, redispatch: Callable[..., Any]) -> Callable[..., Any]:
+    def _kernel(self, schema: Schema, redispatch: Callable[..., Any]) -> Callable[..., Any]:
         by_handle, ledger, at = self._groups.by_handle, self._ledger, schema.group
 
         @untraced
@@ -104,13 +86,13 @@ class Intercept:
                 group.faulted = True
                 if not (group.cut or self._interrupts.halted):
                     ledger.withdraw(entry)
-                    if self.check:
-                        self._rendezvous.retract(_check_key(entry))
+                    for key in _claims(entry, group) if self.check else ():
+                        self._rendezvous.retract(key)
                 raise
 
         return kernel
 
-    def _begin(self, schema: _Schema, group: Group, args: Sequence[Any]) -> Entry | None:
+    def _begin(self, schema: Schema, group: Group, args: Sequence[Any]) -> Entry | None:
         on_main = threading.get_ident() == _MAIN_THREAD().ident
         background = not on_main and frames.in_user_thread()
         if self._interrupts.halted and not background:
@@ -120,7 +102,7 @@ class Intercept:
         if group.cut:
             raise group.refusal()
         try:
-            facts = schema.facts(args)
+            facts = schema.facts(args, len(group.members))
             lane = self._lane(schema, group, args)
         except IndexError:  # an empty list, or a peer out of range: torch has the words for it
             if group.boxed_substitute is not None:
@@ -137,7 +119,11 @@ class Intercept:
             if len(lane.origins) > _MOST_ORIGINS:
                 lane.origins.clear()
             call = describe(schema.operator, facts, group.members)
-            origin = lane.origins[key] = lane.origin(call, frame)
+            origin = lane.origin(call, frame, group.arguments["group_rank"])
+            if not has_gaps(facts):
+                lane.origins[key] = origin
+            elif not lane.on_nccl:  # which refuses it
+                _warn_of_gaps(call.op, frame)
         if lane.unfinished and not (lane.on_nccl and cuda.capturing()):
             self._ledger.prune(lane, oldest_only=True)
         entry = self._ledger.begin(lane, origin, background)
@@ -145,7 +131,7 @@ class Intercept:
             self._compare(entry, group)
         return entry
 
-    def _lane(self, schema: _Schema, group: Group, args: Sequence[Any]) -> Lane | None:
+    def _lane(self, schema: Schema, group: Group, args: Sequence[Any]) -> Lane | None:
         tensor: Any = args[0] if isinstance(args[0], torch.Tensor) else args[0] or args[1]
         while type(tensor) in (list, tuple):
             tensor = tensor[0]
@@ -164,10 +150,14 @@ class Intercept:
         lane.on_nccl = on_nccl  # the group's creation may have opened the lane
         if tag is None:
             group.lanes[on_nccl] = lane
+        elif schema.operator.name == "recv" and schema.peer is not None:
+            # A receive from any source that is still open may take the message first.
+            wildcards = self._ledger.lanes.get(Channel(group.key, (group.rank,), tag, device))
+            lane.ordered &= not (wildcards and wildcards.entries)
         return lane
 
     def _compare(self, entry: Entry, group: Group) -> None:
-        if not self._rendezvous.agrees(_check_key(entry), entry.origin.call.code):
+        if not all(self._rendezvous.agrees(*claim) for claim in _claims(entry, group).items()):
             # It stays on record, where the front finds the mismatch.
             self._ledger.finish(entry)
             group.faulted = True
@@ -221,7 +211,22 @@ class Intercept:
         setattr(dist.ProcessGroup, name, method)
 
 
-def _check_key(entry: Entry) -> str:
-    channel = entry.lane.channel
+def _warn_of_gaps(op: str, frame: FrameType | None) -> None:
+    site = frames.site_of(frame) or Site("", 0)
+    text = (
+        f"{op} got a view whose elements are not next to each other. Gloo reads and writes the "
+        "wrong ones without complaint: pass tensor.contiguous(), and copy the result back."
+    )
+    warnings.warn_explicit(text, UserWarning, site.file or "<unknown>", site.line)
+
+
+def _claims(entry: Entry, group: Group) -> dict[str, int]:
+    """What --check compares, by key."""
+    channel, call, own = entry.lane.channel, entry.origin.call, group.arguments["group_rank"]
     ends = "" if channel.tag is None else f"{channel.members}{channel.tag}"
-    return f"{channel.group}{channel.device}{ends}/{entry.seq}"
+    key = f"{channel.group}{channel.device}{ends}/{entry.seq}"
+    return {
+        key: call.code,
+        **{f"{key}/{own}>{peer}": size for peer, size in enumerate(call.sends) if peer != own},
+        **{f"{key}/{peer}>{own}": size for peer, size in enumerate(call.receives) if peer != own},
+    }

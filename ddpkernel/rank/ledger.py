@@ -19,6 +19,7 @@ from ddpkernel.model.snapshots import (
     Op,
     Site,
     Tally,
+    balance_of,
     chain,
 )
 from ddpkernel.rank import frames, torch_private
@@ -34,12 +35,13 @@ class Origin(NamedTuple):
     site: Site | None
     last_op: bytes
     backward: bool
+    balance: int
 
 
 class Entry:
     __slots__ = (
-        "awaited", "background", "blocking", "blocks_after", "digest", "done", "issued", "lane",
-        "on_stream", "origin", "seq", "serial", "work",
+        "awaited", "background", "balance", "blocking", "blocks_after", "digest", "done", "issued",
+        "lane", "on_stream", "origin", "seq", "serial", "work",
     )  # fmt: skip
 
     def __init__(self, lane: "Lane", origin: Origin, serial: int, background: bool) -> None:
@@ -47,6 +49,7 @@ class Entry:
         self.lane, self.origin, self.serial, self.background = lane, origin, serial, background
         self.seq: int = last.seq + 1 if last else 1
         self.digest: int = chain(last.digest if last else 0, origin.call.code)
+        self.balance: int = (last.balance if last else 0) + origin.balance
         self.issued = time.monotonic()
         self.work: Any = None
         self.done = self.awaited = False
@@ -59,7 +62,7 @@ class Entry:
         return Op(
             self.seq, self.origin.call, self.origin.site, self.digest, self.done,
             live and self.blocking, live and self.awaited, self.background, now - self.issued,
-            self.origin.backward, self.on_stream,
+            self.origin.backward, self.on_stream, self.balance,
         )  # fmt: skip
 
 
@@ -74,11 +77,12 @@ class Lane:
         self.origins: dict[object, Origin] = {}
         self.ordered = True
 
-    def origin(self, call: Call, frame: FrameType | None) -> Origin:
+    def origin(self, call: Call, frame: FrameType | None, position: int = 0) -> Origin:
+        """`position` is this rank's in the group."""
         site = frames.site_of(frame)
         record = msgspec.json.encode(LastOp(self.channel, call, site))
         record = record[: LAST_OP_BYTES - LAST_OP_SEQ_BYTES - 1] + b"\0"
-        return Origin(call, site, record, torch_private.in_backward())
+        return Origin(call, site, record, torch_private.in_backward(), balance_of(call, position))
 
 
 class Ledger:

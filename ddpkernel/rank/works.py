@@ -85,6 +85,7 @@ class Works:
         lane = self._ledger.lane(
             Channel(channel.group, (sender, *channel.members), channel.tag), False
         )
-        lane.ordered = False
+        # With another receive open, there is no telling which of them took which message.
+        lane.ordered &= len(entry.lane.entries) == 1 and not lane.unfinished
         self._ledger.finish(self._ledger.begin(lane, entry.origin, entry.background))
         self._ledger.withdraw(entry)

@@ -105,14 +105,21 @@ def explain_mismatch(
         ]
     calls = [f"{row.call.op}({row.call.details})" for row in mismatch.rows]
     first = mismatch.rows[0]
-    other = next(i for i, row in enumerate(mismatch.rows) if row.call.code != first.call.code)
-    summary = (
-        f"{name_ranks(first.ranks)} called {calls[0]}{_on_group(channel, world_size)}, but "
-        f"{name_ranks(mismatch.rows[other].ranks)} called {calls[other]}"
-    )
+    if pair := mismatch.pair:
+        summary = (
+            f"in {first.call.op}{_on_group(channel, world_size)}, rank {pair.sender} sends "
+            f"{pair.sent} element(s) to rank {pair.receiver}, which expects {pair.expected}"
+        )
+        remedy = "Each member's output sizes must be the input sizes that the others have for it."
+    else:
+        other = next(i for i, row in enumerate(mismatch.rows) if row.call.code != first.call.code)
+        summary = (
+            f"{name_ranks(first.ranks)} called {calls[0]}{_on_group(channel, world_size)}, but "
+            f"{name_ranks(mismatch.rows[other].ranks)} called {calls[other]}"
+        )
+        remedy = f"Every member must give a {what} the same op, dtype, shape and options."
     rows = [
         (label(row.ranks), call, sources.describe(row.site))
         for row, call in zip(mismatch.rows, calls, strict=True)
     ]
-    remedy = f"Every member must give a {what} the same op, dtype, shape and options."
     return summary, [*at_most(text_table(rows).split("\n")), f"{remedy} {untrusted}"]

@@ -238,6 +238,7 @@ def test_an_error_that_a_finally_block_hid_is_shown(two):
         ("dist.all_reduce(t.view(2, 3) if odd else t.view(3, 2))", "[2, 3]", "[3, 2]"),
         ("dist.all_reduce(t, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)", "MAX", "SUM"),
         ("dist.broadcast(t, 2 if odd else 0)", "root 2", "root 0"),
+        ("dist.all_reduce(t.view(3, 2).T if odd else t.view(2, 3))", "strides [1, 2]", "[2, 3],"),
         (
             "dist.all_reduce(t.int() if odd else t)\nfor _ in range(50): dist.barrier()",
             "int32",
@@ -256,9 +257,34 @@ def test_mismatches(four, call, odd, usual):
     four.check_group()
 
 
-def test_a_message_of_the_wrong_dtype(two):
+@pytest.mark.parametrize("afterwards", ["", "for _ in range(50): dist.barrier()"])
+def test_an_all_to_all_that_leaves_part_of_its_output_unwritten(four, afterwards):
+    cell = four.fail(
+        "expected = [2, 2, 2, 3 if rank == 1 else 2]\n"
+        "dist.all_to_all_single(torch.ones(sum(expected), 5), torch.ones(8, 5), expected)\n"
+        + afterwards,
+        "CollectiveMismatch",
+    )
+    assert cell.reply["evalue"].endswith("rank 3 sends 10 element(s) to rank 1, which expects 15")
+    assert "sends [10, 10, 10, 10], receives [10, 10, 10, 15]" in cell.traceback
+    four.check_group()
+
+
+def test_a_view_that_gloo_would_misread_gets_a_warning(two):
+    cell = two.run(
+        "t = torch.ones(4, 4)\ndist.all_reduce(t[1]); dist.all_reduce(t.T); dist.all_reduce(t[:1, 2])"
+    )
+    assert cell.stderr == ""
+    for view in ("t[:, 0]", "t[:, :2]", "t[0].expand(2, 4)"):
+        cell = two.run(f"dist.broadcast({view}, 0)")
+        assert cell.stderr.startswith("[ranks 0-1] UserWarning: broadcast got a view whose")
+        assert f"line 1: dist.broadcast({view}, 0)" in cell.stderr
+
+
+@pytest.mark.parametrize("source", [0, None])
+def test_a_message_of_the_wrong_dtype(two, source):
     two.fail(
-        "dist.recv(torch.ones(2).int(), 0) if rank else dist.send(torch.ones(2), 1)",
+        f"dist.recv(torch.ones(2).int(), {source}) if rank else dist.send(torch.ones(2), 1)",
         "CollectiveMismatch",
     )
     two.check_group()
@@ -272,12 +298,17 @@ def test_garbage_stops_a_cell_that_would_run_for_ever(two):
 
 
 @pytest.mark.parametrize(
-    "call", ["dist.all_reduce(t)", "dist.send(t, 0) if rank else dist.recv(t, 1)"]
+    "call",
+    [
+        "dist.all_reduce(t)",
+        "dist.send(t, 0) if rank else dist.recv(t, 1)",
+        "dist.all_to_all_single(t.repeat(2), t.repeat(2))",
+    ],
 )
 def test_with_check_no_rank_dies_over_sizes(two, call):
     two.run("%ddp start --check\nkept = 1; dist.barrier()")
     cell = two.fail(f"t = torch.ones(5000 if rank else 5); {call}", "CollectiveMismatch")
-    assert "float32[5000]" in cell.traceback and "RankDied" not in cell.traceback
+    assert "[5000" in cell.traceback and "RankDied" not in cell.traceback
     two.check_group()
     two.run("%ddp start --no-check\nkept")
 
@@ -317,7 +348,14 @@ HEALTHY = {
     "any source": [
         "dist.send(torch.ones(1), 0) if rank else [time.sleep(0.3) or dist.recv(torch.ones(1)) for _ in range(3)]"
     ],
+    "any source, with another receive open": [
+        "if rank == 1: dist.send(torch.ones(1), 0, tag=7); dist.barrier(); dist.send(torch.ones(3).int(), 0, tag=7)\n"
+        "elif rank: dist.barrier()\n"
+        "else: first = dist.irecv(torch.ones(1), tag=7); dist.barrier(); second = dist.irecv(torch.ones(3).int(), 1, tag=7)",
+        "%rank 0 first.wait(); second.wait()",
+    ],
     "uneven by design": [
+        "dist.all_to_all_single(torch.ones(8), *([torch.ones(4, 2), [2] * 4, [1] * 4] if rank else [torch.ones(8)]))\n"
         "dist.all_to_all_single(torch.ones(10), torch.ones(4 * (rank + 1)), [1, 2, 3, 4], [rank + 1] * 4)\n"
         "out = [None] * 4; dist.all_gather_object(out, 'x' * rank); dist.gather_object(rank, out if rank == 1 else None, 1)\n"
         "dist.scatter_object_list([None], out if rank == 1 else None, 1); dist.reduce(torch.ones(1), 2)\n"

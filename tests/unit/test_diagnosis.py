@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from schedules import Simulation, Step, valid_programs
 
 from ddpkernel.hang.diagnosis import diagnose
-from ddpkernel.model.snapshots import Call, Channel, Group, Op, Snapshot, Tally, Threads
-from ddpkernel.model.verdicts import Activity, Deadlock, Mismatch
+from ddpkernel.hang.mismatch import first_mismatch
+from ddpkernel.model.snapshots import Call, Channel, Group, Op, Snapshot, Tally, Threads, balance_of
+from ddpkernel.model.verdicts import Activity, Deadlock, Misfit, Mismatch
 
 seeds = st.integers(0, 10**9)
 WORLD = Channel("0", (0, 1))
@@ -78,6 +79,34 @@ def test_a_mismatch_has_a_row_for_each_set():
         ((0, 2), "reduce"),
         ((1,), "broadcast"),
     ]
+
+
+@given(seeds, st.integers(0, 3))
+def test_an_all_to_all_is_a_mismatch_exactly_when_a_pair_disagrees(seed, errors):
+    chance = random.Random(seed)
+    members = tuple(chance.sample(range(9), chance.randint(2, 5)))
+    channel, positions = Channel("0", members), range(len(members))
+    sends = [[chance.randint(1, 3) for _ in members] for _ in members]
+    receives = [[sends[source][to] for source in positions] for to in positions]
+    pairs = chance.sample([(source, to) for source in positions for to in positions], errors)
+    for source, to in pairs:
+        receives[to][source] += chance.choice([-1, 1])
+    calls = [Call("all_to_all", "", 1, (*sends[at],), (*receives[at],)) for at in positions]
+
+    def mismatch(seq, shown):
+        ops = (Op(seq, shown(c), digest=1, balance=balance_of(c, at)) for at, c in enumerate(calls))
+        tallies = (Tally(channel, (op,)) for op in ops)
+        return first_mismatch(channel, dict(zip(members, tallies, strict=True)))
+
+    at_once, later = mismatch(1, lambda call: call), mismatch(9, lambda _: Call("barrier", "", 0))
+    assert later == (Mismatch(channel, 8, ()) if errors else None)
+    if errors:
+        source, to = min(pairs)
+        assert at_once.pair == Misfit(
+            members[source], members[to], sends[source][to], receives[to][source]
+        )
+    else:
+        assert at_once is None
 
 
 def test_a_mismatch_that_has_scrolled_away_is_still_found():
