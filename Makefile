@@ -9,10 +9,12 @@ PYTEST := pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 setup: $(READY)
 
 # torch is pinned for this environment only, and goes first so that nothing pulls in another.
+# The pip that comes with an older Python takes twice as long.
 $(READY): pyproject.toml $(wildcard kernelspec/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[lab,dev]"
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet $(PIP_FLAGS) torch==2.13.0
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[lab,dev]"
 	touch $@
 
 lab: $(READY)

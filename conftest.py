@@ -16,6 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# test_notebooks.py runs these, and looks at their outputs too.
+collect_ignore = ["notebooks/failures.ipynb", "notebooks/tour.ipynb"]
+
 
 def pytest_configure(config):
     """Keeps the tests and notebooks away from the user's own Jupyter and IPython files."""
@@ -53,7 +56,8 @@ def emptied(kernel):
         kernel.manager.restart_kernel(now=True)
         kernel.client.wait_for_ready(60)
     kernel.cells.clear()
-    kernel.run("%reset -f")
+    # Frozen, or each reset would spend a second collecting among torch's own objects.
+    kernel.run("%reset -f\n__import__('gc').freeze()")
     kernel.run(IMPORTS)
     return kernel
 

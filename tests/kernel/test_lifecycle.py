@@ -20,8 +20,15 @@ dist.all_gather_object(draws, (torch.rand(1).item(), numpy.random.rand(), random
 """
 
 
-def test_start_and_restart():
+@pytest.fixture(scope="module")
+def restartable():
     with Kernel() as kernel:
+        yield kernel
+
+
+def test_start_and_restart():
+    with Kernel(DDPKERNEL_RANKS="many") as kernel:
+        assert "DDPKERNEL_RANKS is 'many'" in kernel.fail("1", "UsageError").reply["evalue"]
         assert kernel.run("%ddp start -n 3\nx = 1\nworld_size").text == "3\n"
         for again in ("%ddp start -n 3", "%ddp start", "%ddp start --backend gloo"):
             assert kernel.run(again + "\nx").text == "1\n"
@@ -34,20 +41,16 @@ def test_start_and_restart():
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_ranks_draw_their_own_numbers(method):
-    with Kernel(DDPKERNEL_START_METHOD=method) as kernel:
-        kernel.run(IMPORTS)
-        assert kernel.run(DRAWS).text == "[2, 2, 2]\n"
-        assert kernel.run("'zygote' in sys.orig_argv[2]").text == f"{method == 'fork'}\n"
+def test_ranks_draw_their_own_numbers(restartable, method):
+    restartable.run(f"%ddp restart -n 2 --start-method {method}\n{IMPORTS}")
+    assert restartable.run(DRAWS).text == "[2, 2, 2]\n"
+    assert restartable.run("'zygote' in sys.orig_argv[2]").text == f"{method == 'fork'}\n"
 
 
-def test_a_lone_rank_keeps_its_threads():
-    with Kernel(1) as kernel:
-        kernel.run(IMPORTS)
-        assert (
-            kernel.run("print(world_size, 'OMP_NUM_THREADS' in os.environ)").stdout == "1 False\n"
-        )
-        kernel.check_group()
+def test_a_lone_rank_keeps_its_threads(restartable):
+    restartable.run(f"%ddp restart -n 1 --start-method fork\n{IMPORTS}")
+    assert restartable.run("world_size, 'OMP_NUM_THREADS' in os.environ").text == "(1, False)\n"
+    restartable.check_group()
 
 
 def test_the_order_of_settings(tmp_path):
@@ -61,12 +64,6 @@ def test_the_order_of_settings(tmp_path):
             "%ddp start -n 2\nimport sys; print(world_size, 'zygote' in sys.orig_argv[2], 'x' * 5000)"
         )
     assert cell.stdout.startswith("2 True xxx") and len(cell.stdout) <= 1000
-
-
-def test_a_bad_setting_can_be_overridden():
-    with Kernel(DDPKERNEL_RANKS="many") as kernel:
-        assert "DDPKERNEL_RANKS is 'many'" in kernel.fail("1", "UsageError").reply["evalue"]
-        assert kernel.run("%ddp start -n 2\nworld_size").text == "2\n"
 
 
 def test_kernels_side_by_side(tmp_path):
@@ -130,26 +127,26 @@ def test_open_files_are_flushed_at_shutdown(tmp_path):
 
 
 @pytest.mark.parametrize("service", ["host.agent", "cluster.controller", "rank.zygote"])
-def test_a_killed_service_never_hangs_the_kernel(service):
-    with Kernel() as kernel:
-        kernel.run(IMPORTS)
-        processes = kernel.processes()
-        victim = min(
-            (p for p in processes if service in " ".join(p.cmdline())),
-            key=lambda p: p.create_time(),
-        )
-        cell = kernel.submit("print('asleep'); time.sleep(1 if rank else 2)")
-        kernel.until(lambda: "asleep" in cell.text)
-        victim.kill()
-        if service == "rank.zygote":  # ranks don't depend on it
-            assert kernel.finish(cell).reply["status"] == "ok"
-            kernel.fail("if rank: os._exit(1)", "RankDied")
-            kernel.run("%ddp restart")
-        else:
-            assert "All variables are lost" in kernel.failed(cell, "RankDied").traceback
-            wait_for(lambda: {p.name() for p in alive(processes[1:])} == {"sh"})  # it removes files
-        kernel.run(IMPORTS)
-        kernel.check_group()
+def test_a_killed_service_never_hangs_the_kernel(restartable, service):
+    kernel = restartable
+    kernel.run(f"%ddp restart -n 2 --start-method fork\n{IMPORTS}")
+    processes = kernel.processes()
+    victim = min(
+        (p for p in processes if service in " ".join(p.cmdline())),
+        key=lambda p: p.create_time(),
+    )
+    cell = kernel.submit("print('asleep'); time.sleep(1 if rank else 2)")
+    kernel.until(lambda: "asleep" in cell.text)
+    victim.kill()
+    if service == "rank.zygote":  # ranks don't depend on it
+        assert kernel.finish(cell).reply["status"] == "ok"
+        kernel.fail("if rank: os._exit(1)", "RankDied")
+        kernel.run("%ddp restart")
+    else:
+        assert "All variables are lost" in kernel.failed(cell, "RankDied").traceback
+        wait_for(lambda: {p.name() for p in alive(processes[1:])} == {"sh"})  # it removes files
+    kernel.run(IMPORTS)
+    kernel.check_group()
 
 
 def test_an_interrupt_during_start_up_leaves_the_kernel_usable():

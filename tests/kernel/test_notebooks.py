@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from harness import ANSI, Kernel
+from harness import ANSI
 from notebook_runs import NOTEBOOKS, ROOT, errors, execute, run, torchrun
 
 
@@ -49,7 +49,7 @@ def test_the_tour_runs_from_a_built_wheel(tmp_path):
     assert float(text.split()[-1]) < 0.01
 
 
-def test_the_tours_training_equals_torchruns(tmp_path):
+def test_the_tours_training_equals_torchruns(two, tmp_path):
     cells = [
         c.source for c in nbformat.read(NOTEBOOKS / "tour.ipynb", 4).cells if c.cell_type == "code"
     ][1:3]
@@ -61,8 +61,7 @@ def test_the_tours_training_equals_torchruns(tmp_path):
         + "\ndist.destroy_process_group()"
     )
     expected = torchrun(2, tmp_path / "train.py")
-    with Kernel(2) as kernel:
-        printed = [kernel.run(cell).stdout for cell in cells][-1]
+    printed = [two.run(cell).stdout for cell in cells][-1]
     assert len(printed) > 4000 and printed.removeprefix("[rank 0] ") in expected
 
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import IMPORTS, Kernel, wait_for
+from harness import Kernel, wait_for
 
 needs_gdb = pytest.mark.skipif(not shutil.which("gdb"), reason="needs gdb")
 STUCK = """import re
@@ -95,16 +95,15 @@ def test_without_gdb_the_cell_runs_and_says_what_to_install(tmp_path):
     assert cell.stdout == "ran\n" and "gdb is not installed" in cell.stderr
 
 
-def test_without_ptrace_rights_python_stacks_still_show():
+def test_without_ptrace_rights_python_stacks_still_show(two):
     """A process can have only one tracer, so this is refused even for root."""
-    with Kernel() as kernel:
-        pid = int(kernel.run(IMPORTS + "\n%rank 1 print(os.getpid())").stdout.split()[-1])
-        seize = f"import ctypes, sys; print(ctypes.CDLL(None).ptrace(0x4206, {pid}, 0, 0), flush=True); sys.stdin.read()"
-        with subprocess.Popen(
-            [sys.executable, "-c", seize], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        ) as tracer:
-            if tracer.stdout.readline() != b"0\n":
-                pytest.skip("ptrace is restricted here")
-            tree = kernel.run("%ddp stacks --native").stdout
+    pid = int(two.run("%rank 1 print(os.getpid())").stdout.split()[-1])
+    seize = f"import ctypes, sys; print(ctypes.CDLL(None).ptrace(0x4206, {pid}, 0, 0), flush=True); sys.stdin.read()"
+    with subprocess.Popen(
+        [sys.executable, "-c", seize], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as tracer:
+        if tracer.stdout.readline() != b"0\n":
+            pytest.skip("ptrace is restricted here")
+        tree = two.run("%ddp stacks --native").stdout
     assert tree.startswith("[ranks 0-1]\n  not running a cell\n[rank 1] could not be read")
     assert "ptrace_scope" in tree and "Only Python frames" in tree
