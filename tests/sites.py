@@ -180,6 +180,11 @@ class Site:
             "front", f"ip link set to-{name} {'master lan' if state == 'up' else 'nomaster'}"
         )
 
+    def isolate(self, state):
+        """From each other, and not from the kernel."""
+        for name in HOSTS:
+            self.shell("front", f"ip link set to-{name} type bridge_slave isolated {state}")
+
     def kernel(self, cwd=None, **environment):
         prefix = [*self.on("front"), "env", f"--chdir={cwd or self.work}"]
 

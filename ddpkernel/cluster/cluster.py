@@ -23,9 +23,10 @@ from ddpkernel.cluster.tasks import Tasks
 from ddpkernel.model import hosts
 from ddpkernel.model.errors import RankDied
 from ddpkernel.model.events import Event
-from ddpkernel.model.incidents import Loss
+from ddpkernel.model.incidents import Loss, Rift
 from ddpkernel.model.insights import Memory
 from ddpkernel.model.placement import Placement
+from ddpkernel.model.ranksets import Ranks
 from ddpkernel.model.snapshots import Snapshot
 from ddpkernel.model.stacks import Probe
 from ddpkernel.model.store import Table
@@ -45,6 +46,7 @@ class Cluster:
         self.placement: Placement | None = None
         self.epoch = 0
         self.unrepaired: set[str] = set()  # keys of groups that the last repair gave up on
+        self.known_rifts: tuple[Rift, ...] = ()  # those that it left groups cut for
         self._by_uid: dict[str, Member] = {}
         self._probes: dict[str, tuple[Host, RunningProbe]] = {}
         self._spawn = False
@@ -102,7 +104,7 @@ class Cluster:
         """Ends all ranks, and keeps the hosts for the next ones."""
         if self.members:
             members, self.members, self.placement = self.members, [], None
-            self._by_uid, self.unrepaired = {}, set()
+            self._by_uid, self.unrepaired, self.known_rifts = {}, set(), ()
             for member in members:
                 member.die(hosts.Exited(member.spec.uid, 0))
             self.fleet.reset(self.fleet.present)
@@ -114,6 +116,19 @@ class Cluster:
     def dead(self) -> list[Member]:
         """Those that are yet to be reported and replaced."""
         return [member for member in self.members if member.death and not member.vacant]
+
+    def rifts(self) -> tuple[Rift, ...]:
+        def ranks(host: Host) -> Ranks:
+            return tuple(member.rank for member in self.members if member.host is host)
+
+        pairs = self.remote.links.severed if self.remote else []
+        rifts = (Rift((one.name, other.name), (ranks(one), ranks(other))) for one, other in pairs)
+        return tuple(rift for rift in rifts if all(rift.ranks))
+
+    @property
+    def healed(self) -> bool:
+        """Whether groups that were left cut can be rebuilt now."""
+        return bool(set(self.known_rifts).difference(self.rifts()))
 
     def snapshots(self) -> dict[int, Snapshot]:
         snapshots = {member.rank: member.snapshot for member in self.members}

@@ -26,6 +26,7 @@ class Host:
     ready: hosts.Ready | None = None
     resets: int = 0  # that it has not yet answered
     memory: dict[str, Memory] | None = None
+    answered: frozenset[str] | None = frozenset()  # its last knocks; None until it reports
     loss: Loss | None = None
 
 
@@ -118,12 +119,14 @@ class Fleet:
             host.ready, host.resets = report, host.resets - 1
         elif isinstance(report, hosts.Measured):
             host.memory = report.memory
+        elif isinstance(report, hosts.Knocked):
+            host.answered = report.answered
         elif isinstance(report, hosts.Broken):
             where = f" on host {host.name}" if host.hello.versions else ""
             self.lose(host, Loss(f"the process that imports torch{where}", report.stderr))
         else:
             self._on_report(report)
-        if not isinstance(report, hosts.Emitted):
+        if not isinstance(report, hosts.Emitted | hosts.Knocked):
             self.changed.set()
 
     def _admit(self, identity: bytes, hello: hosts.Hello) -> None:
@@ -132,5 +135,5 @@ class Fleet:
             self._by_identity[identity] = self.hosts[-1]
         elif host := next((host for host in self.absent if host.name == hello.name), None):
             host.identity, host.hello = identity, hello
-            host.route, host.resets, host.loss = None, 0, None
+            host.route, host.resets, host.loss, host.answered = None, 0, None, frozenset()
             self._by_identity[identity] = host

@@ -11,6 +11,7 @@ import msgspec
 import zmq
 
 from ddpkernel.cluster.fleet import Fleet, Host
+from ddpkernel.cluster.links import Links
 from ddpkernel.cluster.services import Services
 from ddpkernel.cluster.tasks import Tasks
 from ddpkernel.model.errors import RankDied
@@ -34,12 +35,13 @@ class Remote:
             router_mandatory=True, **heartbeat_options(target.timeout)
         )
         self._store, self._store_port = services.listen()
-        self.table = Table()
+        self.table, self.links = Table(), Links(fleet, target.timeout)
         self.notice = ""
         self._answers: deque[asyncio.Future[Progress]] = deque()
         self._last = self._ask(Order(target, services.bootstrap(port), ranks, services.directory))
         tasks.run(self._watch_launcher())
         tasks.run(self._watch_pulses())
+        tasks.run(self.links.watch())
         tasks.run(self._serve_store())
 
     def store_address(self, host: Host) -> StoreAddress:

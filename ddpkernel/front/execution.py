@@ -149,7 +149,7 @@ class Execution:
         raise Interrupted
 
     async def _check_ranks(self, needed: Ranks | None = None) -> None:
-        """Starts the ranks if need be, and owns up to any that died since the last cell."""
+        """Starts or reconnects the ranks if need be, and owns up to any that have died."""
         if not self._session.started:
             await self._interruptible(self._session.start({}))
         self._screen.note("")
@@ -159,10 +159,14 @@ class Execution:
         vacant = {member.rank for member in cluster.members if member.vacant}
         if not cluster.dead() and vacant.intersection(vacant if needed is None else needed):
             await self._interruptible(regain_hosts(cluster, self._screen.note))
-        if cluster.dead():
+        if cluster.dead() or cluster.healed:
             incident = await self._supervise(Job(cluster, uuid.uuid4().hex, {}), keep_going=False)
             incident.before_cell = True
-            if incident.unrepaired or incident.vacant or incident.deaths.keys() - vacant:
+            if (
+                incident.unrepaired
+                or (incident.deaths and incident.vacant)
+                or incident.deaths.keys() - vacant
+            ):
                 self._fail(incident)
 
     async def _run_code(self, cell: Cell, code: Code) -> None:

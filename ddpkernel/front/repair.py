@@ -1,21 +1,26 @@
 """One try at bringing every rank, group and model back in step."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.watch import look
 from ddpkernel.hang.diagnosis import diagnose
 from ddpkernel.hang.plan import diverged_models, plan_repair
-from ddpkernel.model.errors import RankDied
+from ddpkernel.model.errors import KernelError, RankDied
 from ddpkernel.model.incidents import Incident
 from ddpkernel.model.ranksets import format_ranks, name_ranks
 from ddpkernel.model.requests import Examine, Mend, Request, Survey
 from ddpkernel.model.snapshots import Snapshot
 from ddpkernel.model.verdicts import Mismatch
+from ddpkernel.render.hosts import unreachable
+
+T = TypeVar("T")
 
 _EVIDENCE_SECONDS = 5.0
+_RIFT_SECONDS = 0.25
 
 
 async def _survey(cluster: Cluster, request: Callable[[], Request]) -> dict[int, Survey]:
@@ -23,6 +28,18 @@ async def _survey(cluster: Cluster, request: Callable[[], Request]) -> dict[int,
     surveys = await asyncio.gather(*(member.ask(request(), Survey) for member in present))
     found = {member.rank: survey for member, survey in zip(present, surveys, strict=True)}
     return {member.rank: found.get(member.rank) or Survey(Snapshot()) for member in cluster.members}
+
+
+async def _unless_a_rift_opens(cluster: Cluster, work: Awaitable[T]) -> T:
+    """Ranks would try for ever to connect across it."""
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=_RIFT_SECONDS))[0]:
+            if opened := [rift for rift in cluster.rifts() if rift not in cluster.known_rifts]:
+                raise KernelError(unreachable(opened))
+    finally:
+        task.cancel()
+    return task.result()
 
 
 def record_deaths(cluster: Cluster, incident: Incident) -> None:
@@ -73,7 +90,8 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     await cluster.reached()
     surveys = await _survey(cluster, Examine)
     fresh = [member.rank for member in cluster.members if not member.joined]
-    plan = plan_repair(surveys, fresh, whole=not vacant)
+    rifts = incident.rifts = cluster.known_rifts = cluster.rifts()
+    plan = plan_repair(surveys, fresh, whole=not vacant, rifts=rifts)
     cluster.unrepaired = {*plan.rebuild, *plan.retire, *plan.suspend}
     groups = (group for survey in surveys.values() for group in survey.snapshot.groups)
     incident.aborted_nccl |= any(
@@ -96,10 +114,10 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
         reset_sharded=failed and (communicated or any(s.sharded_torn for s in surveys.values())),
         checksums=failed and (communicated or uneven),
     )
-    surveys = await _survey(cluster, lambda: mend)
+    surveys = await _unless_a_rift_opens(cluster, _survey(cluster, lambda: mend))
     for member in cluster.present:
         member.joined = True
-    incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not vacant
+    incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not plan.suspend
     incident.replaced, incident.vacant = incident.deaths.keys() - set(vacant), vacant
     incident.diverged = diverged_models(surveys)
     cluster.unrepaired = set(plan.suspend)

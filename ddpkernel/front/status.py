@@ -11,6 +11,7 @@ from ddpkernel.model.events import Bundle
 from ddpkernel.model.insights import AskUsage, Memory
 from ddpkernel.render import deaths
 from ddpkernel.render.groups import collectives_table, groups_table
+from ddpkernel.render.hosts import unreachable
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.tables import joined, seconds_text, size_text, table
 
@@ -41,6 +42,8 @@ async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -
         f"Attach by pid, as for rank 0{where}: gdb -p {pid} or lldb -p {pid} (sudo may be needed)."
     )
     caption = f"{count} on {cluster.placement.backend}. {cluster.placement.notice}".strip()
+    if rifts := cluster.rifts():
+        caption += f" At present, {unreachable(rifts)}."
     snapshots = {member.rank: member.snapshot for member in cluster.members if not member.death}
     return joined(
         table(caption, header + ["GPU memory (peak)"] * bool(gpu), rows, attach),

@@ -14,7 +14,7 @@ from ddpkernel.front.watch import Watch
 from ddpkernel.hang.diagnosis import diagnose
 from ddpkernel.hang.recovery import MEND_TRIES, TABLE, Action, Cue, Phase, deadline
 from ddpkernel.model.errors import KernelError
-from ddpkernel.model.incidents import Incident
+from ddpkernel.model.incidents import Incident, Rift
 from ddpkernel.model.ranksets import name_ranks
 from ddpkernel.model.requests import Halt
 from ddpkernel.model.verdicts import Mismatch
@@ -81,6 +81,7 @@ class Supervisor:
         self._incident.interrupted |= cue is Cue.INTERRUPT
         if cue is Cue.STUCK and self._phase is Phase.RUNNING:
             self._incident.verdict = self._watch.verdict
+            self._incident.stalled_by = self._rifts_in_the_way()
             self._incident.activity = self._job.activity()
         if cue is Cue.FAILURE:
             self._watch.hurry()
@@ -136,7 +137,7 @@ class Supervisor:
             verdict = diagnose(snapshots, self._job.activity()).verdict
             faulted = any(group.faulted for s in snapshots.values() for group in s.groups)
             if not self._job.on_device():
-                yield Cue.RETURNED if verdict or faulted else Cue.CLEAN
+                yield Cue.RETURNED if verdict or faulted or self._cluster.healed else Cue.CLEAN
             elif not self._awaiting_device:
                 self._awaiting_device = True
                 self._watch.hurry()
@@ -148,11 +149,20 @@ class Supervisor:
         return bool(self._job.failures or self._cluster.dead())
 
     def _stuck(self) -> bool:
+        if self._rifts_in_the_way():
+            return True
         verdict, diagnosis = self._watch.verdict, self._watch.diagnosis
         if self._phase is Phase.RUNNING or isinstance(verdict, Mismatch):
             return verdict is not None
         running = self._job.running()
         return bool(running and diagnosis and running <= diagnosis.stuck)
+
+    def _rifts_in_the_way(self) -> tuple[Rift, ...]:
+        if not (rifts := self._cluster.rifts()):
+            return ()
+        tallies = (t for snapshot in self._cluster.snapshots().values() for t in snapshot.tallies)
+        open_ = {t.channel.members for t in tallies if not all(op.done for op in t.ops)}
+        return tuple(rift for rift in rifts if any(map(rift.divides, open_)))
 
     def _halt(self) -> None:
         self._audience.release()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ddpkernel.hang.diagnosis import diagnose
 from ddpkernel.hang.mismatch import by_channel, first_mismatch
+from ddpkernel.model.incidents import Rift
 from ddpkernel.model.ranksets import Ranks
 from ddpkernel.model.requests import Replica, Survey, home_group
 from ddpkernel.model.snapshots import Group
@@ -16,10 +17,15 @@ class Plan(NamedTuple):
     retire: tuple[str, ...]
     lost: tuple[Ranks, ...]  # the members of retired groups that somebody still holds
     reset_replicas: tuple[str, ...]
-    suspend: tuple[str, ...] = ()  # to stay cut until all ranks are there
+    suspend: tuple[str, ...] = ()  # to stay cut until all ranks are there, and reach each other
 
 
-def plan_repair(surveys: Mapping[int, Survey], fresh: Collection[int], whole: bool = True) -> Plan:
+def plan_repair(
+    surveys: Mapping[int, Survey],
+    fresh: Collection[int],
+    whole: bool = True,
+    rifts: Collection[Rift] = (),
+) -> Plan:
     """`fresh` ranks stand for dead ones, and belong to no group yet. Unless the world is `whole`,
     some of them have no process either."""
     holders: dict[str, dict[int, Group]] = {}
@@ -35,6 +41,8 @@ def plan_repair(surveys: Mapping[int, Survey], fresh: Collection[int], whole: bo
     }
     broken |= {key for key, group in groups.items() if set(group.members) & set(fresh)}
     broken |= {home} if fresh else set()
+    divided = {key for key, g in groups.items() if any(rift.divides(g.members) for rift in rifts)}
+    broken |= divided
     # One stuck NCCL kernel can hold up any other on its GPU.
     on_nccl = {key for key, group in groups.items() if "nccl" in group.backend}
     if broken & on_nccl:
@@ -42,13 +50,14 @@ def plan_repair(surveys: Mapping[int, Survey], fresh: Collection[int], whole: bo
 
     intact = {key for key, group in groups.items() if holders[key].keys() == set(group.members)}
     retire = broken - intact - {home}
-    rebuild = broken - retire - (set() if whole else {home})
+    suspend = (divided - retire) | (set() if whole and not rifts else {home})
+    rebuild = broken - retire - suspend
     return Plan(
         rebuild=tuple(sorted(rebuild, key=lambda key: (key != home, key))),
         retire=tuple(sorted(retire)),
         lost=tuple(sorted({groups[key].members for key in retire if key in groups})),
         reset_replicas=_replicas_to_reset(surveys, fresh),
-        suspend=() if whole else (home,),
+        suspend=tuple(sorted(suspend)),
     )
 
 

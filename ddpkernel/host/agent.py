@@ -18,6 +18,7 @@ import psutil
 import zmq
 
 from ddpkernel.host import reaping
+from ddpkernel.host.knocking import Knocker
 from ddpkernel.host.memory import free_bytes, resident
 from ddpkernel.host.probes import Probes
 from ddpkernel.host.ranks import RankProcess, read_available
@@ -52,7 +53,7 @@ class Agent:
         self._outputs = select.epoll()
         self._outbox: deque[bytes] = deque()
         self._burst = 0
-        self._probes = Probes()
+        self._probes, self._knocker = Probes(), Knocker()
         identity = uuid.uuid4().hex.encode()
         bootstrap, hello = greet(identity)
         # Small buffers: a flood then slows the ranks that cause it, and delays no interrupt.
@@ -111,6 +112,8 @@ class Agent:
             self._reset(command)
         elif isinstance(command, hosts.Measure):
             self._report(hosts.Measured({u: resident(r.pid) for u, r in self._ranks.items()}))
+        elif isinstance(command, hosts.Knock):
+            self._report(hosts.Knocked(self._knocker.knock(command.doors)))
         elif isinstance(command, hosts.StopProbe):
             self._probes.stop(command.name)
         elif isinstance(command, hosts.StartProbe):

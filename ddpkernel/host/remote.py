@@ -16,6 +16,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ddpkernel import __version__
 from ddpkernel.host import agent
+from ddpkernel.host.knocking import closed_door
 from ddpkernel.model import hosts
 from ddpkernel.model.environment import INTERFACE_VARIABLES, host_environment
 from ddpkernel.versions import installed_versions
@@ -77,7 +78,7 @@ def _end_with(pulse: Any, events: Any) -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def _hello(bootstrap: hosts.Bootstrap, front: str) -> hosts.Hello:
+def _hello(bootstrap: hosts.Bootstrap, front: str, door: int) -> hosts.Hello:
     with socket.socket(type=socket.SOCK_DGRAM) as unused:
         unused.connect((front, bootstrap.pulse_port))  # only looks up the route
         address = unused.getsockname()[0]
@@ -92,9 +93,10 @@ def _hello(bootstrap: hosts.Bootstrap, front: str) -> hosts.Hello:
         front=front,
         address=address,
         interfaces=interfaces,
-        preset=tuple(name for name in INTERFACE_VARIABLES if os.environ.get(name)),
+        preset={name: os.environ[name] for name in INTERFACE_VARIABLES if os.environ.get(name)},
         versions=installed_versions(),
         elsewhere="" if _is_here(bootstrap.directory) else os.getcwd(),
+        door=door,
     )
 
 
@@ -107,6 +109,7 @@ def main() -> None:
     _settle_in(bootstrap)
 
     def greet(identity: bytes) -> tuple[hosts.Bootstrap, hosts.Hello]:
-        return bootstrap, _hello(bootstrap, _find_front(bootstrap, identity))
+        return bootstrap, _hello(bootstrap, _find_front(bootstrap, identity), door.getsockname()[1])
 
-    agent.serve(greet, lifeline=None)
+    with closed_door() as door:
+        agent.serve(greet, lifeline=None)

@@ -107,6 +107,16 @@ class Measure(_Message, frozen=True):
     """Answered with Measured."""
 
 
+class Knock(_Message, frozen=True):
+    """Try to reach these hosts. Answered at once with Knocked, about the round before."""
+
+    doors: dict[str, tuple[str, int]]
+
+
+class Knocked(_Message, frozen=True):
+    answered: frozenset[str]
+
+
 class StartProbe(_Message, frozen=True):
     name: str
     uid: str
@@ -129,9 +139,10 @@ class Hello(_Message, frozen=True):
     front: str  # the address at which it reached the kernel
     address: str  # its own, on that route
     interfaces: dict[str, str] = {}  # names, by address
-    preset: tuple[str, ...] = ()  # variables by which the user has chosen an interface
+    preset: dict[str, str] = {}  # variables by which the user has chosen an interface
     versions: dict[str, str] = {}
     elsewhere: str = ""  # its working directory, if it lacks the kernel's
+    door: int = 0  # the port for other hosts to knock on
 
 
 class Ready(_Message, frozen=True):
@@ -169,5 +180,5 @@ class Measured(_Message, frozen=True):
     memory: dict[str, Memory]  # resident, by uid
 
 
-Command = Launch | Signal | Reset | Measure | StartProbe | StopProbe
-Report = Hello | Ready | Broken | Started | Emitted | Exited | Measured | Probed
+Command = Launch | Signal | Reset | Measure | Knock | StartProbe | StopProbe
+Report = Hello | Ready | Broken | Started | Emitted | Exited | Measured | Knocked | Probed

@@ -21,6 +21,16 @@ class Loss(NamedTuple):
         return f"{self.what} ended" + (f":\n{self.why.strip()}" if self.why else ".")
 
 
+class Rift(NamedTuple):
+    """Two hosts that can't reach each other."""
+
+    hosts: tuple[str, str]
+    ranks: tuple[Ranks, Ranks]
+
+    def divides(self, members: Ranks) -> bool:
+        return all(not set(side).isdisjoint(members) for side in self.ranks)
+
+
 @dataclass(frozen=True)
 class Death:
     exit: Exited
@@ -44,6 +54,8 @@ class Incident:
     aborted_nccl: bool = False
     replaced: set[int] = field(default_factory=set)
     vacant: Ranks = ()  # gone with their hosts, so nothing has taken their place
+    stalled_by: tuple[Rift, ...] = ()  # the reason that the cell was stopped, if they were
+    rifts: tuple[Rift, ...] = ()  # that are left, so the groups across them stay cut
     lost_groups: set[Ranks] = field(default_factory=set)
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
     sharded_steps: dict[int, int] = field(default_factory=dict)  # that each rank took in the cell
@@ -52,5 +64,5 @@ class Incident:
     @property
     def failed(self) -> bool:
         """An interrupt that every rank caught, and that broke nothing, is no failure."""
-        trouble = self.failures or self.deaths or self.verdict or self.unrepaired
+        trouble = self.failures or self.deaths or self.verdict or self.stalled_by or self.unrepaired
         return bool(trouble or (self.interrupted and (self.rebuilt or self.diverged)))

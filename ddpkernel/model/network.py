@@ -23,3 +23,10 @@ def choose_route(hello: Hello, everyone: Sequence[Hello]) -> Route:
         used = (other.front for other in everyone if other.address != other.front)
         address = next((front for front in used if front in hello.interfaces), address)
     return Route(address, hello.interfaces.get(address, "lo"))
+
+
+def address_for_collectives(hello: Hello, route: Route) -> str:
+    """That of the route, unless the user has named another interface."""
+    chosen = [value.removeprefix("=").partition(",")[0] for value in hello.preset.values()]
+    addresses = {name: address for address, name in hello.interfaces.items()}
+    return next((addresses[name] for name in chosen if name in addresses), route.address)

@@ -1,8 +1,9 @@
-"""What the user should know about hosts when ranks start on them."""
+"""What the user should know about hosts when ranks start on them, or lose each other."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ddpkernel.model.hosts import Hello
+from ddpkernel.model.incidents import Rift
 from ddpkernel.render.labels import at_most
 
 
@@ -20,3 +21,8 @@ def differences(hellos: Sequence[Hello], own: Mapping[str, str], directory: str)
             unlike.setdefault(fact, []).append(hello.name)
     for fact, names in unlike.items():
         yield f"On host{'s' * (len(names) > 1)} {', '.join(at_most(names, 8))}, {fact}"
+
+
+def unreachable(rifts: Iterable[Rift]) -> str:
+    pairs = at_most([" and ".join(rift.hosts) for rift in rifts], 8)
+    return f"hosts {'; '.join(pairs)} can't reach each other"

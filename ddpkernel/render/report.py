@@ -7,6 +7,7 @@ from ddpkernel.model.ranksets import Ranks, format_ranks, name_ranks
 from ddpkernel.model.requests import Failure
 from ddpkernel.model.verdicts import Deadlock, Mismatch, Wait
 from ddpkernel.render import deaths, verdicts
+from ddpkernel.render.hosts import unreachable
 from ddpkernel.render.labels import agree, alike, at_most, label
 from ddpkernel.render.sources import Sources
 
@@ -49,6 +50,10 @@ def cause(incident: Incident, sources: Sources) -> Error:
         summary, lines = verdicts.explain_deadlock(verdict, incident.activity, sources)
         first = kernel_error("CollectiveDeadlock", summary, lines)
         return _join(first, died, raised)
+    if incident.stalled_by:
+        return _join(
+            kernel_error("CollectiveDeadlock", unreachable(incident.stalled_by)), died, raised
+        )
     by_user = incident.interrupted and not any(not d.killed for d in incident.deaths.values())
     if died and not (by_user or all(death.killed for death in incident.deaths.values())):
         return _join(died, raised)
@@ -67,7 +72,7 @@ def _join(first: Error, *others: Error | None) -> Error:
 def _own_failures(incident: Incident) -> dict[int, Failure]:
     failures = incident.failures
     own = {rank: f for rank, f in failures.items() if not (f.halted or f.transport)}
-    if own or incident.deaths or incident.verdict or incident.interrupted:
+    if own or incident.deaths or incident.verdict or incident.stalled_by or incident.interrupted:
         return own
     return {rank: f for rank, f in failures.items() if not f.halted} or failures
 
@@ -233,6 +238,11 @@ def _state(incident: Incident) -> list[str]:
             f"Without {name_ranks(incident.vacant)}, the default group can't be used. Cells under "
             f"`%%rank {format_ranks(survivors)}` still run. The next cell that needs {it} tries "
             f"the host again, and gets {it} fresh and empty."
+        )
+    if incident.rifts:
+        lines.append(
+            f"While {unreachable(incident.rifts)}, the groups across them can't be used. Other "
+            "code still runs, and the first cell after the network is back repairs them."
         )
     if incident.unrepaired:
         lines.append(

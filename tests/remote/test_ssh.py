@@ -28,6 +28,7 @@ def kernel(running, ssh):
     running.run(IMPORTS + "\nkept = rank")
     yield running
     ssh.link("b", "up")
+    ssh.isolate("off")
 
 
 def remote_processes(kernel):
@@ -100,6 +101,29 @@ def test_a_link_cut_in_the_middle_of_a_cell(kernel, ssh):
     ssh.link("b", "up")
     cell = kernel.run("%ddp copy kept --from 1 --to 2\n" + IMPORTS + "\nprint(kept)")
     assert cell.stdout == "[rank 0] 0\n[ranks 1-2] 1\n"
+    kernel.check_group()
+
+
+@pytest.mark.parametrize("ending", ["CollectiveDeadlock", "KeyboardInterrupt"])
+def test_hosts_that_lose_each_other_lose_nothing_else(kernel, ssh, ending):
+    """An early interrupt starts a repair across the gap, before the gap is known."""
+    kernel.run("near, far = dist.new_group([0, 1]), dist.new_group([1, 2])")
+    cell = kernel.submit("print('go')\nwhile True: dist.barrier()")
+    kernel.until(lambda: "go" in cell.text)
+    ssh.isolate("on")
+    if ending == "KeyboardInterrupt":
+        kernel.interrupt()
+    kernel.failed(cell, ending)
+    assert "While hosts a and second can't reach each other" in cell.traceback
+    assert cell.traceback.endswith("\nVariables are intact.")
+    assert kernel.run("rank < 2 and dist.barrier(near); kept == rank").text == "True\n"
+    assert (
+        "can't reach each other"
+        in kernel.fail("rank and dist.barrier(far)", "CollectiveDeadlock").traceback
+    )
+    ssh.isolate("off")
+    wait_for(lambda: "can't reach" not in kernel.run("%ddp status").text)
+    kernel.run("rank and dist.barrier(far)")
     kernel.check_group()
 
 

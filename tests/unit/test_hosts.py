@@ -8,7 +8,7 @@ from ddpkernel.model.environment import carried_over, rank_environments
 from ddpkernel.model.errors import UsageError
 from ddpkernel.model.hostlists import share
 from ddpkernel.model.hosts import Hello
-from ddpkernel.model.network import choose_route
+from ddpkernel.model.network import address_for_collectives, choose_route
 from ddpkernel.model.placement import Gpu, Inventory, Offer, place_on_hosts
 from ddpkernel.model.store import Query, Table
 
@@ -133,6 +133,13 @@ def test_the_kernels_own_machine_uses_the_network_that_the_others_came_by():
     assert choose_route(own, [own, other]) == ("10.0.0.1", "ib0")
     assert choose_route(other, [own, other]) == ("10.0.0.2", "ib1")
     assert choose_route(other, [other]) == ("127.0.0.1", "lo")
+
+
+@pytest.mark.parametrize(("chosen", "address"), [("=ib0,ib1", "10.1.0.2"), ("^ib0", "10.0.0.2"), ("lost", "10.0.0.2")])
+def test_hosts_are_watched_on_the_network_that_collectives_use(chosen, address):
+    interfaces = {"10.0.0.2": "eth0", "10.1.0.2": "ib0"}
+    hello = Hello("b", "10.0.0.1", "10.0.0.2", interfaces, {"NCCL_SOCKET_IFNAME": chosen})
+    assert address_for_collectives(hello, choose_route(hello, [hello, hello])) == address
 
 
 _WORDS = st.sampled_from([b"", b"1", b"2"])

@@ -1,5 +1,8 @@
+import pytest
+
 from ddpkernel.hang.plan import diverged_models, plan_repair
 from ddpkernel.hang.recovery import TABLE, Action, Cue, Phase, deadline
+from ddpkernel.model.incidents import Rift
 from ddpkernel.model.requests import Replica, Survey, home_group
 from ddpkernel.model.snapshots import Group, Snapshot
 
@@ -52,6 +55,15 @@ def test_nccl_groups_are_rebuilt_together():
     pair = Group("p", (0, 1), "nccl", cut=True)
     plan = plan_repair(surveys((home, side, pair), (home, side, pair), (home, side)), [])
     assert plan.rebuild == (HOME.key, "p")
+
+
+@pytest.mark.parametrize(("backend", "rebuilt"), [("gloo", ()), ("nccl", ("near",))])
+def test_groups_across_a_rift_stay_cut(backend, rebuilt):
+    members = {HOME.key: HOME.members, "near": (0, 1), "far": (1, 2)}
+    home, near, far = (Group(key, ranks, backend) for key, ranks in members.items())
+    found = surveys((home, near), (home, near, far), (home, far))
+    plan = plan_repair(found, [], rifts=[Rift(("a", "b"), ((0, 1), (2,)))])
+    assert (plan.rebuild, plan.retire, plan.suspend) == (rebuilt, (), (HOME.key, "far"))
 
 
 def test_a_subgroup_that_held_a_dead_rank_is_retired():
