@@ -54,12 +54,13 @@ async def copy_variables(cluster: Cluster, copy: Copy, screen: Screen) -> None:
         dumped = await source.ask(Dump(copy.names), Dumped)
         async for offset, data in source.download(dumped.size):
             await asyncio.gather(*(target.ask(Chunk(offset), NoneType, data) for target in targets))
-        load = Load(source.spec.device)
-        unequal = await asyncio.gather(*(target.ask(load, tuple[str, ...]) for target in targets))
         if dumped.replicas:
             # A copy starts with DDP's first bucket layout, so its peers must go back to that.
+            # They go first, in case loading fails or is interrupted on only some ranks.
             mend = Mend("copy", cluster.epoch, reset_replicas=dumped.replicas)
             await asyncio.gather(*(member.ask(mend, Survey) for member in cluster.members))
+        load = Load(source.spec.device)
+        unequal = await asyncio.gather(*(target.ask(load, tuple[str, ...]) for target in targets))
     except RankError as error:
         raise UsageError(f"%ddp copy failed: {error}") from None
     for target, paths in zip(targets, unequal, strict=True):

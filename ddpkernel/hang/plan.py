@@ -118,6 +118,7 @@ def diverged_models(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ...
             agreeing.setdefault(replica.checksum, []).append(rank)
         agreeing.pop(None, None)
         name = next((replica.name for replica in replicas.values() if replica.name), None)
-        if len(agreeing) > 1:
+        # One that was replaced lingers until it is collected, and is not worth telling again.
+        if len(agreeing) > 1 and (name or any(replica.changed for replica in replicas.values())):
             diverged[name or ""] = tuple(tuple(ranks) for ranks in agreeing.values())
     return diverged

@@ -80,6 +80,7 @@ class Replica(Struct, frozen=True):
     phase: str  # equal on ranks whose next step will issue the same collectives
     torn: bool  # a step was left half done
     checksum: int | None = None
+    changed: bool = True  # since the last checksum
 
 
 class Examine(Struct, frozen=True):
@@ -129,7 +130,7 @@ class Load(Struct, frozen=True):
 
 class Dumped(Struct, frozen=True):
     size: int
-    replicas: tuple[str, ...]  # keys of the DDP models among the variables
+    replicas: tuple[str, ...]  # keys of the DDP models anywhere in the variables
 
 
 class Answer(Struct, frozen=True):

@@ -1,8 +1,10 @@
 """Keeps track of DDP and FSDP models, so that a half-done step can be undone."""
 
+import uuid
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
@@ -13,6 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ddpkernel.model.requests import Replica
 from ddpkernel.rank import torch_private
 
+_STAMP = "_ddpkernel_key"
+
 
 class Replicas:
     def __init__(self, position: Callable[[Any], tuple[str, str]]) -> None:
@@ -21,6 +25,7 @@ class Replicas:
         self.keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._made_at: Counter[str] = Counter()
         self._torn: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._checksums: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.sharded_torn = False
         self.sharded_steps = 0  # of optimizers over DTensors, in this cell
         torch_private.after_reducer_is_built(self._register)
@@ -39,6 +44,36 @@ class Replicas:
             self._made_at = Counter({position: self._made_at[position] + 1})
             self.keys[model] = f"{position}+{self._made_at[position]}"
 
+    @contextmanager
+    def stamped(self) -> Iterator[None]:
+        """Meanwhile a model that is pickled, however deep in another value, takes its key along."""
+        models = dict(self.keys)
+        for model, key in models.items():
+            vars(model)[_STAMP] = key
+        try:
+            yield
+        finally:
+            for model in models:
+                del vars(model)[_STAMP]
+
+    @staticmethod
+    def stamp_of(value: Any) -> str | None:
+        is_model = issubclass(type(value), DistributedDataParallel)
+        return vars(value).get(_STAMP) if is_model else None
+
+    def arrivals(self) -> dict[Any, str]:
+        """The stamped models that have been unpickled since the last call, with their keys."""
+        return {
+            model: vars(model).pop(_STAMP) for model in list(self.keys) if _STAMP in vars(model)
+        }
+
+    def adopt(self, model: Any, key: str) -> None:
+        """From now on it is this rank's replica of that model."""
+        for other in [other for other, its_key in self.keys.items() if its_key == key]:
+            self.keys[other] = f"{key} replaced {uuid.uuid4()}"
+        self.keys[model] = key
+        torch_private.renew_reducer(model)  # unpickling leaves out its communication hook
+
     def note_failure(self, traceback: TracebackType | None) -> None:
         while traceback is not None:
             frame, traceback = traceback.tb_frame, traceback.tb_next
@@ -51,7 +86,9 @@ class Replicas:
 
     def survey(self, namespace: Mapping[str, Any], checksums: bool) -> tuple[Replica, ...]:
         models = {id(model): model for model in list(self.keys)}
-        names = {id(v): k for k, v in list(namespace.items()) if id(v) in models and k[0] != "_"}
+        names = _names(namespace, models.keys())
+        before = dict(self._checksums)
+        self._checksums.update({model: _checksum(model) for model in models.values() if checksums})
         return tuple(
             Replica(
                 key=self.keys[model],
@@ -59,7 +96,8 @@ class Replicas:
                 group=self._position(model.process_group)[0],
                 phase=torch_private.reducer_phase(model),
                 torn=model in self._torn or torch_private.reducer_is_midway(model),
-                checksum=_checksum(model) if checksums else None,
+                checksum=self._checksums[model] if checksums else None,
+                changed=self._checksums.get(model) != before.get(model),
             )
             for identity, model in models.items()
         )
@@ -73,6 +111,14 @@ class Replicas:
             for root in torch_private.sharded_roots():
                 torch_private.reset_sharded(root)
             self.sharded_torn = False
+
+
+def _names(namespace: Mapping[str, Any], identities: Collection[int]) -> dict[int, str]:
+    """A model's own variable, or else that of a module around it, as torch.compile makes."""
+    variables = [(name, value) for name, value in list(namespace.items()) if str(name)[:1] != "_"]
+    wrappers = ((name, vars(v)) for name, v in variables if issubclass(type(v), torch.nn.Module))
+    inside = [(name, child) for name, own in wrappers for child in own.get("_modules", {}).values()]
+    return {id(value): name for name, value in inside + variables if id(value) in identities}
 
 
 def _checksum(model: Any) -> int:

@@ -10,12 +10,12 @@ from typing import Any
 import cloudpickle
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.model.requests import CHUNK_BYTES, Chunk, Dump, Dumped, Load
 from ddpkernel.rank import torch_private
 from ddpkernel.rank.refilling import left_unequal, refill
+from ddpkernel.rank.replicas import Replicas
 from ddpkernel.rank.world import World
 
 _OWN = ("rank", "local_rank", "world_size", "device")
@@ -36,16 +36,16 @@ class Transfer:
                 visible = [known for known in namespace if not known.startswith("_")]
                 raise UsageError(f"there is no variable `{name}`. {suggest(name, visible)}")
         names = sorted(request.names, key=lambda name: _load_order(namespace[name]))
-        keys = self._world.replicas.keys
-        replicas = {
-            n: keys[namespace[n]] for n in names if _is(namespace[n], DistributedDataParallel)
-        }
-        self._data = io.BytesIO()
-        parts = [(name, self._serialise(name, names[:at])) for at, name in enumerate(names)]
-        pickle.dump((parts, replicas), self._data)
-        return Dumped(self._data.tell(), tuple(replicas.values()))
+        self._data, replicas = io.BytesIO(), set[str]()
+        with self._world.replicas.stamped():
+            parts = [
+                (name, self._serialise(name, names[:at], replicas)) for at, name in enumerate(names)
+            ]
+        pickle.dump(parts, self._data)
+        return Dumped(self._data.tell(), tuple(replicas))
 
-    def _serialise(self, name: str, earlier: list[str]) -> bytes:
+    def _serialise(self, name: str, earlier: list[str], replicas: set[str]) -> bytes:
+        """Adds the keys of the DDP models that it meets to `replicas`."""
         value = self._namespace[name]
         # An optimizer with its own copy of the parameters would train nothing, and say nothing.
         owners = (
@@ -57,7 +57,7 @@ class Transfer:
                 for part, path in _parts(self._namespace[owner]):
                     if part is not value or owner in earlier:
                         anchors.setdefault(id(part), []).append((owner, path))
-        pickler = type("Pickler", (_Pickler,), {"anchors": anchors, "root": value})
+        pickler = type("Pickler", (_Pickler,), {"anchors": anchors, "replicas": replicas})
         module = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
         data = io.BytesIO()
         try:
@@ -86,11 +86,11 @@ class Transfer:
         """Returns what still differs from the source, in models that were loaded in place."""
         data, self._data = self._data, io.BytesIO()
         data.seek(0)
-        parts, replicas = pickle.load(data)
+        parts = pickle.load(data)
         del data
         namespace, device = self._namespace, self._world.groups.device
         devices = {} if request.source_device == "cpu" else {request.source_device: str(device)}
-        before, unequal = dict(namespace), list[str]()
+        before, unequal, arrived = dict(namespace), list[str](), dict[Any, str]()
         for name, part in parts:
             kept = dict(namespace)
             try:
@@ -98,17 +98,21 @@ class Transfer:
             except BaseException:
                 namespace.clear()
                 namespace.update(before)
+                self._world.replicas.arrivals()
                 raise
             namespace.update(kept)  # functions bring their imports, which only fill gaps
+            models = self._world.replicas.arrivals()
             if refill(kept.get(name), value):
                 unequal += (name + path for path in left_unequal(kept[name], value))
+                ours = dict(zip(_modules(value), _modules(kept[name]), strict=True))
+                models = {ours[model]: key for model, key in models.items() if model in ours}
             else:
                 namespace[name] = value
-            if name in replicas:
-                model = namespace[name]
-                if model.device_ids:
-                    model.device_ids, model.output_device = [device.index], device.index
-                self._world.replicas.keys[model] = replicas[name]
+            arrived.update(models)
+        for model, key in arrived.items():
+            if model.device_ids:
+                model.device_ids, model.output_device = [device.index], device.index
+            self._world.replicas.adopt(model, key)
         return tuple(unequal)
 
 
@@ -116,10 +120,14 @@ def _is(value: Any, kind: type) -> bool:
     return issubclass(type(value), kind)  # isinstance would wake lazy proxies in the namespace
 
 
+def _modules(value: Any) -> list[Any]:
+    return list(value.modules()) if _is(value, torch.nn.Module) else []
+
+
 def _load_order(value: Any) -> tuple[int, int]:
     """Definitions, modules from the inside out, optimizers, and then what may refer to them."""
     if _is(value, torch.nn.Module):
-        return 1, len(list(value.modules()))
+        return 1, len(_modules(value))
     if _is(value, type) or _is(value, types.FunctionType):
         return 0, 0
     return (2, 0) if _is(value, torch.optim.Optimizer) else (3, 0)
@@ -143,11 +151,13 @@ class _Globals:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     anchors: dict[int, list[_Path]]
-    root: Any
+    replicas: set[str]
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self.anchors:
             return _follow, (self.anchors[id(value)],)
+        if key := Replicas.stamp_of(value):
+            self.replicas.add(key)
         if _is(value, torch.Tensor) and torch_private.local_part(value) is not value:
             raise UsageError(
                 "it holds a DTensor, whose shard is this rank's own. Use a checkpoint."

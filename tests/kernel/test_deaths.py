@@ -152,6 +152,29 @@ big, state = torch.arange(5_000_000), {'step': 2, 'weights': net.state_dict()}""
     assert "[rank" not in cell.stdout
 
 
+@pytest.mark.parametrize(
+    ("wrapped", "inside"),
+    [("{'m': DDP(Net())}", "held['m']"), ("nn.Sequential(DDP(Net()))", "held")],
+)
+def test_a_copied_ddp_model_inside_another_value_gets_the_right_gradients(kernel, wrapped, inside):
+    """The layers run out of order, so the survivors have reordered their buckets."""
+    kernel.run(f"""
+class Net(nn.Sequential):
+    def __init__(self): super().__init__(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+    def forward(self, x): return self[0](self[2](self[1](x)))
+def step(): {inside}.zero_grad(); {inside}(torch.ones(2) * rank).sum().backward()
+held = {wrapped}
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+next(m for m in {inside}.modules() if isinstance(m, DDP)).register_comm_hook(None, fp16_compress_hook)
+step(); step()""")
+    train = "step()\n%ddp compare held --grads --assert\nstep()\n%ddp compare held --grads --assert"
+    kernel.run("%ddp copy held --from 0 --to 2\n" + train)
+    kernel.fail("if rank == 1: os._exit(1)", "RankDied")
+    kernel.run("%ddp copy held step --from 0 --to 1\n" + train)
+    kernel.fail("1 / (rank - 1); step()", "ZeroDivisionError")
+    kernel.run(train)
+
+
 def test_copy_never_leaves_a_model_different_in_silence(three):
     three.run("""
 from torch import nn

@@ -105,6 +105,16 @@ def test_replicas_that_a_failure_moved_apart_are_named_and_can_be_evened(two):
     two.run(TRAINS)
 
 
+def test_a_wrapped_model_is_named_and_a_replaced_one_is_not_told_again(two):
+    two.run(DDP_MODEL.format("") + "outer = nn.Sequential(model); del model")
+    cell = two.fail("1 / rank; outer[0].module[0].bias.data += 1", "ZeroDivisionError")
+    assert "The replicas of `outer` now have different weights" in cell.traceback
+    two.run("lingering, outer = [outer], None")
+    assert "different weights" not in two.fail("1 / rank", "ZeroDivisionError").traceback
+    cell = two.fail("1 / rank; lingering[0][0].module[0].bias.data += 1", "ZeroDivisionError")
+    assert "The replicas of a DDP model" in cell.traceback
+
+
 def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
     four.run(SHARDED)
     four.fail("step(*hurt, lambda: 1 / (rank - 1))", "ZeroDivisionError")

@@ -135,7 +135,9 @@ def test_the_kernels_own_machine_uses_the_network_that_the_others_came_by():
     assert choose_route(other, [other]) == ("127.0.0.1", "lo")
 
 
-@pytest.mark.parametrize(("chosen", "address"), [("=ib0,ib1", "10.1.0.2"), ("^ib0", "10.0.0.2"), ("lost", "10.0.0.2")])
+@pytest.mark.parametrize(
+    ("chosen", "address"), [("=ib0,ib1", "10.1.0.2"), ("^ib0", "10.0.0.2"), ("lost", "10.0.0.2")]
+)
 def test_hosts_are_watched_on_the_network_that_collectives_use(chosen, address):
     interfaces = {"10.0.0.2": "eth0", "10.1.0.2": "ib0"}
     hello = Hello("b", "10.0.0.1", "10.0.0.2", interfaces, {"NCCL_SOCKET_IFNAME": chosen})
