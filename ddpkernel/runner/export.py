@@ -1,5 +1,6 @@
 """`ddpkernel export`: a notebook as a script for torchrun, which needs no ddpkernel."""
 
+import ast
 import re
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from ddpkernel.runner.files import name_cell, read_notebook, write_atomically
 from ddpkernel.runner.translate import translate
 
 _SETUP = """\
+import datetime
 import os
 
 import torch
@@ -20,9 +22,17 @@ local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
 device = torch.device(f"cuda:{{local_rank % gpus}}" if gpus else "cpu")
 if gpus:
     torch.cuda.set_device(device)
-dist.init_process_group({backend})"""
+dist.init_process_group({backend})
+between_cells = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=20))
+
+
+def wait_for_all_ranks():
+    \"""In the notebook, no rank starts a cell before all have finished the one before.\"""
+    torch.distributed.barrier(between_cells)
+"""
 _AUTO = '"nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo"'
-_TEARDOWN = "torch.distributed.barrier()\n{}()"
+_WAIT = "wait_for_all_ranks()"
+_DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # What the script needs only if the notebook matches the pattern.
 _HELPERS = {
     r"\b(accelerate|transformers)\b": 'if not gpus:\n    os.environ["ACCELERATE_USE_CPU"] = "true"',
@@ -35,10 +45,10 @@ dist.destroy_process_group = lambda group=None: group and final_teardown(group)"
     r"\brun_once_per_host\(": """\
 
 def run_once_per_host(command):
-    torch.distributed.barrier()
+    wait_for_all_ranks()
     if local_rank == 0:
         os.system(command)
-    torch.distributed.barrier()
+    wait_for_all_ranks()
 """,
 }
 _FUTURE = re.compile(r"^from __future__ import .*\n?", re.MULTILINE)
@@ -59,7 +69,7 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
             )
         else:
             try:
-                parts.append(translate(cell.source, is_first=not has_code))
+                parts.append(_then_wait(translate(cell.source, is_first=not has_code)))
                 has_code |= bool(parts[-1])
             except UsageError as error:
                 problems.append(f"\n  {name_cell(index, cell)}: {error}")
@@ -69,9 +79,8 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
         )
     body = "\n\n".join(filter(None, parts))
     code = re.sub(r"(?m)^#.*", "", body)
-    starts = " ".join(
-        re.findall(r"%ddp +(?:re)?start[^#\n]*", "\n".join(c.source for c in notebook.cells))
-    )
+    typed = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    starts = " ".join(re.findall(r"(?m)^\s*%ddp +(?:re)?start[^#\n]*", typed))
     size = (re.findall(r"(?:-n|--ranks)[ =]*(\d+)", starts) or ["N"])[-1]
     backend = re.findall(r"--backend[ =]+(gloo|nccl)", starts)
     blocks = [
@@ -82,12 +91,17 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
         _FUTURE.sub("", body),
     ]
     own_teardown = any(block.startswith("# As in the notebook") for block in blocks)
+    blocks += [] if body.endswith(_WAIT) else [_WAIT]
     blocks.append(
-        _TEARDOWN.format(
-            "final_teardown" if own_teardown else "torch.distributed.destroy_process_group"
-        )
+        "final_teardown()" if own_teardown else "torch.distributed.destroy_process_group()"
     )
     return "\n\n".join(filter(None, blocks)) + "\n", remarks
+
+
+def _then_wait(code: str) -> str:
+    """Or the next cell might read a file that another rank is still writing."""
+    only_defines = all(isinstance(node, _DEFINITIONS) for node in ast.parse(code).body)
+    return code if only_defines else f"{code}\n{_WAIT}"
 
 
 def _comment(text: str) -> str:

@@ -171,7 +171,8 @@ def test_an_exported_script_computes_what_the_notebook_does(tmp_path):
         "torch.manual_seed(rank); weights = torch.rand(4) * scale\n%rank -1 weights *= 2\ndist.destroy_process_group()",
         "%%rank ::2\n%%time\nweights += len('''a\nb''')",
         ("1 / 0", "raises-exception"),
-        "dist.all_reduce(weights)\n%ddp status",
+        "if rank == 1: time.sleep(0.5); torch.save(weights, 'late.pt')",
+        "weights += torch.load('late.pt'); dist.all_reduce(weights)\n%ddp status",
         "%%rank 0\nopen('result.txt', 'w').write(str(weights.tolist()))",
     )
     assert ddpkernel(tmp_path, "run", "n.ipynb")[0] == 0

@@ -1,7 +1,9 @@
 import pytest
+from nbformat import v4
 
 from ddpkernel.model.errors import UsageError
 from ddpkernel.model.ranksets import condition_for, parse_ranks
+from ddpkernel.runner.export import to_script
 from ddpkernel.runner.translate import translate
 
 
@@ -52,3 +54,10 @@ def test_translations(cell, code):
 def test_refusals(cell, cause):
     with pytest.raises(UsageError, match=cause):
         translate(cell, is_first=False)
+
+
+def test_a_start_that_is_only_mentioned_chooses_nothing():
+    mention = "%ddp start -n 4 --backend nccl"
+    cells = [v4.new_markdown_cell(mention), v4.new_code_cell(f"x = 1  # or {mention}")]
+    script, _ = to_script(v4.new_notebook(cells=cells), "n.py")
+    assert "--nproc-per-node N" in script and 'init_process_group("nccl")' not in script
