@@ -88,6 +88,7 @@ class Cluster:
         rendezvous = tempfile.mkdtemp(prefix="rendezvous-", dir=self.services.directory)
         if self.remote:
             self.remote.table = Table()
+            self.remote.links.follow(placement.backend)
         run_id, everyone = os.path.basename(self.services.directory), self.fleet.hosts
         specs = rank_specs(placement, everyone, rendezvous, run_id, self.target.launcher)
         self.members = [self._launch(spec, host) for spec, host in specs]
@@ -197,6 +198,8 @@ class Cluster:
             member.die(report)
 
     def _lost(self, host: Host, loss: Loss) -> None:
+        if self.remote:
+            self.remote.links.forget(host)
         for member in (member for member in self.members if member.host is host):
             self._by_uid.pop(member.spec.uid, None)
             member.die(hosts.Exited(member.spec.uid, 1), loss)

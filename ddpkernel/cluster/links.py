@@ -16,11 +16,17 @@ class Links:
         self._fleet, self._timeout = fleet, timeout
         # Only pairs that have answered before, so that a firewall is never taken for a fault.
         self._silence: dict[tuple[Host, Host], float] = {}
-        self._severed: list[tuple[Host, Host]] = []
+        self.severed: list[tuple[Host, Host]] = []
+        self._backend = "gloo"
 
-    @property
-    def severed(self) -> list[tuple[Host, Host]]:
-        return [(one, other) for one, other in self._severed if not (one.loss or other.loss)]
+    def follow(self, backend: str) -> None:
+        """Each backend may have a network of its own."""
+        if backend != self._backend:
+            self._backend, self._silence, self.severed = backend, {}, []
+
+    def forget(self, host: Host) -> None:
+        self._silence = {pair: time for pair, time in self._silence.items() if host not in pair}
+        self.severed = [pair for pair in self.severed if host not in pair]
 
     async def watch(self) -> None:
         while True:
@@ -42,7 +48,10 @@ class Links:
             elif (host, other) in self._silence:
                 self._silence[host, other] += seconds
             assert other.route is not None
-            doors[other.name] = address_for_collectives(other.hello, other.route), other.hello.door
+            doors[other.name] = (
+                address_for_collectives(other.hello, other.route, self._backend),
+                other.hello.door,
+            )
         if doors:
             host.answered = None
             self._fleet.tell(host, Knock(doors))
@@ -52,6 +61,6 @@ class Links:
         silent = {pair for pair, time in self._silence.items() if time >= self._timeout * _SILENCE}
         pairs = ((one, other) for at, one in enumerate(hosts) for other in hosts[at + 1 :])
         severed = [pair for pair in pairs if pair in silent and pair[::-1] in silent]
-        if severed != self._severed:
-            self._severed = severed
+        if severed != self.severed:
+            self.severed = severed
             self._fleet.changed.set()

@@ -116,7 +116,7 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     )
     surveys = await _unless_a_rift_opens(cluster, _survey(cluster, lambda: mend))
     for member in cluster.present:
-        member.joined = True
+        member.joined |= not plan.suspend
     incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not plan.suspend
     incident.replaced, incident.vacant = incident.deaths.keys() - set(vacant), vacant
     incident.diverged = diverged_models(surveys)

@@ -17,7 +17,7 @@ from ddpkernel.model.hostlists import share
 from ddpkernel.model.incidents import Incident
 from ddpkernel.model.placement import Offer, Placement, count_gpus, place_on_hosts
 from ddpkernel.render import deaths
-from ddpkernel.render.hosts import differences
+from ddpkernel.render.hosts import differences, unreachable
 from ddpkernel.render.labels import alike, at_most
 from ddpkernel.versions import installed_versions
 
@@ -87,6 +87,7 @@ class Session:
                     raise self._would_discard()
                 cluster = await self.hosting.reach(wish, self._make_way)
                 placement = _place(cluster, wish)
+                _refuse_across_rifts(cluster)  # while the old ranks are still there
                 self.cluster.stop()
                 self.used = False
                 self.hosting.adopt(cluster)
@@ -128,6 +129,8 @@ class Session:
             await cluster.launch(placement, spawn=start_method == "spawn")
             await cluster.reached()
             await _join(cluster)
+            if cluster.known_rifts:  # so no group was made
+                raise RankDied(f"{unreachable(cluster.known_rifts)}.")
         except KernelError as error:
             reason = self._why_dead() or str(error)
             cluster.stop()
@@ -166,6 +169,13 @@ def _place(cluster: Cluster, wish: config.Wish) -> Placement:
         if host.ready
     ]
     return place_on_hosts(offers, wish.backend, wish.start_method)
+
+
+def _refuse_across_rifts(cluster: Cluster) -> None:
+    if rifts := cluster.rifts():
+        raise RankDied(
+            f"new ranks could form no group, because {unreachable(rifts)}. Nothing was changed."
+        )
 
 
 async def _join(cluster: Cluster) -> None:

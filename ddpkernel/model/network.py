@@ -25,8 +25,8 @@ def choose_route(hello: Hello, everyone: Sequence[Hello]) -> Route:
     return Route(address, hello.interfaces.get(address, "lo"))
 
 
-def address_for_collectives(hello: Hello, route: Route) -> str:
+def address_for_collectives(hello: Hello, route: Route, backend: str) -> str:
     """That of the route, unless the user has named another interface."""
-    chosen = [value.removeprefix("=").partition(",")[0] for value in hello.preset.values()]
+    chosen = hello.preset.get(f"{backend.upper()}_SOCKET_IFNAME", "")
     addresses = {name: address for address, name in hello.interfaces.items()}
-    return next((addresses[name] for name in chosen if name in addresses), route.address)
+    return addresses.get(chosen.removeprefix("=").partition(",")[0], route.address)

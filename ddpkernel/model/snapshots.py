@@ -1,6 +1,7 @@
 """What a rank knows about its own communication at one moment."""
 
 from enum import IntEnum
+from hashlib import blake2b
 
 from msgspec import Struct
 
@@ -71,7 +72,9 @@ def balance_of(call: Call, position: int) -> int:
 
 def _scrambled(sender: int, receiver: int, size: int) -> int:
     # Not linear, or one size too large and another too small would cancel.
-    return pow((sender << 20 | receiver) << 40 | size, 0x10001, 2**61 - 1) & 0xFFFFFFFF
+    return int.from_bytes(
+        blake2b(b"%d %d %d" % (sender, receiver, size), digest_size=4).digest(), "little"
+    )
 
 
 class Tally(Struct, frozen=True, array_like=True):

@@ -111,11 +111,16 @@ def _layout(dtensor: Any) -> tuple[str, str]:
 class _Pickler(pickle.Pickler):
     """Leaves out what differs between equal values: addresses, a set's order, shared strings."""
 
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        cls(data := io.BytesIO()).dump(value)
+        return data.getvalue()
+
     def persistent_id(self, value: Any) -> bytes | None:
         if type(value) is str:
             return b"s" + value.encode(errors="surrogatepass")
         if type(value) in (set, frozenset):
-            return repr(sorted(_other_leaf("", item).digest for item in value)).encode()
+            return repr(sorted(_Pickler.dumps(item) for item in value)).encode()
         if isinstance(value, torch.Tensor):
             tensor = torch_private.local_part(value).detach().to_dense()
             digest = hashlib.sha1(f"{tensor.dtype}{tensor.shape}".encode(), usedforsecurity=False)
@@ -125,14 +130,20 @@ class _Pickler(pickle.Pickler):
         return None
 
 
-def _other_leaf(path: str, value: Any) -> Leaf:
-    data = io.BytesIO()
+def _pickled(value: Any) -> bytes:
     try:
-        _Pickler(data).dump(value)  # a repr may leave things out
+        return _Pickler.dumps(value)
+    except RuntimeError:  # a cycle through a set, or a tensor with no plain data
+        return pickle.dumps(value)
+
+
+def _other_leaf(path: str, value: Any) -> Leaf:
+    try:
+        data = _pickled(value)  # a repr may leave things out
     except Exception:
         raise TypeError(
             f"a {type(value).__name__}{path and f' at {path}'} can't be compared"
         ) from None
     short = value is None or isinstance(value, bool | int | str | torch.device | torch.dtype)
-    digest = hashlib.sha1(data.getbuffer(), usedforsecurity=False).hexdigest()
+    digest = hashlib.sha1(data, usedforsecurity=False).hexdigest()
     return Leaf(type(value).__name__, digest, shown=repr(value)[:60] if short else "")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -16,6 +16,11 @@ from ddpkernel.model.requests import Replica
 from ddpkernel.rank import torch_private
 
 _STAMP = "_ddpkernel_key"
+
+
+class Stamp(NamedTuple):
+    key: str
+    builtin_hook: str
 
 
 class Replicas:
@@ -49,7 +54,7 @@ class Replicas:
         """Meanwhile a model that is pickled, however deep in another value, takes its key along."""
         models = dict(self.keys)
         for model, key in models.items():
-            vars(model)[_STAMP] = key
+            vars(model)[_STAMP] = Stamp(key, torch_private.builtin_hook(model))
         try:
             yield
         finally:
@@ -57,22 +62,23 @@ class Replicas:
                 del vars(model)[_STAMP]
 
     @staticmethod
-    def stamp_of(value: Any) -> str | None:
+    def stamp_of(value: Any) -> Stamp | None:
         is_model = issubclass(type(value), DistributedDataParallel)
         return vars(value).get(_STAMP) if is_model else None
 
-    def arrivals(self) -> dict[Any, str]:
-        """The stamped models that have been unpickled since the last call, with their keys."""
+    def arrivals(self) -> dict[Any, Stamp]:
+        """The stamped models that have been unpickled since the last call."""
         return {
             model: vars(model).pop(_STAMP) for model in list(self.keys) if _STAMP in vars(model)
         }
 
-    def adopt(self, model: Any, key: str) -> None:
+    def adopt(self, model: Any, stamp: Stamp) -> None:
         """From now on it is this rank's replica of that model."""
+        key = stamp.key
         for other in [other for other, its_key in self.keys.items() if its_key == key]:
             self.keys[other] = f"{key} replaced {uuid.uuid4()}"
         self.keys[model] = key
-        torch_private.renew_reducer(model)  # unpickling leaves out its communication hook
+        torch_private.renew_reducer(model, stamp.builtin_hook)  # unpickling leaves hooks out
 
     def note_failure(self, traceback: TracebackType | None) -> None:
         while traceback is not None:
@@ -105,7 +111,7 @@ class Replicas:
     def reset(self, keys: Collection[str], sharded: bool) -> None:
         for model, key in list(self.keys.items()):
             if key in keys:
-                torch_private.renew_reducer(model)
+                torch_private.renew_reducer(model, torch_private.builtin_hook(model))
                 self._torn.discard(model)
         if sharded:
             for root in torch_private.sharded_roots():

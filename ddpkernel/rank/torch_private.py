@@ -243,9 +243,12 @@ def synced_parameters(model: Any) -> list[torch.Tensor]:
     return list(model._module_parameters)
 
 
-def renew_reducer(model: Any) -> None:
+def builtin_hook(model: Any) -> str:
+    return str(model._get_ddp_logging_data().get("comm_hook", ""))
+
+
+def renew_reducer(model: Any, builtin_hook: str) -> None:
     """A new reducer, as unpickling makes. Resetting the old would keep its bucket layout."""
-    builtin_hook = model._get_ddp_logging_data().get("comm_hook", "")
     model._remove_autograd_hooks()
     parameters, sparse = model._build_params_for_reducer()
     names = model._build_debug_param_to_name_mapping(parameters)

@@ -5,7 +5,7 @@ import pickle
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -15,11 +15,19 @@ from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.model.requests import CHUNK_BYTES, Chunk, Dump, Dumped, Load
 from ddpkernel.rank import torch_private
 from ddpkernel.rank.refilling import left_unequal, refill
-from ddpkernel.rank.replicas import Replicas
+from ddpkernel.rank.replicas import Replicas, Stamp
 from ddpkernel.rank.world import World
 
 _OWN = ("rank", "local_rank", "world_size", "device")
 _Path = tuple[str, str]  # a variable, and a dotted name within it
+
+
+class _Part(NamedTuple):
+    name: str
+    data: bytes
+    # For a module, its ties to other variables.
+    inside: list[_Path]
+    shares_with: list[str]
 
 
 class Transfer:
@@ -39,7 +47,8 @@ class Transfer:
         self._data, replicas = io.BytesIO(), set[str]()
         with self._world.replicas.stamped():
             parts = [
-                (name, self._serialise(name, names[:at], replicas)) for at, name in enumerate(names)
+                _Part(name, self._serialise(name, names[:at], replicas), *_ties(name, names))
+                for at, name in enumerate(names)
             ]
         pickle.dump(parts, self._data)
         return Dumped(self._data.tell(), tuple(replicas))
@@ -88,32 +97,45 @@ class Transfer:
         data.seek(0)
         parts = pickle.load(data)
         del data
-        namespace, device = self._namespace, self._world.groups.device
-        devices = {} if request.source_device == "cpu" else {request.source_device: str(device)}
-        before, unequal, arrived = dict(namespace), list[str](), dict[Any, str]()
-        for name, part in parts:
-            kept = dict(namespace)
-            try:
-                value = torch.load(io.BytesIO(part), map_location=devices, weights_only=False)
-            except BaseException:
-                namespace.clear()
-                namespace.update(before)
-                self._world.replicas.arrivals()
-                raise
-            namespace.update(kept)  # functions bring their imports, which only fill gaps
-            models = self._world.replicas.arrivals()
-            if refill(kept.get(name), value):
-                unequal += (name + path for path in left_unequal(kept[name], value))
-                ours = dict(zip(_modules(value), _modules(kept[name]), strict=True))
-                models = {ours[model]: key for model, key in models.items() if model in ours}
-            else:
-                namespace[name] = value
-            arrived.update(models)
-        for model, key in arrived.items():
+        before, unequal, arrived = dict(self._namespace), list[str](), dict[Any, Stamp]()
+        try:
+            for part in parts:
+                unequal += self._set(part, self._unpickle(part, request.source_device), arrived)
+        except BaseException:
+            self._namespace.clear()
+            self._namespace.update(before)
+            self._world.replicas.arrivals()
+            raise
+        index = self._world.groups.device.index
+        for model, stamp in arrived.items():
             if model.device_ids:
-                model.device_ids, model.output_device = [device.index], device.index
-            self._world.replicas.adopt(model, key)
+                model.device_ids, model.output_device = [index], index
+            self._world.replicas.adopt(model, stamp)
         return tuple(unequal)
+
+    def _unpickle(self, part: _Part, source_device: str) -> Any:
+        kept, own = dict(self._namespace), str(self._world.groups.device)
+        devices = {} if source_device == "cpu" else {source_device: own}
+        value = torch.load(io.BytesIO(part.data), map_location=devices, weights_only=False)
+        self._namespace.update(kept)  # functions bring their imports, which only fill gaps
+        return value
+
+    def _set(self, part: _Part, value: Any, arrived: dict[Any, Stamp]) -> list[str]:
+        namespace, models = self._namespace, self._world.replicas.arrivals()
+        for existing in (namespace.get(part.name), *_found(part.inside)):
+            if refill(existing, value):
+                ours = dict(zip(_modules(value), _modules(existing), strict=True))
+                arrived.update({ours[m]: stamp for m, stamp in models.items() if m in ours})
+                namespace[part.name] = existing
+                return [part.name + path for path in left_unequal(existing, value)]
+        for other in (name for name in part.shares_with if _modules(namespace.get(name))):
+            raise UsageError(
+                f"`{part.name}` shares parameters with `{other}`, which this rank already has. "
+                "Copy the two together."
+            )
+        arrived.update(models)
+        namespace[part.name] = value
+        return []
 
 
 def _is(value: Any, kind: type) -> bool:
@@ -156,8 +178,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self.anchors:
             return _follow, (self.anchors[id(value)],)
-        if key := Replicas.stamp_of(value):
-            self.replicas.add(key)
+        if stamp := Replicas.stamp_of(value):
+            self.replicas.add(stamp.key)
         if _is(value, torch.Tensor) and torch_private.local_part(value) is not value:
             raise UsageError(
                 "it holds a DTensor, whose shard is this rank's own. Use a checkpoint."
@@ -186,9 +208,26 @@ def _own_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _follow(paths: list[_Path]) -> Any:
+def _ties(name: str, copied: list[str]) -> tuple[list[_Path], list[str]]:
+    """Where a module lies in other variables, and which others merely share parameters with it."""
+    namespace, inside, sharing = _namespace(), list[_Path](), list[str]()
+    module = namespace[name]
+    own = set(map(id, module.parameters())) if _modules(module) else set()
+    for other, value in list(namespace.items()) if own else ():
+        if other != name and _is(value, torch.nn.Module) and not other.startswith("_"):
+            paths = [(other, path) for part, path in _parts(value) if part is module]
+            inside += paths
+            if not (paths or other in copied or own.isdisjoint(map(id, value.parameters()))):
+                sharing.append(other)
+    return inside, sharing
+
+
+def _found(paths: list[_Path]) -> Iterator[Any]:
     for owner, wanted in paths:
-        for part, path in _parts(_namespace().get(owner)):
-            if path == wanted:
-                return part
+        yield from (part for part, path in _parts(_namespace().get(owner)) if path == wanted)
+
+
+def _follow(paths: list[_Path]) -> Any:
+    for part in _found(paths):
+        return part
     raise UsageError(f"it refers to `{paths[0][0]}`, which this rank lacks. Copy the two together.")

@@ -117,8 +117,8 @@ class World:
     def mend(self, request: Mend) -> None:
         self.rendezvous.enter(request.epoch)
         rebuild = list(request.rebuild)
-        if self.groups.home is None and rebuild:
-            rebuild.remove(home_group(self._spec.world_size))
+        if self.groups.home is None and (home := home_group(self._spec.world_size)) in rebuild:
+            rebuild.remove(home)
             self._default.join()
         self._default.restore()  # torch can't make a subgroup without it
         self.groups.mend(rebuild, request.retire, request.suspend)

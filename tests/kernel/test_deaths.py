@@ -153,10 +153,19 @@ big, state = torch.arange(5_000_000), {'step': 2, 'weights': net.state_dict()}""
 
 
 @pytest.mark.parametrize(
-    ("wrapped", "inside"),
-    [("{'m': DDP(Net())}", "held['m']"), ("nn.Sequential(DDP(Net()))", "held")],
+    ("wrapped", "inside", "hook"),
+    [
+        ("{'m': DDP(Net())}", "held['m']", "register_comm_hook(None, fp16_compress_hook)"),
+        (
+            "nn.Sequential(DDP(Net()))",
+            "held",
+            "_register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)",
+        ),
+    ],
 )
-def test_a_copied_ddp_model_inside_another_value_gets_the_right_gradients(kernel, wrapped, inside):
+def test_a_copied_ddp_model_inside_another_value_gets_the_right_gradients(
+    kernel, wrapped, inside, hook
+):
     """The layers run out of order, so the survivors have reordered their buckets."""
     kernel.run(f"""
 class Net(nn.Sequential):
@@ -165,7 +174,7 @@ class Net(nn.Sequential):
 def step(): {inside}.zero_grad(); {inside}(torch.ones(2) * rank).sum().backward()
 held = {wrapped}
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-next(m for m in {inside}.modules() if isinstance(m, DDP)).register_comm_hook(None, fp16_compress_hook)
+next(m for m in {inside}.modules() if isinstance(m, DDP)).{hook}
 step(); step()""")
     train = "step()\n%ddp compare held --grads --assert\nstep()\n%ddp compare held --grads --assert"
     kernel.run("%ddp copy held --from 0 --to 2\n" + train)
@@ -173,6 +182,16 @@ step(); step()""")
     kernel.run("%ddp copy held step --from 0 --to 1\n" + train)
     kernel.fail("1 / (rank - 1); step()", "ZeroDivisionError")
     kernel.run(train)
+
+
+def test_models_copied_one_by_one_stay_tied(three):
+    three.run("%%rank 0\nfrom torch import nn\nnet = nn.Linear(2, 2); outer = nn.Sequential(net)")
+    three.run("%ddp copy outer --from 0 --to 1\n%ddp copy net --from 0 --to 1,2")
+    assert (
+        "Copy the two together"
+        in three.fail("%ddp copy outer --from 0 --to 2", "UsageError").traceback
+    )
+    assert three.run("%ddp copy net outer --from 0 --to 2\nouter[0] is net").text == "True\n"
 
 
 def test_copy_never_leaves_a_model_different_in_silence(three):

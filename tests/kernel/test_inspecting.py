@@ -40,6 +40,8 @@ def test_other_objects_are_compared_by_what_they_hold(two):
         "%rank 1 box[0].seed(); box[1][0][1] = 3; box[2].args[0][0] = 0\n%ddp compare box"
     )
     assert [row[0] for row in rows(cell)] == ["box[0]", "box[1][0]", "box[2]"]
+    two.run("ring = functools.partial(print, torch.ones(2, device='meta')); ring.peers = {ring}")
+    two.run("%ddp compare ring --assert")
 
 
 def test_only_what_differs_is_listed(four):

@@ -121,9 +121,23 @@ def test_hosts_that_lose_each_other_lose_nothing_else(kernel, ssh, ending):
         "can't reach each other"
         in kernel.fail("rank and dist.barrier(far)", "CollectiveDeadlock").traceback
     )
+    assert "Nothing was changed" in kernel.fail("%ddp restart", "RankDied").traceback
     ssh.isolate("off")
     wait_for(lambda: "can't reach" not in kernel.run("%ddp status").text)
     kernel.run("rank and dist.barrier(far)")
+    kernel.check_group()
+
+
+def test_a_rank_that_dies_behind_a_rift_joins_once_it_has_closed(kernel, ssh):
+    kernel.run("near = dist.new_group([0, 1])")
+    ssh.isolate("on")
+    wait_for(lambda: "can't reach" in kernel.run("%ddp status").text)
+    cell = kernel.fail("rank or dist.barrier(near)\nif rank == 2: os._exit(1)", "RankDied")
+    assert "could not be repaired" not in cell.traceback
+    kernel.run("%%rank 0-1\ndist.barrier(near)")
+    ssh.isolate("off")
+    wait_for(lambda: "can't reach" not in kernel.run("%ddp status").text)
+    kernel.run(IMPORTS)
     kernel.check_group()
 
 

@@ -141,7 +141,9 @@ def test_the_kernels_own_machine_uses_the_network_that_the_others_came_by():
 def test_hosts_are_watched_on_the_network_that_collectives_use(chosen, address):
     interfaces = {"10.0.0.2": "eth0", "10.1.0.2": "ib0"}
     hello = Hello("b", "10.0.0.1", "10.0.0.2", interfaces, {"NCCL_SOCKET_IFNAME": chosen})
-    assert address_for_collectives(hello, choose_route(hello, [hello, hello])) == address
+    route = choose_route(hello, [hello, hello])
+    assert address_for_collectives(hello, route, "nccl") == address
+    assert address_for_collectives(hello, route, "gloo") == "10.0.0.2"
 
 
 _WORDS = st.sampled_from([b"", b"1", b"2"])
