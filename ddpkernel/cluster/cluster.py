@@ -46,6 +46,7 @@ class Cluster:
         self.placement: Placement | None = None
         self.epoch = 0
         self.unrepaired: set[str] = set()  # keys of groups that the last repair gave up on
+        self.unreset: set[str] = set()  # and keys of models
         self.known_rifts: tuple[Rift, ...] = ()  # those that it left groups cut for
         self._by_uid: dict[str, Member] = {}
         self._probes: dict[str, tuple[Host, RunningProbe]] = {}
@@ -106,6 +107,7 @@ class Cluster:
         if self.members:
             members, self.members, self.placement = self.members, [], None
             self._by_uid, self.unrepaired, self.known_rifts = {}, set(), ()
+            self.unreset = set()
             for member in members:
                 member.die(hosts.Exited(member.spec.uid, 0))
             self.fleet.reset(self.fleet.present)

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Iterator
 from types import NoneType
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from ddpkernel.front.screen import Screen
 from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.model.events import Warned
 from ddpkernel.model.ranksets import Ranks, parse_ranks
-from ddpkernel.model.requests import Chunk, Dump, Dumped, Load, Mend, Survey
+from ddpkernel.model.requests import Chunk, Dump, Dumped, Load, Loaded, Mend, Survey
 from ddpkernel.render.labels import at_most
 
 _USAGE = "Write %ddp copy NAMES --from R --to SPEC."
@@ -57,21 +58,26 @@ async def copy_variables(cluster: Cluster, copy: Copy, screen: Screen) -> None:
         if dumped.replicas:
             # A copy starts with DDP's first bucket layout, so its peers must go back to that.
             # They go first, in case loading fails or is interrupted on only some ranks.
-            mend = Mend("copy", cluster.epoch, reset_replicas=dumped.replicas)
+            mend = Mend("copy", cluster.epoch, reset=dumped.replicas)
             await asyncio.gather(*(member.ask(mend, Survey) for member in cluster.members))
         load = Load(source.spec.device)
-        unequal = await asyncio.gather(*(target.ask(load, tuple[str, ...]) for target in targets))
+        loaded = await asyncio.gather(*(target.ask(load, Loaded) for target in targets))
     except RankError as error:
         raise UsageError(f"%ddp copy failed: {error}") from None
-    for target, paths in zip(targets, unequal, strict=True):
-        if paths:
-            screen.add(target.rank, [Warned("UserWarning", _still_unequal(paths, copy.source))])
+    for target, outcome in zip(targets, loaded, strict=True):
+        screen.add(target.rank, [Warned("UserWarning", t) for t in _caveats(outcome, copy.source)])
     screen.end()
 
 
-def _still_unequal(paths: tuple[str, ...], source: int) -> str:
-    return (
-        "A model that a rank already has gets only the state dict, so these still differ from "
-        f"rank {source}'s: {', '.join(at_most(list(paths), 8))}. "
-        "For a whole copy, `del` the model and its optimizer there first."
-    )
+def _caveats(loaded: Loaded, source: int) -> Iterator[str]:
+    if names := ", ".join(at_most(list(loaded.unequal), 8)):
+        yield (
+            "A model that a rank already has gets only the state dict, so these still differ from "
+            f"rank {source}'s: {names}. "
+            "For a whole copy, `del` the model and its optimizer there first."
+        )
+    if names := ", ".join(at_most(list(loaded.untied), 8)):
+        yield (
+            f"On rank {source} these share modules or parameters with what was copied, and here "
+            f"they hold others: {names}. To tie them, copy all in one command."
+        )

@@ -8,7 +8,13 @@ from typing import TypeVar
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.watch import look
 from ddpkernel.hang.diagnosis import diagnose
-from ddpkernel.hang.plan import diverged_models, plan_repair
+from ddpkernel.hang.plan import (
+    discarded_steps,
+    diverged_models,
+    plan_repair,
+    shards_to_reset,
+    uneven_schedules,
+)
 from ddpkernel.model.errors import KernelError, RankDied
 from ddpkernel.model.incidents import Incident
 from ddpkernel.model.ranksets import format_ranks, name_ranks
@@ -88,7 +94,7 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
             cluster.replace(member.rank)
     vacant = tuple(member.rank for member in cluster.members if member.vacant)
     await cluster.reached()
-    surveys = await _survey(cluster, Examine)
+    surveys = await _survey(cluster, lambda: Examine(incident.cell))
     fresh = [member.rank for member in cluster.members if not member.joined]
     rifts = incident.rifts = cluster.known_rifts = cluster.rifts()
     plan = plan_repair(surveys, fresh, whole=not vacant, rifts=rifts)
@@ -103,6 +109,9 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     # The same typo on every rank can't have moved the replicas apart, and hashing takes time.
     places = {failure.path for failure in incident.failures.values()}
     uneven = len(incident.failures) < len(surveys) or len(places) > 1 or incident.interrupted
+    # Kept until a try succeeds, since the evidence goes with the first.
+    cluster.unreset.update(plan.reset_replicas, shards_to_reset(surveys, communicated) * failed)
+    incident.discarded |= discarded_steps(surveys, cluster.unreset)
     mend = Mend(
         token=token,
         epoch=cluster.epoch,
@@ -110,8 +119,7 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
         retire=plan.retire,
         suspend=plan.suspend,
         groups_named=cluster.groups_named,
-        reset_replicas=plan.reset_replicas,
-        reset_sharded=failed and (communicated or any(s.sharded_torn for s in surveys.values())),
+        reset=tuple(cluster.unreset),
         checksums=failed and (communicated or uneven),
     )
     surveys = await _unless_a_rift_opens(cluster, _survey(cluster, lambda: mend))
@@ -120,4 +128,5 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not plan.suspend
     incident.replaced, incident.vacant = incident.deaths.keys() - set(vacant), vacant
     incident.diverged = diverged_models(surveys)
-    cluster.unrepaired = set(plan.suspend)
+    incident.uneven = uneven_schedules(surveys) if uneven else {}
+    cluster.unrepaired, cluster.unreset = set(plan.suspend), set()

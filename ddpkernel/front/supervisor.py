@@ -38,7 +38,7 @@ class Supervisor:
     def __init__(self, cluster: Cluster, job: Job, audience: Audience, keep_going: bool) -> None:
         self._cluster, self._job, self._audience = cluster, job, audience
         self._keep_going = keep_going
-        self._incident = Incident(failures=job.failures)
+        self._incident = Incident(failures=job.failures, cell=job.token)
         self._watch = Watch(cluster, job.activity)
         self._phase = Phase.RUNNING
         self._deadline: float | None = None

@@ -7,7 +7,7 @@ from ddpkernel.hang.diagnosis import diagnose
 from ddpkernel.hang.mismatch import by_channel, first_mismatch
 from ddpkernel.model.incidents import Rift
 from ddpkernel.model.ranksets import Ranks
-from ddpkernel.model.requests import Replica, Survey, home_group
+from ddpkernel.model.requests import Replica, Shard, Survey, home_group
 from ddpkernel.model.snapshots import Group
 from ddpkernel.model.verdicts import Activity
 
@@ -100,13 +100,44 @@ def _groups_left_in_backward(surveys: Mapping[int, Survey], fresh: Collection[in
 
 def _replicas_to_reset(surveys: Mapping[int, Survey], fresh: Collection[int]) -> tuple[str, ...]:
     torn = _groups_left_in_backward(surveys, fresh)
+    models = _by_key(surveys)
+    ran = {key for key, replicas in models.items() if any(r.ran for r in replicas.values())}
+    # Where no model ran a forward, the backward was of one from an earlier cell: any of them.
+    blind = torn - {replica.group for key in ran for replica in models[key].values()}
     # An untouched model is left alone: a forward from an earlier cell may await its backward.
     return tuple(
         key
-        for key, replicas in sorted(_by_key(surveys).items())
-        if any(replica.torn or replica.group in torn for replica in replicas.values())
+        for key, replicas in sorted(models.items())
+        if any(r.torn or r.group in (torn if key in ran else blind) for r in replicas.values())
         or len({replica.phase for replica in replicas.values()}) > 1
     )
+
+
+def shards_to_reset(surveys: Mapping[int, Survey], communicated: bool) -> tuple[str, ...]:
+    """After a failure. A step that an earlier cell began, and this one left alone, can go on."""
+    shards = [shard for survey in surveys.values() for shard in survey.shards]
+    touched = {shard.key for shard in shards if shard.touched}
+    at_rest = {shard.key for shard in shards} - {shard.key for shard in shards if shard.half_done}
+    return tuple(
+        sorted(touched | (at_rest if communicated or any(s.torn for s in shards) else set()))
+    )
+
+
+def discarded_steps(surveys: Mapping[int, Survey], keys: Collection[str]) -> set[str]:
+    """The names of the models, among those being reset, whose step is lost. Some have none."""
+    replicas = [r for survey in surveys.values() for r in survey.replicas if r.name or r.ran]
+    shards = [shard for survey in surveys.values() for shard in survey.shards if shard.half_done]
+    models: list[Replica | Shard] = [*replicas, *shards]
+    return {model.name for model in models if model.key in keys}
+
+
+def uneven_schedules(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ...]]:
+    """The optimizers and schedulers that differ, by name, with the sets of ranks that agree."""
+    agreeing: dict[str, dict[str, list[int]]] = {}
+    for rank in sorted(surveys):
+        for name, schedule in surveys[rank].schedules.items():
+            agreeing.setdefault(name, {}).setdefault(schedule, []).append(rank)
+    return {name: (*map(tuple, sets.values()),) for name, sets in agreeing.items() if len(sets) > 1}
 
 
 def diverged_models(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ...]]:

@@ -58,8 +58,11 @@ class Incident:
     rifts: tuple[Rift, ...] = ()  # that are left, so the groups across them stay cut
     lost_groups: set[Ranks] = field(default_factory=set)
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
+    uneven: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)  # schedules, likewise
+    discarded: set[str] = field(default_factory=set)  # models whose half-done step was
     sharded_steps: dict[int, int] = field(default_factory=dict)  # that each rank took in the cell
     unrepaired: str = ""  # why the repair was given up
+    cell: str = ""  # its token
 
     @property
     def failed(self) -> bool:

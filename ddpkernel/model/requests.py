@@ -81,16 +81,30 @@ class Replica(Struct, frozen=True):
     torn: bool  # a step was left half done
     checksum: int | None = None
     changed: bool = True  # since the last checksum
+    ran: bool = True  # its forward, in this cell
+
+
+class Shard(Struct, frozen=True):
+    """One rank's part of an FSDP model."""
+
+    key: str
+    name: str
+    half_done: bool  # it awaits a backward, or holds gradients that are not yet reduced
+    touched: bool  # this cell changed that
+    torn: bool  # the cell's failure passed through some module
 
 
 class Examine(Struct, frozen=True):
     """Ask an idle rank for a Survey."""
 
+    cell: str  # the token of the one that has just ended
+
 
 class Survey(Struct, frozen=True):
     snapshot: Snapshot
     replicas: tuple[Replica, ...] = ()
-    sharded_torn: bool = False  # a failure passed through an FSDP model
+    shards: tuple[Shard, ...] = ()
+    schedules: dict[str, str] = {}  # of optimizers and schedulers, by variable
 
 
 class Mend(Struct, frozen=True):
@@ -102,8 +116,7 @@ class Mend(Struct, frozen=True):
     retire: tuple[str, ...] = ()
     suspend: tuple[str, ...] = ()  # cut, until a lost host or link is back
     groups_named: int = 0
-    reset_replicas: tuple[str, ...] = ()
-    reset_sharded: bool = False
+    reset: tuple[str, ...] = ()  # keys of DDP and FSDP models
     checksums: bool = False
 
 
@@ -123,7 +136,7 @@ class Chunk(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
-    """Set the variables whose chunks have arrived. Answered with the parts that still differ."""
+    """Set the variables whose chunks have arrived. Answered with Loaded."""
 
     source_device: str
 
@@ -131,6 +144,11 @@ class Load(Struct, frozen=True):
 class Dumped(Struct, frozen=True):
     size: int
     replicas: tuple[str, ...]  # keys of the DDP models anywhere in the variables
+
+
+class Loaded(Struct, frozen=True):
+    unequal: tuple[str, ...]  # what still differs, in models that were loaded in place
+    untied: tuple[str, ...]  # other variables, which share less with these than on the source
 
 
 class Answer(Struct, frozen=True):

@@ -86,7 +86,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.define_own_variables()
         for kind, handler in (
             (requests.Execute, self._execute),
-            (requests.Examine, lambda _: self._world.examine(self.shell.user_ns)),
+            (requests.Examine, lambda ask: self._world.examine(self.shell.user_ns, ask.cell)),
             (requests.Mend, self._mend),
             (requests.Dump, self._transfer.dump),
             (requests.Chunk, self._transfer.chunk),
@@ -146,13 +146,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
         with self._interrupts.serving(request.token):
-            self._world.prepare_for_cell(request.groups_named, request.check)
+            self._world.begin_cell(request)
             self.shell.define_own_variables()
             self._forward_input(request.allow_stdin)
             self.set_parent(self._parent_ident["shell"], {"header": request.parent, "content": {}})
             if request.exit_code is not None:
                 self.shell.user_ns["_exit_code"] = request.exit_code
-            self._world.replicas.sharded_steps = 0
             self._widgets.begin(request.token)
             self._together.begin(request)
             self._prompts.begin(request)
@@ -166,7 +165,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         seconds = time.perf_counter() - started
         self._profiler.note_time()
         if failed:
-            self._world.replicas.note_failure(failed[0].__traceback__)
+            self._world.note_failure(failed[0].__traceback__)
         expressions = {} if failed else self.shell.user_expressions(request.user_expressions)
         payload = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()
@@ -176,7 +175,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         failure = failed[1] if failed else None
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
-        snapshot, steps = self._world.snapshot(), self._world.replicas.sharded_steps
+        snapshot, steps = self._world.snapshot(), self._world.sharded.steps
         outcome = (failure, payload, expressions, status, steps)
         return requests.Executed(snapshot, seconds, *outcome, sent=time.time())
 
@@ -194,7 +193,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         with self._muted():
             with self._interrupts.serving(request.token):
                 self._world.mend(request)
-            return self._world.survey(self.shell.user_ns, request.checksums)
+            return self._world.survey(self.shell.user_ns, checksums=request.checksums)
 
     def _start_profile(self, request: insights.StartProfile) -> None:
         with self._muted():

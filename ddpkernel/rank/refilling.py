@@ -1,4 +1,4 @@
-"""Loads a copied model or optimizer in place, so that whatever holds it sees the new values."""
+"""Loads a copied model, parameter or optimizer in place, so that its holders see the change."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,16 +6,37 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpkernel.rank.holdings import is_a, is_parameter
+
+_OF_A_PARAMETER = ("shape", "dtype", "device", "requires_grad")
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
+
+
+class WeightsOnly(torch.nn.Module):
+    """Stands in for a DDP model on a subgroup, which can't be pickled."""
+
+    def __init__(self, module: torch.nn.Module, training: bool) -> None:
+        super().__init__()
+        self.module, self.training = module, training
+
+
+def _kind(value: Any) -> str:
+    is_ddp = is_a(value, WeightsOnly | DistributedDataParallel)
+    return "DDP" if is_ddp else type(value).__qualname__
 
 
 def refill(existing: Any, copy: Any) -> bool:
     """False if the two are not built alike."""
-    if existing is copy or type(existing).__qualname__ != type(copy).__qualname__:
+    if _kind(existing) != _kind(copy):
         return False
-    if issubclass(type(copy), torch.nn.Module):
+    if is_parameter(copy):
+        fits = all(getattr(existing, a) == getattr(copy, a) for a in _OF_A_PARAMETER)
+        if fits:
+            existing.detach().copy_(copy.detach())
+        return fits
+    if is_a(copy, torch.nn.Module):
         fits = _build(existing) == _build(copy)
-    elif issubclass(type(copy), torch.optim.Optimizer):
+    elif is_a(copy, torch.optim.Optimizer):
         fits = _parameter_ids(existing) == _parameter_ids(copy)
     else:
         return False
@@ -35,7 +56,7 @@ def _settings(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     for name, module in model.named_modules():
         prefix = f".{name}" if name else ""
         # DDP's own follow the last step, and this rank's device.
-        attributes = {} if isinstance(module, DistributedDataParallel) else vars(module)
+        attributes = {} if _kind(module) == "DDP" else vars(module)
         for attribute, value in attributes.items():
             if not attribute.startswith("_") and _is_plain(value):
                 yield f"{prefix}.{attribute}", value
@@ -61,7 +82,7 @@ def _same(ours: Any, theirs: Any) -> bool:
 
 
 def _build(model: Any) -> tuple[object, object]:
-    kinds = {name: type(module).__qualname__ for name, module in model.named_modules()}
+    kinds = {name: _kind(module) for name, module in model.named_modules()}
     state = model.state_dict().items()
     return kinds, {k: (getattr(v, "shape", None), getattr(v, "dtype", None)) for k, v in state}
 

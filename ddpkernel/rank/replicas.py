@@ -1,25 +1,41 @@
-"""Keeps track of DDP and FSDP models, so that a half-done step can be undone."""
+"""Keeps track of DDP models, so that a half-done step can be undone."""
 
+import sys
 import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpkernel.model.requests import Replica
-from ddpkernel.rank import torch_private
+from ddpkernel.rank import frames, torch_private
+from ddpkernel.rank.holdings import is_a, module_names
 
-_STAMP = "_ddpkernel_key"
+_STAMP = "_ddpkernel_stamp"
 
 
-class Stamp(NamedTuple):
+@dataclass
+class _Record:
+    key: str  # the same on every rank
+    reduced: dict[str, bool]  # whether DDP was built over each parameter, frozen now or not
+    ran_in: str = ""  # the token of the cell that last ran its forward
+    torn: bool = False
+    forward_raised: bool = False
+    checksum: int | None = None
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What a model's pickle lacks, and its copy needs."""
+
     key: str
+    reduced: dict[str, bool]
     builtin_hook: str
 
 
@@ -27,104 +43,97 @@ class Replicas:
     def __init__(self, position: Callable[[Any], tuple[str, str]]) -> None:
         """position(handle) gives a group's key, and a point in its history that members share."""
         self._position = position
-        self.keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._made_at: Counter[str] = Counter()
-        self._torn: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._checksums: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self.sharded_torn = False
-        self.sharded_steps = 0  # of optimizers over DTensors, in this cell
+        self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+        self._made_at = ""
+        self._made: Counter[str] = Counter()
+        self._cell = ""
         torch_private.after_reducer_is_built(self._register)
-        register_optimizer_step_post_hook(self._count_step)
+        torch_private.before_forward(self._note_forward)
 
-    def _count_step(self, optimizer: Any, *_: Any) -> None:
-        """Shards have no replica to be compared with, so steps are counted instead."""
-        if torch.compiler.is_compiling():  # a changing count would make it compile every step
+    def begin_cell(self, token: str) -> None:
+        self._cell = token
+        for record in list(self._records.values()):
+            record.forward_raised = False
+
+    def _register(self, model: Any, reduced: dict[str, bool], is_copy: bool) -> None:
+        if model in self._records:
             return
-        first = next((p for group in optimizer.param_groups for p in group["params"]), None)
-        self.sharded_steps += torch_private.local_part(first) is not first
+        position = "@".join(self._position(model.process_group))
+        if position != self._made_at:
+            self._made_at, self._made = position, Counter()
+        # Copying communicates nothing, so some ranks may have made more copies than others.
+        origin = str(frames.site_of(frames.cell_frame(sys._getframe()))) if is_copy else ""
+        self._made[origin] += 1
+        self._records[model] = _Record(f"{position}{origin}+{self._made[origin]}", reduced)
 
-    def _register(self, model: Any) -> None:
-        if model not in self.keys:
-            position = "@".join(self._position(model.process_group))
-            self._made_at = Counter({position: self._made_at[position] + 1})
-            self.keys[model] = f"{position}+{self._made_at[position]}"
+    def _note_forward(self, model: Any) -> None:
+        if record := self._records.get(model):
+            record.ran_in = self._cell
 
     @contextmanager
     def stamped(self) -> Iterator[None]:
-        """Meanwhile a model that is pickled, however deep in another value, takes its key along."""
-        models = dict(self.keys)
-        for model, key in models.items():
-            vars(model)[_STAMP] = Stamp(key, torch_private.builtin_hook(model))
+        """Meanwhile a model that is pickled, however deep in a value, takes its stamp along."""
+        records = dict(self._records)
+        for model, record in records.items():
+            hook = torch_private.builtin_hook(model)
+            vars(model)[_STAMP] = Stamp(record.key, record.reduced, hook)
         try:
             yield
         finally:
-            for model in models:
+            for model in records:
                 del vars(model)[_STAMP]
 
     @staticmethod
     def stamp_of(value: Any) -> Stamp | None:
-        is_model = issubclass(type(value), DistributedDataParallel)
-        return vars(value).get(_STAMP) if is_model else None
+        return vars(value).get(_STAMP) if is_a(value, DistributedDataParallel) else None
 
     def arrivals(self) -> dict[Any, Stamp]:
         """The stamped models that have been unpickled since the last call."""
-        return {
-            model: vars(model).pop(_STAMP) for model in list(self.keys) if _STAMP in vars(model)
-        }
+        return {m: vars(m).pop(_STAMP) for m in list(self._records) if _STAMP in vars(m)}
 
     def adopt(self, model: Any, stamp: Stamp) -> None:
         """From now on it is this rank's replica of that model."""
-        key = stamp.key
-        for other in [other for other, its_key in self.keys.items() if its_key == key]:
-            self.keys[other] = f"{key} replaced {uuid.uuid4()}"
-        self.keys[model] = key
-        torch_private.renew_reducer(model, stamp.builtin_hook)  # unpickling leaves hooks out
+        for record in list(self._records.values()):
+            if record.key == stamp.key:
+                record.key += f" replaced {uuid.uuid4()}"
+        self._records[model] = _Record(stamp.key, stamp.reduced)
+        torch_private.renew_reducer(model, stamp.reduced, stamp.builtin_hook)
 
     def note_failure(self, traceback: TracebackType | None) -> None:
-        while traceback is not None:
-            frame, traceback = traceback.tb_frame, traceback.tb_next
-            file = frame.f_code.co_filename
-            model = file.endswith("nn/parallel/distributed.py") and frame.f_locals.get("self")
-            if isinstance(model, DistributedDataParallel):
-                self._torn.add(model)
-            # FSDP works through hooks, so a failed forward shows only the module's own frames.
-            self.sharded_torn |= "/torch/nn/modules/" in file or "/torch/autograd/" in file
+        for model, in_module in torch_private.models_on(traceback).items():
+            if record := self._records.get(model):
+                # An error in the user's own forward leaves the reducer as it was.
+                record.forward_raised = True
+                record.torn |= model.static_graph or not in_module
 
-    def survey(self, namespace: Mapping[str, Any], checksums: bool) -> tuple[Replica, ...]:
-        models = {id(model): model for model in list(self.keys)}
-        names = _names(namespace, models.keys())
-        before = dict(self._checksums)
-        self._checksums.update({model: _checksum(model) for model in models.values() if checksums})
-        return tuple(
-            Replica(
-                key=self.keys[model],
-                name=names.get(identity, ""),
+    def survey(
+        self, namespace: Mapping[str, Any], cell: str, checksums: bool
+    ) -> tuple[Replica, ...]:
+        records = dict(self._records)
+        names = module_names(namespace, records)
+        replicas = []
+        for model, record in records.items():
+            before, ran = record.checksum, record.ran_in == cell
+            record.checksum = _checksum(model) if checksums else before
+            replica = Replica(
+                key=record.key,
+                name=names.get(id(model), ""),
                 group=self._position(model.process_group)[0],
-                phase=torch_private.reducer_phase(model),
-                torn=model in self._torn or torch_private.reducer_is_midway(model),
-                checksum=self._checksums[model] if checksums else None,
-                changed=self._checksums.get(model) != before.get(model),
+                phase=f"{torch_private.reducer_phase(model)} {ran and record.forward_raised}",
+                torn=record.torn or torch_private.reducer_is_midway(model),
+                checksum=record.checksum if checksums else None,
+                changed=record.checksum != before,
+                ran=ran,
             )
-            for identity, model in models.items()
-        )
+            replicas.append(replica)
+        return tuple(replicas)
 
-    def reset(self, keys: Collection[str], sharded: bool) -> None:
-        for model, key in list(self.keys.items()):
-            if key in keys:
-                torch_private.renew_reducer(model, torch_private.builtin_hook(model))
-                self._torn.discard(model)
-        if sharded:
-            for root in torch_private.sharded_roots():
-                torch_private.reset_sharded(root)
-            self.sharded_torn = False
-
-
-def _names(namespace: Mapping[str, Any], identities: Collection[int]) -> dict[int, str]:
-    """A model's own variable, or else that of a module around it, as torch.compile makes."""
-    variables = [(name, value) for name, value in list(namespace.items()) if str(name)[:1] != "_"]
-    wrappers = ((name, vars(v)) for name, v in variables if issubclass(type(v), torch.nn.Module))
-    inside = [(name, child) for name, own in wrappers for child in own.get("_modules", {}).values()]
-    return {id(value): name for name, value in inside + variables if id(value) in identities}
+    def reset(self, keys: Collection[str]) -> None:
+        for model, record in list(self._records.items()):
+            if record.key in keys:
+                hook = torch_private.builtin_hook(model)
+                torch_private.renew_reducer(model, record.reduced, hook)
+                record.torn = record.forward_raised = False
 
 
 def _checksum(model: Any) -> int:

@@ -6,6 +6,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
+from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +30,7 @@ _NEEDED = {
     "_C._dispatch_keyset_full_after": "collectives can't be recorded",
     "_C._dynamo.eval_frame.set_code_exec_strategy": "torch.compile would trace the kernel",
     "distributed.Reducer._check_reducer_finalized": "DDP models can't be repaired",
+    "nn.parallel.DistributedDataParallel._pre_forward": "DDP models can't be repaired",
     "nn.parallel.DistributedDataParallel._ddp_init_helper": "DDP models can't be repaired",
 }
 
@@ -213,16 +216,43 @@ def unlist_all() -> list[Any]:
 # Models
 
 
-def after_reducer_is_built(hook: Callable[[Any], None]) -> None:
-    """Calls the hook with each DDP model that is constructed, copied or unpickled."""
+def after_reducer_is_built(hook: Callable[[Any, dict[str, bool], bool], None]) -> None:
+    """The hook gets each new DDP model, which parameters it reduces, and whether it is a copy."""
     ddp: Any = DistributedDataParallel
     original = ddp._ddp_init_helper
 
-    def _ddp_init_helper(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        hook(self)
+    def _ddp_init_helper(self: Any, parameters: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, parameters, *args, **kwargs)
+        reduced = set(map(id, parameters))
+        names = {name: id(p) in reduced for name, p in self.module.named_parameters()}
+        hook(self, names, sys._getframe(1).f_code.co_name == "__setstate__")
 
     ddp._ddp_init_helper = _ddp_init_helper
+
+
+def before_forward(hook: Callable[[Any], None]) -> None:
+    """Of any DDP model. A module's own hooks would be copied and saved with it."""
+    ddp: Any = DistributedDataParallel
+    original = ddp._pre_forward
+
+    @untraced
+    def _pre_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            hook(self)
+        return original(self, *args, **kwargs)
+
+    ddp._pre_forward = _pre_forward
+
+
+def models_on(traceback: TracebackType | None) -> dict[Any, bool]:
+    """The DDP models that an error passed through, and whether it arose in the user's module."""
+    models = {}
+    for frame, _ in walk_tb(traceback):
+        if frame.f_code.co_filename.endswith("nn/parallel/distributed.py"):
+            model = frame.f_locals.get("self")
+            if isinstance(model, DistributedDataParallel):
+                models[model] = frame.f_code.co_name == "_run_ddp_forward"
+    return models
 
 
 def reducer_is_midway(model: Any) -> bool:
@@ -247,12 +277,27 @@ def builtin_hook(model: Any) -> str:
     return str(model._get_ddp_logging_data().get("comm_hook", ""))
 
 
-def renew_reducer(model: Any, builtin_hook: str) -> None:
+@contextmanager
+def _trainable_only(module: Any, names: dict[str, bool]) -> Iterator[None]:
+    before = [
+        (p, p.requires_grad, names.get(n, p.requires_grad)) for n, p in module.named_parameters()
+    ]
+    try:
+        for parameter, _, wanted in before:
+            parameter.requires_grad = wanted
+        yield
+    finally:
+        for parameter, was, _ in before:
+            parameter.requires_grad = was
+
+
+def renew_reducer(model: Any, reduced: dict[str, bool], builtin_hook: str) -> None:
     """A new reducer, as unpickling makes. Resetting the old would keep its bucket layout."""
     model._remove_autograd_hooks()
-    parameters, sparse = model._build_params_for_reducer()
-    names = model._build_debug_param_to_name_mapping(parameters)
-    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    with _trainable_only(model.module, reduced):  # or what is frozen now would never sync again
+        parameters, sparse = model._build_params_for_reducer()
+        names = model._build_debug_param_to_name_mapping(parameters)
+        model._ddp_init_helper(parameters, sparse, names, model.static_graph)
     model._has_rebuilt_buckets = False
     model.require_forward_param_sync = True
     if model.static_graph:
@@ -274,6 +319,28 @@ def sharded_roots() -> list[Any]:
         return []
     modules = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
     return [m for m in modules if isinstance(m, fsdp.FSDPModule) and m._get_fsdp_state()._is_root]
+
+
+def half_done(root: Any) -> tuple[object, ...]:
+    """Empty between two steps. Otherwise it changes as the step goes on."""
+    state = root._get_fsdp_state()
+    states = state._state_ctx.all_states
+    groups = [group for one in states for group in one._fsdp_param_groups]
+    phases = [part._training_state.name for part in (*states, *groups)]
+    unreduced = (
+        gradient
+        for group in groups
+        for parameter in group.fsdp_params
+        for gradient in (
+            vars(parameter).get("unsharded_accumulated_grad"),
+            getattr(getattr(parameter, "_unsharded_param", None), "grad", None),
+        )
+    )
+    return (
+        *map(id, state._comm_ctx.post_forward_order),
+        *((at, phase) for at, phase in enumerate(phases) if phase != "IDLE"),
+        *((id(one), one._version) for one in unreduced if one is not None),
+    )
 
 
 def reset_sharded(root: Any) -> None:

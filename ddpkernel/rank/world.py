@@ -5,12 +5,13 @@ import itertools
 import threading
 import time
 from collections.abc import Mapping
+from types import TracebackType
 from typing import Any
 
 import torch
 
 from ddpkernel.model.hosts import RankSpec
-from ddpkernel.model.requests import Mend, Survey, home_group
+from ddpkernel.model.requests import Execute, Mend, Survey, home_group
 from ddpkernel.model.snapshots import Channel, Snapshot
 from ddpkernel.rank import cuda, frames, torch_private
 from ddpkernel.rank.groups import Groups
@@ -19,6 +20,8 @@ from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ledger import Entry, Ledger
 from ddpkernel.rank.rendezvous import Rendezvous
 from ddpkernel.rank.replicas import Replicas
+from ddpkernel.rank.schedules import schedules
+from ddpkernel.rank.sharded import Sharded
 from ddpkernel.rank.torchrun import DefaultGroup
 
 # Long enough for a rank that is not blocked to leave the cell, so that nothing is cut needlessly.
@@ -35,14 +38,23 @@ class World:
         self.groups = Groups(spec, self.ledger, self.rendezvous)
         self.intercept = Intercept(self.groups, self.ledger, self.rendezvous, interrupts)
         self._default = DefaultGroup(spec, self.groups)
-        self.replicas = Replicas(self._position)
+        self.replicas, self.sharded = Replicas(self._position), Sharded()
         self._serials = itertools.count(1)
         if self.groups.device.type == "cuda":
             torch.cuda.set_device(self.groups.device)
 
-    def prepare_for_cell(self, groups_named: int, check: bool) -> None:
+    def begin_cell(self, request: Execute) -> None:
+        self._prepare_groups(request.groups_named)
+        self.intercept.check = request.check
+        self.replicas.begin_cell(request.token)
+        self.sharded.begin_cell(request.token)
+
+    def note_failure(self, traceback: TracebackType | None) -> None:
+        self.replicas.note_failure(traceback)
+        self.sharded.note_failure(traceback)
+
+    def _prepare_groups(self, groups_named: int) -> None:
         self._default.restore()
-        self.intercept.check = check
         # Torch names groups by a counter, which a cell on some ranks leaves uneven.
         torch_private.set_groups_named(max(groups_named, torch_private.groups_named()))
 
@@ -103,16 +115,19 @@ class World:
                     torch_private.close_batch(group.handle(), self.groups.device)
                 group.batch = None
 
-    def examine(self, namespace: Mapping[str, Any]) -> Survey:
+    def examine(self, namespace: Mapping[str, Any], cell: str) -> Survey:
         """NCCL can be stuck with every count in step, as when both sides send first."""
         if stalled := self._stalled_on_nccl(blocking_only=True):
             self.groups.fault(stalled.lane.channel.group)
-        return self.survey(namespace)
+        return self.survey(namespace, cell)
 
-    def survey(self, namespace: Mapping[str, Any], checksums: bool = False) -> Survey:
+    def survey(
+        self, namespace: Mapping[str, Any], cell: str = "", checksums: bool = False
+    ) -> Survey:
         with self.groups.lock:  # a cut may still be under way
-            replicas = self.replicas.survey(namespace, checksums)
-            return Survey(self.snapshot(), replicas, self.replicas.sharded_torn)
+            replicas = self.replicas.survey(namespace, cell, checksums)
+            shards = self.sharded.survey(namespace, cell)
+            return Survey(self.snapshot(), replicas, shards, schedules(namespace))
 
     def mend(self, request: Mend) -> None:
         self.rendezvous.enter(request.epoch)
@@ -122,8 +137,9 @@ class World:
             self._default.join()
         self._default.restore()  # torch can't make a subgroup without it
         self.groups.mend(rebuild, request.retire, request.suspend)
-        self.prepare_for_cell(request.groups_named, self.intercept.check)
-        self.replicas.reset(request.reset_replicas, request.reset_sharded)
+        self._prepare_groups(request.groups_named)
+        self.replicas.reset(request.reset)
+        self.sharded.reset(request.reset)
 
     def _position(self, handle: Any) -> tuple[str, str]:
         group = self.groups.by_handle.get(id(handle))

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from ddpkernel.model.incidents import Incident
-from ddpkernel.model.ranksets import Ranks, format_ranks, name_ranks
+from ddpkernel.model.ranksets import Ranks, name_ranks
 from ddpkernel.model.requests import Failure
 from ddpkernel.model.verdicts import Deadlock, Mismatch, Wait
 from ddpkernel.render import deaths, verdicts
+from ddpkernel.render.aftermath import what_is_left
 from ddpkernel.render.hosts import unreachable
 from ddpkernel.render.labels import agree, alike, at_most, label
 from ddpkernel.render.sources import Sources
@@ -33,7 +34,7 @@ def kernel_error(ename: str, evalue: str, lines: list[str] | None = None) -> Err
 
 def report(incident: Incident, sources: Sources) -> Error:
     error = cause(incident, sources)
-    lines = _stopped(incident, sources) + _state(incident)
+    lines = _stopped(incident, sources) + what_is_left(incident)
     return error._replace(traceback=error.traceback + lines)
 
 
@@ -196,63 +197,3 @@ def _wait_of(waits: list[Wait], failure: Failure, culprits: set[int]) -> Wait | 
     if wait and (blamed := tuple(rank for rank in wait.missing if rank in culprits)):
         return Wait(wait.rank, wait.channel, wait.op, blamed)
     return wait
-
-
-def _state(incident: Incident) -> list[str]:
-    lines = ["This cell was not run."] if incident.before_cell else []
-    for name, sets in incident.diverged.items():
-        most = max(sets, key=len)
-        agreeing = " / ".join(at_most([name_ranks(ranks) for ranks in sets], 8))
-        model = f"`{name}`" if name else "a DDP model"
-        lines.append(
-            f"The replicas of {model} now have different weights "
-            f"({agreeing}). To make them equal: "
-            f"%ddp copy {name or 'MODEL'} OPTIMIZER --from {most[0]} --to all"
-        )
-    if len(steps := alike(incident.sharded_steps)) > 1:
-        counts = ", ".join(
-            at_most([f"{count} on {name_ranks(ranks)}" for ranks, count in steps], 8)
-        )
-        lines.append(
-            f"A sharded model is only partly updated: optimizer steps in this cell were {counts}. "
-            "Load a checkpoint if that matters."
-        )
-    elif incident.aborted_nccl and any(incident.sharded_steps.values()):
-        lines.append(
-            "A sharded model's last optimizer step may have run on unfinished gradients. "
-            "Load a checkpoint if that matters."
-        )
-    if incident.lost_groups:
-        groups = "; ".join(at_most([name_ranks(g) for g in sorted(incident.lost_groups)], 8))
-        lines.append(f"These subgroups are gone, and must be made again on all ranks: {groups}.")
-    survivors = sorted(incident.activity.keys() - incident.deaths.keys() - set(incident.vacant))
-    if replaced := tuple(sorted(incident.replaced)):
-        fresh = agree(replaced, "A fresh, empty rank has", "Fresh, empty ranks have")
-        lines.append(f"{fresh} taken the place of {name_ranks(replaced)}.")
-        if survivors:
-            command = f"%ddp copy NAMES --from {survivors[0]} --to {format_ranks(replaced)}"
-            lines[-1] += f" To refill: {command}"
-    if incident.vacant:
-        it = agree(incident.vacant, "it", "them")
-        lines.append(
-            f"Without {name_ranks(incident.vacant)}, the default group can't be used. Cells under "
-            f"`%%rank {format_ranks(survivors)}` still run. The next cell that needs {it} tries "
-            f"the host again, and gets {it} fresh and empty."
-        )
-    if incident.rifts:
-        lines.append(
-            f"While {unreachable(incident.rifts)}, the groups across them can't be used. Other "
-            "code still runs, and the first cell after the network is back repairs them."
-        )
-    if incident.unrepaired:
-        lines.append(
-            f"The process group could not be repaired: {incident.unrepaired}\n"
-            "Save what you need, then run `%ddp restart`."
-        )
-    ready = (
-        "The process group is ready again. " if incident.rebuilt and not incident.unrepaired else ""
-    )
-    if not survivors:
-        return [*lines, f"{ready}All variables are lost."]
-    where = f" on {name_ranks(survivors)}" if incident.deaths or incident.vacant else ""
-    return [*lines, f"{ready}Variables{where} are intact."]

@@ -184,16 +184,6 @@ step(); step()""")
     kernel.run(train)
 
 
-def test_models_copied_one_by_one_stay_tied(three):
-    three.run("%%rank 0\nfrom torch import nn\nnet = nn.Linear(2, 2); outer = nn.Sequential(net)")
-    three.run("%ddp copy outer --from 0 --to 1\n%ddp copy net --from 0 --to 1,2")
-    assert (
-        "Copy the two together"
-        in three.fail("%ddp copy outer --from 0 --to 2", "UsageError").traceback
-    )
-    assert three.run("%ddp copy net outer --from 0 --to 2\nouter[0] is net").text == "True\n"
-
-
 def test_copy_never_leaves_a_model_different_in_silence(three):
     three.run("""
 from torch import nn

@@ -1,0 +1,114 @@
+"""Pickles a value for another rank: by value, but with that rank's own globals and device."""
+
+import contextlib
+import io
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpkernel.model.errors import UsageError
+from ddpkernel.rank import torch_private
+from ddpkernel.rank.holdings import is_a
+from ddpkernel.rank.refilling import WeightsOnly
+from ddpkernel.rank.replicas import Replicas
+
+Place = tuple[int | str, str]  # an earlier part of the copy or a variable, and a path within it
+Anchors = Mapping[int, list[Place]]  # by id, what is to be found there and not to be copied
+
+_finders: list[Callable[[list[Place]], Any]] = []
+
+
+def dumps(value: Any, anchors: Anchors, replicas: set[str]) -> bytes:
+    """Adds the keys of the DDP models that it meets to `replicas`."""
+    pickler = type("Pickler", (_Pickler,), {"anchors": anchors, "replicas": replicas})
+    module = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
+    torch.save(value, data := io.BytesIO(), pickle_module=module, pickle_protocol=5)
+    return data.getvalue()
+
+
+@contextlib.contextmanager
+def finding(find: Callable[[list[Place]], Any]) -> Iterator[None]:
+    _finders.append(find)
+    try:
+        yield
+    finally:
+        _finders.pop()
+
+
+def loads(data: bytes, devices: dict[str, str]) -> Any:
+    kept = dict(_namespace())
+    try:
+        return torch.load(io.BytesIO(data), map_location=devices, weights_only=False)
+    finally:
+        _namespace().update(kept)  # functions bring their imports, which only fill gaps
+
+
+class _Globals:
+    """Stands for the namespace of whichever rank loads it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _namespace, ()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    anchors: Anchors
+    replicas: set[str]
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self.anchors:
+            return _follow, (self.anchors[id(value)],)
+        if is_a(value, DistributedDataParallel):
+            if value.process_group is not torch_private.default_group():
+                return WeightsOnly, (value.module, value.training)
+            if stamp := Replicas.stamp_of(value):
+                self.replicas.add(stamp.key)
+        if is_a(value, torch.optim.Optimizer) and (whole := _reduce_optimizer(value)):
+            return whole
+        if is_a(value, torch.Tensor) and torch_private.local_part(value) is not value:
+            raise UsageError(
+                "it holds a DTensor, whose shard is this rank's own. Use a checkpoint."
+            )
+        if is_a(value, dist.ProcessGroup) and value is torch_private.default_group():
+            return torch_private.default_group, ()
+        if is_a(value, torch.device) and value.type == "cuda":
+            return _own_device, ()
+        reduced = super().reducer_override(value)
+        if is_a(value, types.FunctionType) and value.__globals__ is _namespace():
+            # cloudpickle would give it a frozen copy of this rank's globals, `rank` included.
+            make, (code, _, *arguments), (attributes, slots), *rest = reduced
+            shared = (types.ModuleType, types.FunctionType, type)
+            slots["__globals__"] = {
+                k: v for k, v in slots["__globals__"].items() if isinstance(v, shared)
+            }
+            return (make, (code, _Globals(), *arguments), (attributes, slots), *rest)
+        return reduced
+
+
+def _reduce_optimizer(optimizer: Any) -> tuple[Any, ...] | None:
+    """Torch's own pickle leaves out its hooks, and all that a subclass adds."""
+    if hasattr(optimizer, "consolidate_state_dict"):
+        raise UsageError("its state is sharded, and this rank has only its own. Use a checkpoint.")
+    kind: Any = type(optimizer)
+    if kind.__getstate__ is not torch.optim.Optimizer.__getstate__:
+        return None
+    # A scheduler wraps `step`, only to warn of calls in the wrong order.
+    state = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    return object.__new__, (kind,), state
+
+
+def _namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def _own_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _follow(places: list[Place]) -> Any:
+    return _finders[-1](places)

@@ -1,0 +1,85 @@
+"""The end of a failed cell's error: what state is left."""
+
+from ddpkernel.model.incidents import Incident
+from ddpkernel.model.ranksets import Ranks, format_ranks, name_ranks
+from ddpkernel.render.hosts import unreachable
+from ddpkernel.render.labels import agree, alike, at_most
+
+
+def what_is_left(incident: Incident) -> list[str]:
+    lines = ["This cell was not run."] if incident.before_cell else []
+    lines += _models(incident)
+    if incident.lost_groups:
+        groups = "; ".join(at_most([name_ranks(g) for g in sorted(incident.lost_groups)], 8))
+        lines.append(f"These subgroups are gone, and must be made again on all ranks: {groups}.")
+    survivors = sorted(incident.activity.keys() - incident.deaths.keys() - set(incident.vacant))
+    if replaced := tuple(sorted(incident.replaced)):
+        fresh = agree(replaced, "A fresh, empty rank has", "Fresh, empty ranks have")
+        lines.append(f"{fresh} taken the place of {name_ranks(replaced)}.")
+        if survivors:
+            command = f"%ddp copy NAMES --from {survivors[0]} --to {format_ranks(replaced)}"
+            lines[-1] += f" To refill: {command}"
+    if incident.vacant:
+        it = agree(incident.vacant, "it", "them")
+        lines.append(
+            f"Without {name_ranks(incident.vacant)}, the default group can't be used. Cells under "
+            f"`%%rank {format_ranks(survivors)}` still run. The next cell that needs {it} tries "
+            f"the host again, and gets {it} fresh and empty."
+        )
+    if incident.rifts:
+        lines.append(
+            f"While {unreachable(incident.rifts)}, the groups across them can't be used. Other "
+            "code still runs, and the first cell after the network is back repairs them."
+        )
+    if incident.unrepaired:
+        lines.append(
+            f"The process group could not be repaired: {incident.unrepaired}\n"
+            "Save what you need, then run `%ddp restart`."
+        )
+    ready = (
+        "The process group is ready again. " if incident.rebuilt and not incident.unrepaired else ""
+    )
+    if not survivors:
+        return [*lines, f"{ready}All variables are lost."]
+    where = f" on {name_ranks(survivors)}" if incident.deaths or incident.vacant else ""
+    return [*lines, f"{ready}Variables{where} are intact."]
+
+
+def _models(incident: Incident) -> list[str]:
+    lines, size = [], len(incident.activity)
+    if incident.discarded:
+        names = ", ".join(f"`{name}`" for name in sorted(incident.discarded) if name) or "a model"
+        lines.append(
+            f"Any step under way in {names} was discarded: "
+            "start again from zero_grad() and the forward."
+        )
+    for name, sets in incident.diverged.items():
+        model = f"`{name}`" if name else "a DDP model"
+        command = _to_even(f"{name or 'MODEL'} OPTIMIZER", sets, size)
+        lines.append(f"The replicas of {model} now have different weights {command}")
+    if uneven := incident.uneven:
+        names = ", ".join(f"`{name}`" for name in uneven)
+        command = _to_even(" ".join(uneven), next(iter(uneven.values())), size)
+        lines.append(f"The learning rate or step count of {names} differs between ranks {command}")
+    if len(steps := alike(incident.sharded_steps)) > 1:
+        counts = ", ".join(
+            at_most([f"{count} on {name_ranks(ranks)}" for ranks, count in steps], 8)
+        )
+        lines.append(
+            f"A sharded model is only partly updated: optimizer steps in this cell were {counts}. "
+            "Load a checkpoint if that matters."
+        )
+    elif incident.aborted_nccl and any(incident.sharded_steps.values()):
+        lines.append(
+            "A sharded model's last optimizer step may have run on unfinished gradients. "
+            "Load a checkpoint if that matters."
+        )
+    return lines
+
+
+def _to_even(names: str, sets: tuple[Ranks, ...], world_size: int) -> str:
+    agreeing = " / ".join(at_most([name_ranks(ranks) for ranks in sets], 8))
+    holders = [rank for ranks in sets for rank in ranks]
+    targets = "all" if len(holders) == world_size else format_ranks(holders)
+    source = max(sets, key=len)[0]
+    return f"({agreeing}). To make them equal: %ddp copy {names} --from {source} --to {targets}"
