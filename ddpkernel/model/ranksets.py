@@ -35,19 +35,19 @@ def _items(spec: str) -> list[str]:
 
 
 def condition_for(spec: str) -> str | None:
-    """Python that tests `rank` against SPEC at any world size. None for all."""
+    """Python that tests `_rank` against SPEC at any `_world_size`. None for all."""
 
     def position(number: str) -> str:
-        return f"world_size - {-int(number)}" if int(number) < 0 else str(int(number))
+        return f"_world_size - {-int(number)}" if int(number) < 0 else str(int(number))
 
     def test(item: str) -> str:
         if re.fullmatch(_NUMBER, item):
-            return f"rank == {position(item)}"
+            return f"_rank == {position(item)}"
         if match := _RANGE.fullmatch(item):
-            return f"{position(match[1])} <= rank <= {position(match[2])}"
+            return f"{position(match[1])} <= _rank <= {position(match[2])}"
         if match := _SLICE.fullmatch(item):
             bounds = ":".join("" if part is None else str(int(part)) for part in match.groups())
-            return f"rank in range(world_size)[{bounds.removesuffix(':')}]"
+            return f"_rank in range(_world_size)[{bounds.removesuffix(':')}]"
         raise UsageError(f"{spec.strip()!r} is not a set of ranks. {_FORMS}")
 
     items = _items(spec)

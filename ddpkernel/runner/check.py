@@ -16,12 +16,17 @@ _LABEL = re.compile(r"\[ranks? ([0-9,-]+)\](?: (.*)|$)")
 _WARNING = re.compile(r"\w*Warning\w*: ")
 _NUMBER = re.compile(r"(?<![\w.])(-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?![\w.]\w|\w)")
 _PROGRESS = re.compile(
-    r"\d%\||\d(it/s|s/it)\b|[━╸]{5}|<progress|^(CPU times|Wall time):| per loop \(mean"
+    r"\d%\|[^|]*\| *[\d.]+\w*/|\[\d\d:\d\d[^]]*\d ?(\w+/s|s/\w+)"  # tqdm, with a total or none
+    r"|[━╸╺]{5} *\d+(%|/\d)|\d/\d+ +[━╸╺]{5}|<progress"
+    r"|^(CPU times|Wall time):| per loop \(mean"
 )
+_UNIT = r"(?:ns|[\u00b5\u03bcu]s|ms|s|secs?|seconds?|min|minutes?)\b"
+# In `mean 0.5 min 0.1`, what looks like a unit is the next number's label.
+_LABELS_NEXT = rf"(?:/\w+)? *[=:]? *-?\.?\d(?![\d.]* ?{_UNIT})|="
 _VOLATILE = re.compile(
     r"0x[0-9a-fA-F]{6,}"
     r"|(\d{4}-\d\d-\d\d[ T])?\b\d\d?:\d\d:\d\d([.,]\d+)?"
-    r"|(?<![\w.])\d[\d.]* ?(ns|[\u00b5\u03bcu]s|ms|s|secs?|seconds?|min|minutes?)\b"
+    rf"|(?<![\w.])\d[\d.]*(?:{_UNIT}| {_UNIT}(?!{_LABELS_NEXT})| ?[A-Za-z]+/s\b)"
     r"|(?:(?<=_runtime': )|(?<=_per_second': ))'?[\d.e+-]+'?"
     r"|\bT_[0-9a-f]{5}"  # the id of a styled table
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 from ddpkernel.model.errors import UsageError
 from ddpkernel.runner.files import name_cell, read_notebook, write_atomically
-from ddpkernel.runner.translate import translate
+from ddpkernel.runner.translate import WAIT, translate
 
 _SETUP = """\
 import datetime
@@ -17,21 +17,21 @@ import os
 import torch
 import torch.distributed as dist
 
-rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+_rank, _world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+rank, world_size = _rank, _world_size  # the code below may give these other meanings
 local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
 device = torch.device(f"cuda:{{local_rank % gpus}}" if gpus else "cpu")
 if gpus:
     torch.cuda.set_device(device)
 dist.init_process_group({backend})
-between_cells = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=20))
+_between_cells = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=20))
 
 
 def wait_for_all_ranks():
     \"""In the notebook, no rank starts a cell before all have finished the one before.\"""
-    torch.distributed.barrier(between_cells)
+    torch.distributed.barrier(_between_cells)
 """
 _AUTO = '"nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo"'
-_WAIT = "wait_for_all_ranks()"
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # What the script needs only if the notebook matches the pattern.
 _HELPERS = {
@@ -41,17 +41,31 @@ _HELPERS = {
 # As in the notebook, the group above outlasts the code's own set-up and teardown.
 final_teardown = dist.destroy_process_group
 dist.init_process_group = lambda *args, **kwargs: None
-dist.destroy_process_group = lambda group=None: group and final_teardown(group)""",
-    r"\brun_once_per_host\(": """\
+dist.destroy_process_group = lambda group=None, _own=(None, dist.group.WORLD): (
+    group in _own or final_teardown(group)
+)""",
+    r"\b(run_once_per_host|run_in_shell)\(": """\
+
+def run_in_shell(command):
+    import subprocess
+
+    subprocess.run(command, shell=True, executable=os.environ.get("SHELL"))
+
 
 def run_once_per_host(command):
     wait_for_all_ranks()
-    if local_rank == 0:
-        os.system(command)
+    if os.environ["LOCAL_RANK"] == "0":
+        run_in_shell(command)
     wait_for_all_ranks()
 """,
 }
-_FUTURE = re.compile(r"^from __future__ import .*\n?", re.MULTILINE)
+_HAS_WORKERS = re.compile(r"num_workers|multiprocessing|ProcessPool|spawn")
+_FORK_ONLY = """\
+import multiprocessing
+
+if __name__ == "__mp_main__":
+    raise RuntimeError("A spawned worker would run this whole script again. Fork workers instead.")
+multiprocessing.set_start_method("fork")"""
 
 
 def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
@@ -77,7 +91,7 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
         raise UsageError(
             f"Some cells can't be translated, so nothing was written:{''.join(problems)}"
         )
-    body = "\n\n".join(filter(None, parts))
+    futures, body = _hoist_futures("\n\n".join(filter(None, parts)))
     code = re.sub(r"(?m)^#.*", "", body)
     typed = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     starts = " ".join(re.findall(r"(?m)^\s*%ddp +(?:re)?start[^#\n]*", typed))
@@ -85,23 +99,35 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
     backend = re.findall(r"--backend[ =]+(gloo|nccl)", starts)
     blocks = [
         _comment(f"Run with: torchrun --nproc-per-node {size} {name}"),
-        "".join(dict.fromkeys(line.strip() + "\n" for line in _FUTURE.findall(body))).strip(),
+        futures,
+        _FORK_ONLY if _HAS_WORKERS.search(code) else "",
         _SETUP.format(backend=f'"{backend[-1]}"' if backend else _AUTO),
         *(helper for pattern, helper in _HELPERS.items() if re.search(pattern, code)),
-        _FUTURE.sub("", body),
+        body,
     ]
     own_teardown = any(block.startswith("# As in the notebook") for block in blocks)
-    blocks += [] if body.endswith(_WAIT) else [_WAIT]
+    blocks += [] if body.endswith(WAIT) else [WAIT]
     blocks.append(
         "final_teardown()" if own_teardown else "torch.distributed.destroy_process_group()"
     )
     return "\n\n".join(filter(None, blocks)) + "\n", remarks
 
 
+def _hoist_futures(code: str) -> tuple[str, str]:
+    """A script must start with them. Returns those imports, and the rest."""
+    lines, futures = code.split("\n"), dict[str, None]()
+    for node in reversed(ast.parse(code).body):
+        if isinstance(node, ast.ImportFrom) and node.module == "__future__":
+            futures[ast.unparse(node)] = None
+            last = (node.end_lineno or node.lineno) - 1
+            lines[node.lineno - 1 : last + 1] = [lines[last][node.end_col_offset :].lstrip("; ")]
+    return "\n".join(futures), "\n".join(lines)
+
+
 def _then_wait(code: str) -> str:
     """Or the next cell might read a file that another rank is still writing."""
     only_defines = all(isinstance(node, _DEFINITIONS) for node in ast.parse(code).body)
-    return code if only_defines else f"{code}\n{_WAIT}"
+    return code if only_defines else f"{code}\n{WAIT}"
 
 
 def _comment(text: str) -> str:

@@ -5,11 +5,13 @@ import io
 import re
 import textwrap
 import tokenize
+from itertools import pairwise
 
-from ddpkernel.front.syntax import Command, normalise, parse_cell, statements
+from ddpkernel.front.syntax import Code, Command, normalise, parse_cell, statements
 from ddpkernel.model.errors import UsageError
 from ddpkernel.model.ranksets import condition_for
 
+WAIT = "wait_for_all_ranks()"
 _MAGIC = re.compile(r"(\s*)(%%?\w+|!)\s*(.*)", re.DOTALL)
 _HELP = re.compile(r"\s*(\?\??\s*[%\w.*]+|[%\w.*]+\?\??)\s*$")
 # They show something, or set up the notebook, and compute nothing.
@@ -26,9 +28,17 @@ def translate(source: str, is_first: bool) -> str:
         if isinstance(step, Command) and (step.name == "copy" or loses_state):
             raise UsageError(f"%ddp {step.name} has no counterpart under torchrun")
     chosen = {line.start: line for line in cell.rank_lines}
+    # Ranks meet at a %ddp line in the middle of a cell.
+    meetings = {
+        after.start
+        for at, (before, after) in enumerate(pairwise(cell.steps))
+        if isinstance(before, Command) and isinstance(after, Code) and cell.spec is None
+        if any(isinstance(step, Code) for step in cell.steps[:at])
+    }
     lines: list[str] = []
     for start, stop in statements("\n".join(cell.lines)):
         text = "\n".join(cell.lines[start:stop])
+        lines += [WAIT] * (start in meetings)
         if line := chosen.get(start):
             body = _statement("\n".join([line.statement, *cell.lines[start + 1 : stop]]), each=True)
             lines.append(_under(line.spec, body or "pass", line.indent))
@@ -48,7 +58,10 @@ def _statement(text: str, each: bool) -> str:
     if not (match := _MAGIC.match(text)):
         return text
     name, rest = match[2], match[3].strip()
-    if name in _DROPPED or (name in ("%load_ext", "%reload_ext") and rest == "autoreload"):
+    runs_code = name == "%debug" and rest
+    if (name in _DROPPED and not runs_code) or (
+        name in ("%load_ext", "%reload_ext") and rest == "autoreload"
+    ):
         return dropped
     if name == "%time" and not rest.startswith("-"):
         return indent + rest
@@ -59,7 +72,7 @@ def _statement(text: str, each: bool) -> str:
     if name == "%cd" and rest and not rest.startswith("-"):
         return f"{indent}os.chdir(os.path.expanduser({rest.strip(chr(34) + chr(39))!r}))"
     if name == "!" and not rest.startswith("!") and (each or not indent):
-        return f"{indent}os.system({rest!r})" if each else f"run_once_per_host({rest!r})"
+        return f"{indent}run_in_shell({rest!r})" if each else f"run_once_per_host({rest!r})"
     raise UsageError(f"`{text.strip().splitlines()[0]}` needs IPython")
 
 

@@ -168,7 +168,7 @@ def test_an_exported_script_computes_what_the_notebook_does(tmp_path):
         tmp_path / "n.ipynb",
         "%ddp start -n 3\n" + IMPORT + "\ndist.init_process_group('gloo')",
         "!echo 5 >> scale.txt\nscale = float(open('scale.txt').read())",
-        "torch.manual_seed(rank); weights = torch.rand(4) * scale\n%rank -1 weights *= 2\ndist.destroy_process_group()",
+        "torch.manual_seed(rank); weights = torch.rand(4) * scale\nkept, rank = rank, 8\n%rank -1 weights *= 2\nrank = kept; dist.destroy_process_group(dist.group.WORLD)",
         "%%rank ::2\n%%time\nweights += len('''a\nb''')",
         ("1 / 0", "raises-exception"),
         "if rank == 1: time.sleep(0.5); torch.save(weights, 'late.pt')",

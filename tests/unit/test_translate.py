@@ -12,7 +12,9 @@ from ddpkernel.runner.translate import translate
 )
 @pytest.mark.parametrize("size", [4, 7])
 def test_a_condition_selects_what_its_spec_does(spec, size):
-    chosen = [r for r in range(size) if eval(condition_for(spec), {"rank": r, "world_size": size})]
+    chosen = [
+        r for r in range(size) if eval(condition_for(spec), {"_rank": r, "_world_size": size})
+    ]
     assert tuple(chosen) == parse_ranks(spec, size)
 
 
@@ -21,14 +23,15 @@ def test_a_condition_selects_what_its_spec_does(spec, size):
     [
         (
             "%%rank 0\ns = '''a\nb'''\nt = f'''{s}\nc'''",
-            "if rank == 0:\n    s = '''a\nb'''\n    t = f'''{s}\nc'''",
+            "if _rank == 0:\n    s = '''a\nb'''\n    t = f'''{s}\nc'''",
         ),
         (
             "for i in x:\n    %rank -1 f(i)",
-            "for i in x:\n    if rank == world_size - 1:\n        f(i)",
+            "for i in x:\n    if _rank == _world_size - 1:\n        f(i)",
         ),
         ("%ddp start -n 2\n%matplotlib inline\nzip?\n%time x = {1}\n%ddp status", "x = {1}"),
-        ("%%rank 1\n%%time\n!ls", "if rank == 1:\n    os.system('ls')"),
+        ("%%rank 1\n%%time\n!ls", "if _rank == 1:\n    run_in_shell('ls')"),
+        ("save()\n%ddp status\n%ddp\nload()", "save()\nwait_for_all_ranks()\nload()"),
         ("%%rank 1\n%debug", ""),
         ("%env A=it's", "os.environ['A'] = \"it's\""),
         ("x = 5 % 2", "x = 5 % 2"),
@@ -61,3 +64,15 @@ def test_a_start_that_is_only_mentioned_chooses_nothing():
     cells = [v4.new_markdown_cell(mention), v4.new_code_cell(f"x = 1  # or {mention}")]
     script, _ = to_script(v4.new_notebook(cells=cells), "n.py")
     assert "--nproc-per-node N" in script and 'init_process_group("nccl")' not in script
+
+
+def test_future_imports_move_to_the_top_unless_they_are_text():
+    text = "s = '''\nfrom __future__ import braces\n'''"
+    cells = [
+        v4.new_code_cell(text),
+        v4.new_code_cell("from __future__ import (\n annotations); x = 1"),
+    ]
+    script, _ = to_script(v4.new_notebook(cells=cells), "n.py")
+    compile(script, "n.py", "exec")
+    assert text in script and "\nx = 1\n" in script
+    assert script.index("from __future__ import annotations") < script.index("import os")
