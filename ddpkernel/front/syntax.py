@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ddpkernel.model.errors import UsageError, suggest
-from ddpkernel.model.ranksets import Ranks, parse_ranks
+from ddpkernel.model.ranksets import Ranks, name_ranks, parse_ranks
 
 # What word processors and chat programs make of spaces and hyphens.
 # As in a shell, a # inside a word belongs to it.
@@ -23,7 +23,9 @@ HEADER_FLAGS = ("--keep-going", "--gdb", "--hits")
 _PYTHON_BODIED = ("%%time", "%%timeit", "%%capture", "%%prun")
 _CHANGES_MACHINE = re.compile(r"!|%(pip|conda|mamba|micromamba|uv)\b")
 # With these options a script sets variables, which every rank needs.
-_WRITES_OR_RUNS = re.compile(r"%%(writefile|file|bash|sh|script)\b(?!.*--(out|err|proc))")
+_WRITES_OR_RUNS = re.compile(
+    r"%%(writefile|file|bash|sh|script|python[23]?|pypy|perl|ruby)\b(?!.*--(out|err|proc))"
+)
 _CONTINUES_BLOCK = re.compile(r"(else|elif|except|finally)\b")
 _ESCAPED = re.compile(r"\s*(?:[\w.,\[\] ]+=\s*)?[%!]")
 _TOKEN = re.compile(
@@ -66,9 +68,13 @@ class Cell:
 
     def selected(self, world_size: int) -> Ranks:
         """Also checks the SPEC of every %rank line."""
-        for line in self.rank_lines:
-            parse_ranks(line.spec, world_size)
         selected = parse_ranks("all" if self.spec is None else self.spec, world_size)
+        for line in self.rank_lines:
+            if set(selected).isdisjoint(parse_ranks(line.spec, world_size)):
+                raise UsageError(
+                    f"%rank {line.spec} on line {line.start + 1} would run nowhere, since the cell "
+                    f"runs only on {name_ranks(selected)}."
+                )
         if self.gdb_symbol and len(selected) > 1:
             raise UsageError("--gdb takes one rank, as in %%rank 1 --gdb SYMBOL.")
         return selected
@@ -112,14 +118,25 @@ class _Parser:
                 self._read_ours(ours[1], ours[2], start, stop)
             elif line.startswith("%%") and not self._has_code:
                 self._code_from, self._has_code, self._cell_magic = start, True, line.split()[0]
-                self._once = self._cell.spec is None and bool(_WRITES_OR_RUNS.match(line))
+                self._once = self._runs_once(line)
                 if self._cell_magic not in _PYTHON_BODIED:
+                    break
+            elif self._cell_magic and line.startswith("%%"):  # inside one that runs a whole cell
+                wrapper = self._cell.lines[self._code_from].split()
+                sets_nothing = wrapper[0] in ("%%time", "%%capture") and all(
+                    w[0] == "-" for w in wrapper[1:]
+                )
+                self._once = sets_nothing and self._runs_once(line)
+                if line.split()[0] not in _PYTHON_BODIED:
                     break
             else:
                 self._part_around_commands(line, start)
                 self._note_code(start, stop)
         self._end_code(len(self._cell.lines))
         return self._cell
+
+    def _runs_once(self, line: str) -> bool:
+        return self._cell.spec is None and bool(_WRITES_OR_RUNS.match(line))
 
     def _nested(self, start: int) -> bool:
         indent = _indent(self._cell.lines[start])
@@ -226,7 +243,8 @@ class _Parser:
                 f"%rank on line {start + 1} needs ranks and then a statement, as in "
                 "%rank 0 print(loss). For the whole cell, write %%rank."
             )
-        if re.search(r":\s*$", self._cell.lines[stop - 1]) and not _ESCAPED.match(statement):
+        last = _TOKEN.sub(lambda t: "" if t[0][0] == "#" else t[0], self._cell.lines[stop - 1])
+        if last.rstrip().endswith(":") and not _ESCAPED.match(statement):
             raise UsageError(
                 f"%rank on line {start + 1} takes one statement, not a block. "
                 "Use `if rank == ...:`, or %%rank for the whole cell."

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,7 @@ class Together:
         self._seen: Counter[tuple[str, Site | None]] = Counter()
         self._pid = os.getpid()
         system, timeit = zmqshell.system, Timer.timeit
-        zmqshell.system = lambda command: self._once_per_host(lambda: system(command))
+        zmqshell.system = lambda command: self._once_per_host(command, lambda: system(command))
 
         def agreed_timeit(timer: Any, *args: Any, **kwargs: Any) -> float:
             issued = world.ledger.issued
@@ -54,17 +55,17 @@ class Together:
             return seconds
         return _TIMEIT_ENOUGH * (0.99 if enough else 1)
 
-    def _once_per_host(self, run: Callable[[], int | None]) -> int | None:
+    def _once_per_host(self, command: str, run: Callable[[], int | None]) -> int | None:
         """For a command inside a block. The front gives one at the top level to a single rank."""
         request, rendezvous = self._request, self._world.rendezvous
-        site = frames.site_of(frames.cell_frame(sys._getframe()))
-        if (
-            request is None
-            or request.chosen
-            or (site and site.file == request.file and site.line in request.chosen_lines)
-        ):
+        if request is None or request.chosen:
             return run()
-        if (key := self._key(f"shell{os.environ.get('GROUP_RANK')}")) is None:
+        callers = (f for f in frames.walk(sys._getframe()) if f.f_code.co_filename == request.file)
+        if any(frame.f_lineno in request.chosen_lines for frame in callers):
+            return run()
+        # One that a rank has filled in with its own values is that rank's own.
+        text = zlib.crc32(command.encode(errors="replace"))
+        if (key := self._key(f"shell{os.environ.get('GROUP_RANK')}-{text}")) is None:
             return run()
         store, deadline = rendezvous.store(key), time.monotonic() + _LEADER_SECONDS
         if not self._leads:  # so that runs repeat, the first rank goes if it comes at all

@@ -81,6 +81,8 @@ def test_rank_lines_keep_their_place():
         ("%rank", "No ranks"),
         ("%rank print(1)", "not a set of ranks"),
         ("%rank 0 if x:\n    y", "not a block"),
+        ("%rank 0 if x:  # why\n    y", "not a block"),
+        ("%%rank 0\n%rank 1 y", "would run nowhere"),
         ("x\n%rank 7 y", "no rank 7"),
         ("%ddp start 'x", "can't be read"),
     ],
