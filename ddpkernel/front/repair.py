@@ -111,6 +111,7 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     uneven = len(incident.failures) < len(surveys) or len(places) > 1 or incident.interrupted
     # Kept until a try succeeds, since the evidence goes with the first.
     cluster.unreset.update(plan.reset_replicas, shards_to_reset(surveys, communicated) * failed)
+    incident.uneven = uneven_schedules(surveys) if uneven else {}
     incident.discarded |= discarded_steps(surveys, cluster.unreset)
     mend = Mend(
         token=token,
@@ -128,5 +129,4 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not plan.suspend
     incident.replaced, incident.vacant = incident.deaths.keys() - set(vacant), vacant
     incident.diverged = diverged_models(surveys)
-    incident.uneven = uneven_schedules(surveys) if uneven else {}
     cluster.unrepaired, cluster.unreset = set(plan.suspend), set()

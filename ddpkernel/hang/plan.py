@@ -102,13 +102,11 @@ def _replicas_to_reset(surveys: Mapping[int, Survey], fresh: Collection[int]) ->
     torn = _groups_left_in_backward(surveys, fresh)
     models = _by_key(surveys)
     ran = {key for key, replicas in models.items() if any(r.ran for r in replicas.values())}
-    # Where no model ran a forward, the backward was of one from an earlier cell: any of them.
-    blind = torn - {replica.group for key in ran for replica in models[key].values()}
     # An untouched model is left alone: a forward from an earlier cell may await its backward.
     return tuple(
         key
         for key, replicas in sorted(models.items())
-        if any(r.torn or r.group in (torn if key in ran else blind) for r in replicas.values())
+        if any(r.torn or (r.group in torn and key in ran) for r in replicas.values())
         or len({replica.phase for replica in replicas.values()}) > 1
     )
 
@@ -136,8 +134,14 @@ def uneven_schedules(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ..
     agreeing: dict[str, dict[str, list[int]]] = {}
     for rank in sorted(surveys):
         for name, schedule in surveys[rank].schedules.items():
-            agreeing.setdefault(name, {}).setdefault(schedule, []).append(rank)
-    return {name: (*map(tuple, sets.values()),) for name, sets in agreeing.items() if len(sets) > 1}
+            agreeing.setdefault(name, {}).setdefault(schedule.state, []).append(rank)
+    # One that the cell left alone may be meant to differ.
+    changed = {name for s in surveys.values() for name, one in s.schedules.items() if one.changed}
+    return {
+        name: tuple(map(tuple, sets.values()))
+        for name, sets in agreeing.items()
+        if len(sets) > 1 and name in changed
+    }
 
 
 def diverged_models(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ...]]:

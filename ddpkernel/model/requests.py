@@ -81,7 +81,7 @@ class Replica(Struct, frozen=True):
     torn: bool  # a step was left half done
     checksum: int | None = None
     changed: bool = True  # since the last checksum
-    ran: bool = True  # its forward, in this cell
+    ran: bool = True  # a backward, in this cell
 
 
 class Shard(Struct, frozen=True):
@@ -94,6 +94,13 @@ class Shard(Struct, frozen=True):
     torn: bool  # the cell's failure passed through some module
 
 
+class Schedule(Struct, frozen=True):
+    """Of an optimizer or a scheduler."""
+
+    state: str
+    changed: bool  # in this cell
+
+
 class Examine(Struct, frozen=True):
     """Ask an idle rank for a Survey."""
 
@@ -104,7 +111,7 @@ class Survey(Struct, frozen=True):
     snapshot: Snapshot
     replicas: tuple[Replica, ...] = ()
     shards: tuple[Shard, ...] = ()
-    schedules: dict[str, str] = {}  # of optimizers and schedulers, by variable
+    schedules: dict[str, Schedule] = {}  # by variable
 
 
 class Mend(Struct, frozen=True):

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-_DEEPEST, _MOST_SEEN = 4, 20_000
+_DEEPEST, _WIDEST, _MOST_FOLLOWED, _MOST_ENTERED = 4, 2000, 100, 2000
+_SCALARS = (type(None), bool, int, float, str, bytes)
 _OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor)
 
 
@@ -35,29 +36,38 @@ def outermost(value: Any) -> Iterator[tuple[str, Any]]:
     queue, seen = deque([("", value, 0)]), {id(vars(sys.modules["__main__"]))}
     while queue:
         path, item, depth = queue.popleft()
-        if is_a(item, torch.nn.Module | torch.optim.Optimizer) or is_parameter(item):
+        if _is_held(item):
             yield path, item
-        elif depth < _DEEPEST and id(item) not in seen:
+        elif depth < _DEEPEST and id(item) not in seen and len(seen) < _MOST_ENTERED:
             seen.add(id(item))
-            room = max(_MOST_SEEN - len(seen) - len(queue), 0)
-            children = itertools.islice(_children(item), room)
-            queue += ((path + step, child, depth + 1) for step, child in children)
+            queue += ((path + step, child, depth + 1) for step, child in _children(item))
 
 
 def everything(value: Any) -> Iterator[tuple[str, Any]]:
-    """Also the modules and parameters inside modules."""
+    """Also the modules and parameters inside modules, and optimizers that are attributes."""
     for path, item in outermost(value):
-        yield path, item
+        parts = [("", item)]
         if is_a(item, torch.nn.Module) and "_modules" in vars(item):
-            inner = itertools.chain(item.named_modules(), item.named_parameters())
-            yield from ((f"{path}.{name}", part) for name, part in inner if name)
+            parts = [*item.named_modules(), *item.named_parameters()]
+        for name, part in parts:
+            yield (its_path := f"{path}.{name}" if name else path), part
+            for attribute, inner in list(vars(part).items()):
+                if is_a(inner, torch.optim.Optimizer):
+                    yield f"{its_path}.{attribute}", inner
+
+
+def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
+    """A wrapper has them as a property, which may fail."""
+    with contextlib.suppress(Exception):
+        return [{"params": (), **group} for group in optimizer.param_groups]
+    return []
 
 
 def identities(value: Any) -> set[int]:
     """Of all that it holds or trains."""
     held = [item for _, item in everything(value)]
     optimizers = (item for item in held if is_a(item, torch.optim.Optimizer))
-    groups = (group for one in optimizers for group in vars(one).get("param_groups", ()))
+    groups = (group for optimizer in optimizers for group in parameter_groups(optimizer))
     return {id(item) for item in (*held, *(p for group in groups for p in group["params"]))}
 
 
@@ -69,13 +79,21 @@ def module_names(namespace: Mapping[str, Any], modules: Iterable[Any]) -> dict[i
     return {id(value): name for name, value in inside + own if id(value) in wanted}
 
 
+def _is_held(value: Any) -> bool:
+    return is_a(value, (torch.nn.Module, torch.optim.Optimizer)) or is_parameter(value)
+
+
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    form, items = "[{!r}]", list[tuple[Any, Any]]()
     if is_a(value, dict):
-        keyed = itertools.islice(dict.items(value), _MOST_SEEN)
-        yield from ((f"[{key!r}]", item) for key, item in list(keyed) if type(key) in (str, int))
+        items = list(itertools.islice(dict.items(value), _WIDEST))
     elif is_a(value, list | tuple):
-        yield from ((f"[{at}]", item) for at, item in enumerate(value))
+        items = list(itertools.islice(enumerate(value), _WIDEST))
     elif not is_a(value, _OPAQUE):
         with contextlib.suppress(AttributeError):
-            attributes = list(object.__getattribute__(value, "__dict__").items())
-            yield from ((f".{name}", item) for name, item in attributes)
+            form, items = ".{}", list(object.__getattribute__(value, "__dict__").items())
+    for at, (key, item) in enumerate(items):
+        # A long container is data, except for what it holds directly.
+        worth = _is_held(item) if at >= _MOST_FOLLOWED else type(item) not in _SCALARS
+        if worth and type(key) in (str, int):
+            yield form.format(key), item

@@ -146,7 +146,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
         with self._interrupts.serving(request.token):
-            self._world.begin_cell(request)
+            self._world.begin_cell(request, self.shell.user_ns)
             self.shell.define_own_variables()
             self._forward_input(request.allow_stdin)
             self.set_parent(self._parent_ident["shell"], {"header": request.parent, "content": {}})

@@ -1,11 +1,10 @@
-"""Variables packed for another rank, with the ties between them.
+"""Variables packed for another rank. They go in one pickle, which keeps the ties between them.
 
-Modules, parameters and optimizers go first, each on its own, so that the receiver can load them in
-place. Everything after one refers to it. A copy that made its own would train nothing, in silence.
+The receiver loads its own models, parameters and optimizers in place, and then ties the rest to
+those. An optimizer with parameters of its own would train nothing, and say nothing.
 """
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,67 +13,49 @@ from ddpkernel.model.errors import UsageError
 from ddpkernel.model.requests import Loaded
 from ddpkernel.rank import pickling
 from ddpkernel.rank.holdings import everything, identities, is_a, outermost, variables
-from ddpkernel.rank.pickling import Place
 from ddpkernel.rank.refilling import WeightsOnly, left_unequal, refill
 from ddpkernel.rank.replicas import Replicas, Stamp
 
-_Home = tuple[str, str]  # one of the copied variables, and a path within it
-
-
-class _Part(NamedTuple):
-    data: bytes
-    homes: list[_Home]
-
 
 class Parcel(NamedTuple):
-    parts: list[_Part]
-    values: dict[str, bytes]
+    data: bytes
     ties: dict[str, int]  # how much each other variable shares with these
 
 
 def pack(namespace: dict[str, Any], names: Sequence[str], replicas: set[str]) -> Parcel:
-    def dumps(name: str, value: Any, anchors: pickling.Anchors) -> bytes:
-        try:
-            return pickling.dumps(value, anchors, replicas)
-        except Exception as error:
-            raise UsageError(f"`{name}` can't be copied: {error}") from None
-
-    homes = _places({name: namespace[name] for name in names})
-    items = {id(item): item for name in names for _, item in outermost(namespace[name])}
-    others = {name: value for name, value in variables(namespace).items() if name not in names}
-    elsewhere = _places(others) if items else {}
+    """Adds the keys of the DDP models that it meets to `replicas`."""
+    values = {name: namespace[name] for name in names}
+    held = {id(item) for value in values.values() for _, item in everything(value)}
+    others = {n: v for n, v in variables(namespace).items() if n not in values} if held else {}
+    # What an optimizer trains is not copied with it, if some other variable has it.
+    trained = _identities(values) - held
     anchors: dict[int, list[Any]] = {}
-    parts: list[_Part] = []
-    for item in sorted(items.values(), key=_order):
-        trained = identities(item) - {id(item)} if is_a(item, torch.optim.Optimizer) else set()
-        known = {**{key: elsewhere[key] for key in trained & elsewhere.keys()}, **anchors}
-        # Its place inside another value comes first, so that copying the two ties them.
-        its_homes = sorted(homes[id(item)], key=lambda home: not home[1])
-        parts.append(_Part(dumps(its_homes[0][0], item, known), its_homes))
-        for path, held in everything(item):
-            anchors.setdefault(id(held), [(len(parts) - 1, path)])
-    values = {name: dumps(name, namespace[name], anchors) for name in names}
-    return Parcel(parts, values, _ties(namespace, names, list(others)) if items else {})
-
-
-def _places(values: dict[str, Any]) -> dict[int, list[_Home]]:
-    places: dict[int, list[_Home]] = {}
-    for name, value in values.items():
+    for name, value in others.items() if trained else ():
         for path, item in everything(value):
-            places.setdefault(id(item), []).append((name, path))
-    return places
+            if id(item) in trained:
+                anchors.setdefault(id(item), []).append((name, path))
+    try:
+        return Parcel(pickling.dumps(values, anchors, replicas), _ties(values, others))
+    except Exception as error:
+        culprit = next((name for name in names if _fails(values[name], anchors)), names[0])
+        raise UsageError(f"`{culprit}` can't be copied: {error}") from None
 
 
-def _order(item: Any) -> tuple[int, int]:
-    """Parameters, modules from the inside out, and then optimizers."""
-    if is_a(item, torch.nn.Module):
-        return 1, len(list(item.modules()))
-    return 2 if is_a(item, torch.optim.Optimizer) else 0, 0
+def _fails(value: Any, anchors: pickling.Anchors) -> bool:
+    try:
+        pickling.dumps(value, anchors, set())
+    except Exception:
+        return True
+    return False
 
 
-def _ties(namespace: dict[str, Any], names: Sequence[str], others: Sequence[str]) -> dict[str, int]:
-    copied = {identity for name in names for identity in identities(namespace[name])}
-    return {other: len(copied & identities(namespace[other])) for other in others}
+def _identities(values: Mapping[str, Any]) -> set[int]:
+    return {identity for value in values.values() for identity in identities(value)}
+
+
+def _ties(values: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, int]:
+    copied = _identities(values)
+    return {name: len(copied & identities(value)) for name, value in others.items()}
 
 
 class Unpacking:
@@ -84,54 +65,78 @@ class Unpacking:
         self, namespace: dict[str, Any], replicas: Replicas, devices: dict[str, str]
     ) -> None:
         self._namespace, self._replicas, self._devices = namespace, replicas, devices
-        self._items: list[Any] = []
+        self._holdings: dict[str, dict[str, Any]] = {}
+        self._own: dict[int, Any] = {}  # what was loaded in place, by the id of its copy
         self._unequal: list[str] = []
         self.models: dict[Any, Stamp] = {}  # DDP's, to be adopted
-        self._held = functools.cache(self._holdings_of)
 
     def unpack(self, parcel: Parcel) -> Loaded:
-        with pickling.finding(self._find):
-            for part in parcel.parts:
-                self._items.append(self._settle(part))
-            values = {n: pickling.loads(data, self._devices) for n, data in parcel.values.items()}
+        known = {name: self._namespace[name] for name in parcel.ties if name in self._namespace}
+        copies = pickling.loads(parcel.data, self._devices, self._find)
+        self._refill(copies, _identities({n: v for n, v in known.items() if not parcel.ties[n]}))
+        values = self._tied_to_our_own(copies) if self._own else copies
         self.models.update(self._replicas.arrivals())
+        for name, value in values.items():
+            if any(is_a(item, WeightsOnly) for _, item in everything(value)):
+                raise UsageError(
+                    f"`{name}` is a DDP model on a subgroup, so it can only refill one that is "
+                    "built alike. Make it on all members first."
+                )
         self._namespace.update(values)
-        tied = [name for name, count in parcel.ties.items() if count and name in self._namespace]
-        ties = _ties(self._namespace, list(values), tied)
-        return Loaded(tuple(self._unequal), tuple(n for n in tied if ties[n] < parcel.ties[n]))
+        ties = _ties(values, {name: value for name, value in known.items() if parcel.ties[name]})
+        return Loaded(tuple(self._unequal), tuple(n for n in ties if ties[n] < parcel.ties[n]))
 
-    def _settle(self, part: _Part) -> Any:
-        copy = pickling.loads(part.data, self._devices)
-        models = self._replicas.arrivals()
-        for (name, path), existing in self._at(part.homes):
-            if not any(existing is item for item in self._items) and refill(existing, copy):
-                ours = dict(everything(existing))
-                pairs = ((ours.get(path), models.get(held)) for path, held in everything(copy))
-                self.models.update({model: stamp for model, stamp in pairs if stamp})
+    def _refill(self, copies: Mapping[str, Any], of_others: set[int]) -> None:
+        """`of_others` belong to variables that on the source have nothing to do with these."""
+        for name, path, copy in sorted(_refillable(copies), key=_outside_in):
+            existing = self._held(name).get(path)
+            taken = of_others.union(map(id, self._own.values()))
+            if id(copy) in self._own or id(existing) in taken:
+                continue
+            if refill(existing, copy, self._own):
                 self._unequal += (name + path + step for step in left_unequal(existing, copy))
-                return existing
-        if any(is_a(held, WeightsOnly) for _, held in everything(copy)):
-            raise UsageError(
-                f"`{part.homes[0][0]}` is a DDP model on a subgroup, so it can only refill one "
-                "that is built alike. Make it on all members first."
-            )
-        self.models.update(models)
-        return copy
+                ours = dict(everything(existing))
+                for inner, item in everything(copy):
+                    # An optimizer inside it is in no state dict, and has a turn of its own.
+                    if inner in ours and not (inner and is_a(item, torch.optim.Optimizer)):
+                        self._own.setdefault(id(item), ours[inner])
 
-    def _holdings_of(self, owner: int | str) -> dict[str, Any]:
-        is_part = isinstance(owner, int)
-        return dict(
-            everything(self._items[int(owner)] if is_part else self._namespace.get(str(owner)))
-        )
+    def _tied_to_our_own(self, copies: Mapping[str, Any]) -> Any:
+        """Pickling once more is the one way to replace objects wherever they are held."""
+        own = dict(self._own)
+        for name in self._holdings:  # those that the copies were tied to on arrival
+            own.update({id(item): item for item in self._held(name).values()})
+        data = pickling.dumps(copies, {key: [key] for key in own}, set())
+        for model, stamp in self._replicas.arrivals().items():
+            if id(model) in own:
+                self.models[own[id(model)]] = stamp
+        return pickling.loads(data, {}, lambda keys: own[keys[0]])
 
-    def _at(self, places: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        for owner, path in places:
-            if path in self._held(owner):
-                yield (owner, path), self._held(owner)[path]
+    def _held(self, name: str) -> dict[str, Any]:
+        if name not in self._holdings:
+            self._holdings[name] = dict(everything(self._namespace.get(name)))
+        return self._holdings[name]
 
-    def _find(self, places: list[Place]) -> Any:
-        for _, item in self._at(places):
-            return item
+    def _find(self, places: list[Any]) -> Any:
+        for name, path in places:
+            if path in self._held(name):
+                return self._held(name)[path]
         raise UsageError(
             f"it refers to `{places[0][0]}`, which this rank lacks. Copy the two together."
         )
+
+
+def _refillable(values: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    for name, value in values.items():
+        outer = {path for path, _ in outermost(value)}
+        for path, item in everything(value):
+            if path in outer or is_a(item, torch.optim.Optimizer):
+                yield name, path, item
+
+
+def _outside_in(found: tuple[str, str, Any]) -> tuple[int, int, bool]:
+    """Modules, parameters, then optimizers. So a variable joins the model that it is part of."""
+    _, path, item = found
+    if is_a(item, torch.nn.Module):
+        return 0, -len(list(item.modules())), not path
+    return 2 if is_a(item, torch.optim.Optimizer) else 1, 0, not path

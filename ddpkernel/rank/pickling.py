@@ -1,10 +1,9 @@
 """Pickles a value for another rank: by value, but with that rank's own globals and device."""
 
-import contextlib
 import io
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -18,10 +17,9 @@ from ddpkernel.rank.holdings import is_a
 from ddpkernel.rank.refilling import WeightsOnly
 from ddpkernel.rank.replicas import Replicas
 
-Place = tuple[int | str, str]  # an earlier part of the copy or a variable, and a path within it
-Anchors = Mapping[int, list[Place]]  # by id, what is to be found there and not to be copied
+Anchors = Mapping[int, list[Any]]  # by id, what is not to be copied, and where the loader finds it
 
-_finders: list[Callable[[list[Place]], Any]] = []
+_finders: list[Callable[[list[Any]], Any]] = []
 
 
 def dumps(value: Any, anchors: Anchors, replicas: set[str]) -> bytes:
@@ -32,20 +30,13 @@ def dumps(value: Any, anchors: Anchors, replicas: set[str]) -> bytes:
     return data.getvalue()
 
 
-@contextlib.contextmanager
-def finding(find: Callable[[list[Place]], Any]) -> Iterator[None]:
-    _finders.append(find)
-    try:
-        yield
-    finally:
-        _finders.pop()
-
-
-def loads(data: bytes, devices: dict[str, str]) -> Any:
+def loads(data: bytes, devices: dict[str, str], find: Callable[[list[Any]], Any]) -> Any:
     kept = dict(_namespace())
+    _finders.append(find)
     try:
         return torch.load(io.BytesIO(data), map_location=devices, weights_only=False)
     finally:
+        _finders.pop()
         _namespace().update(kept)  # functions bring their imports, which only fill gaps
 
 
@@ -110,5 +101,5 @@ def _own_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _follow(places: list[Place]) -> Any:
+def _follow(places: list[Any]) -> Any:
     return _finders[-1](places)

@@ -1,6 +1,6 @@
 """Loads a copied model, parameter or optimizer in place, so that its holders see the change."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,8 +25,8 @@ def _kind(value: Any) -> str:
     return "DDP" if is_ddp else type(value).__qualname__
 
 
-def refill(existing: Any, copy: Any) -> bool:
-    """False if the two are not built alike."""
+def refill(existing: Any, copy: Any, own: Mapping[int, Any]) -> bool:
+    """False if the two are not built alike. `own` has what stands for the copy's parameters."""
     if _kind(existing) != _kind(copy):
         return False
     if is_parameter(copy):
@@ -37,7 +37,7 @@ def refill(existing: Any, copy: Any) -> bool:
     if is_a(copy, torch.nn.Module):
         fits = _build(existing) == _build(copy)
     elif is_a(copy, torch.optim.Optimizer):
-        fits = _parameter_ids(existing) == _parameter_ids(copy)
+        fits = _parameter_ids(existing, {}) == _parameter_ids(copy, own)
     else:
         return False
     if fits:
@@ -87,5 +87,5 @@ def _build(model: Any) -> tuple[object, object]:
     return kinds, {k: (getattr(v, "shape", None), getattr(v, "dtype", None)) for k, v in state}
 
 
-def _parameter_ids(optimizer: Any) -> list[list[int]]:
-    return [[id(p) for p in group["params"]] for group in optimizer.param_groups]
+def _parameter_ids(optimizer: Any, own: Mapping[int, Any]) -> list[list[int]]:
+    return [[id(own.get(id(p), p)) for p in group["params"]] for group in optimizer.param_groups]

@@ -24,7 +24,7 @@ _STAMP = "_ddpkernel_stamp"
 class _Record:
     key: str  # the same on every rank
     reduced: dict[str, bool]  # whether DDP was built over each parameter, frozen now or not
-    ran_in: str = ""  # the token of the cell that last ran its forward
+    backward_mark: object = None  # as it was when the cell began
     torn: bool = False
     forward_raised: bool = False
     checksum: int | None = None
@@ -48,12 +48,11 @@ class Replicas:
         self._made: Counter[str] = Counter()
         self._cell = ""
         torch_private.after_reducer_is_built(self._register)
-        torch_private.before_forward(self._note_forward)
 
     def begin_cell(self, token: str) -> None:
         self._cell = token
-        for record in list(self._records.values()):
-            record.forward_raised = False
+        for model, record in list(self._records.items()):
+            record.forward_raised, record.backward_mark = False, torch_private.backward_mark(model)
 
     def _register(self, model: Any, reduced: dict[str, bool], is_copy: bool) -> None:
         if model in self._records:
@@ -64,11 +63,9 @@ class Replicas:
         # Copying communicates nothing, so some ranks may have made more copies than others.
         origin = str(frames.site_of(frames.cell_frame(sys._getframe()))) if is_copy else ""
         self._made[origin] += 1
-        self._records[model] = _Record(f"{position}{origin}+{self._made[origin]}", reduced)
-
-    def _note_forward(self, model: Any) -> None:
-        if record := self._records.get(model):
-            record.ran_in = self._cell
+        self._records[model] = _Record(
+            f"{position}{origin}+{self._made[origin]}", reduced, torch_private.backward_mark(model)
+        )
 
     @contextmanager
     def stamped(self) -> Iterator[None]:
@@ -113,17 +110,17 @@ class Replicas:
         names = module_names(namespace, records)
         replicas = []
         for model, record in records.items():
-            before, ran = record.checksum, record.ran_in == cell
+            before, in_cell = record.checksum, cell == self._cell
             record.checksum = _checksum(model) if checksums else before
             replica = Replica(
                 key=record.key,
                 name=names.get(id(model), ""),
                 group=self._position(model.process_group)[0],
-                phase=f"{torch_private.reducer_phase(model)} {ran and record.forward_raised}",
+                phase=f"{torch_private.reducer_phase(model)} {in_cell and record.forward_raised}",
                 torn=record.torn or torch_private.reducer_is_midway(model),
                 checksum=record.checksum if checksums else None,
                 changed=record.checksum != before,
-                ran=ran,
+                ran=in_cell and torch_private.backward_mark(model) != record.backward_mark,
             )
             replicas.append(replica)
         return tuple(replicas)

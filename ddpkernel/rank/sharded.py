@@ -1,5 +1,6 @@
 """Keeps track of FSDP2 models, so that a half-done step can be undone, and no other."""
 
+import contextlib
 import weakref
 import zlib
 from collections.abc import Collection, Mapping
@@ -26,7 +27,8 @@ class Sharded:
     def begin_cell(self, token: str) -> None:
         self.steps, self._cell, self._failed_in_a_module = 0, token, False
         for root in torch_private.sharded_roots():
-            self._at_start[root] = torch_private.half_done(root)
+            with contextlib.suppress(Exception):  # a broken model must not stop cells from running
+                self._at_start[root] = torch_private.half_done(root)
 
     def _count_step(self, optimizer: Any, *_: Any) -> None:
         """Shards have no replica to be compared with, so steps are counted instead."""

@@ -30,7 +30,7 @@ _NEEDED = {
     "_C._dispatch_keyset_full_after": "collectives can't be recorded",
     "_C._dynamo.eval_frame.set_code_exec_strategy": "torch.compile would trace the kernel",
     "distributed.Reducer._check_reducer_finalized": "DDP models can't be repaired",
-    "nn.parallel.DistributedDataParallel._pre_forward": "DDP models can't be repaired",
+    "distributed.Reducer.get_backward_stats": "DDP models can't be repaired",
     "nn.parallel.DistributedDataParallel._ddp_init_helper": "DDP models can't be repaired",
 }
 
@@ -230,18 +230,9 @@ def after_reducer_is_built(hook: Callable[[Any, dict[str, bool], bool], None]) -
     ddp._ddp_init_helper = _ddp_init_helper
 
 
-def before_forward(hook: Callable[[Any], None]) -> None:
-    """Of any DDP model. A module's own hooks would be copied and saved with it."""
-    ddp: Any = DistributedDataParallel
-    original = ddp._pre_forward
-
-    @untraced
-    def _pre_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            hook(self)
-        return original(self, *args, **kwargs)
-
-    ddp._pre_forward = _pre_forward
+def backward_mark(model: Any) -> object:
+    """It changes whenever a backward reaches the model, being when each gradient was ready."""
+    return model.reducer.get_backward_stats()
 
 
 def models_on(traceback: TracebackType | None) -> dict[Any, bool]:
@@ -318,7 +309,11 @@ def sharded_roots() -> list[Any]:
     if fsdp is None:
         return []
     modules = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
-    return [m for m in modules if isinstance(m, fsdp.FSDPModule) and m._get_fsdp_state()._is_root]
+    states = {m: m._get_fsdp_state() for m in modules if isinstance(m, fsdp.FSDPModule)}
+    # A first forward that failed may have left one a root, but without the rest.
+    return [
+        m for m, s in states.items() if s._is_root and hasattr(s._comm_ctx, "post_forward_order")
+    ]
 
 
 def half_done(root: Any) -> tuple[object, ...]:
@@ -336,10 +331,11 @@ def half_done(root: Any) -> tuple[object, ...]:
             getattr(getattr(parameter, "_unsharded_param", None), "grad", None),
         )
     )
+    partly = (vars(group).get("_partial_reduce_output") for group in groups)  # under HSDP
     return (
         *map(id, state._comm_ctx.post_forward_order),
         *((at, phase) for at, phase in enumerate(phases) if phase != "IDLE"),
-        *((id(one), one._version) for one in unreduced if one is not None),
+        *((id(one), one._version) for one in (*unreduced, *partly) if one is not None),
     )
 
 
@@ -360,6 +356,15 @@ def reset_sharded(root: Any) -> None:
     root.reset_iter_state()
     for shard, gradient in finished:
         shard.grad = gradient
+
+
+def other_state(model: Any) -> Iterator[tuple[str, Any]]:
+    """What a state dict has besides parameters and buffers. Making one would run FSDP's hooks."""
+    for prefix, module in model.named_modules():
+        state: dict[str, Any] = {}
+        module._save_to_state_dict(state, "", True)
+        for name in (name for name in state if name not in {*module._parameters, *module._buffers}):
+            yield f"{prefix}.{name}".lstrip("."), state[name]
 
 
 def local_part(tensor: Any) -> torch.Tensor:

@@ -20,7 +20,7 @@ from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ledger import Entry, Ledger
 from ddpkernel.rank.rendezvous import Rendezvous
 from ddpkernel.rank.replicas import Replicas
-from ddpkernel.rank.schedules import schedules
+from ddpkernel.rank.schedules import Schedules
 from ddpkernel.rank.sharded import Sharded
 from ddpkernel.rank.torchrun import DefaultGroup
 
@@ -39,15 +39,17 @@ class World:
         self.intercept = Intercept(self.groups, self.ledger, self.rendezvous, interrupts)
         self._default = DefaultGroup(spec, self.groups)
         self.replicas, self.sharded = Replicas(self._position), Sharded()
+        self._schedules = Schedules()
         self._serials = itertools.count(1)
         if self.groups.device.type == "cuda":
             torch.cuda.set_device(self.groups.device)
 
-    def begin_cell(self, request: Execute) -> None:
+    def begin_cell(self, request: Execute, namespace: Mapping[str, Any]) -> None:
         self._prepare_groups(request.groups_named)
         self.intercept.check = request.check
         self.replicas.begin_cell(request.token)
         self.sharded.begin_cell(request.token)
+        self._schedules.begin_cell(namespace, request.token)
 
     def note_failure(self, traceback: TracebackType | None) -> None:
         self.replicas.note_failure(traceback)
@@ -127,7 +129,9 @@ class World:
         with self.groups.lock:  # a cut may still be under way
             replicas = self.replicas.survey(namespace, cell, checksums)
             shards = self.sharded.survey(namespace, cell)
-            return Survey(self.snapshot(), replicas, shards, schedules(namespace))
+            return Survey(
+                self.snapshot(), replicas, shards, self._schedules.survey(namespace, cell)
+            )
 
     def mend(self, request: Mend) -> None:
         self.rendezvous.enter(request.epoch)

@@ -61,6 +61,7 @@ def _models(incident: Incident) -> list[str]:
         names = ", ".join(f"`{name}`" for name in uneven)
         command = _to_even(" ".join(uneven), next(iter(uneven.values())), size)
         lines.append(f"The learning rate or step count of {names} differs between ranks {command}")
+        lines[-1] += ", or step the scheduler on the ranks that are behind."
     if len(steps := alike(incident.sharded_steps)) > 1:
         counts = ", ".join(
             at_most([f"{count} on {name_ranks(ranks)}" for ranks, count in steps], 8)

@@ -44,6 +44,23 @@ def test_other_objects_are_compared_by_what_they_hold(two):
     two.run("%ddp compare ring --assert")
 
 
+@pytest.mark.parametrize(
+    "made",
+    [
+        "ps = [nn.Parameter(torch.zeros(1)) for _ in 'ab']; value = {ps[0]: rank, ps[1]: 0}",
+        "class M(nn.Linear):\n    def get_extra_state(self): return rank\ntorch.manual_seed(0); value = M(1, 1)",
+        "p = nn.Parameter(torch.ones(1)); value = torch.optim.SGD([p]); (p * rank).backward()",
+        "value = torch.ones(1, requires_grad=True) * 2; value.retain_grad(); (value * rank).backward()",
+        "class T:\n    def state_dict(self): return {'step': 0}\nvalue = T(); value.f, value.w = lambda: 0, rank",
+        "class S(set): pass\nvalue = S([rank]); value.name = 'a'",
+        "class L(list): pass\nvalue = L([1]); value.best = rank",
+        "import numpy; value = numpy.ma.array([0.0, 0.0], mask=[rank, not rank])",
+    ],
+)
+def test_no_part_of_a_value_is_overlooked(two, made):
+    assert "differs on rank 1" in two.run(made + "\n%ddp compare value --grads").text
+
+
 def test_only_what_differs_is_listed(four):
     four.run(
         MODEL

@@ -60,7 +60,8 @@ def test_a_forward_from_an_earlier_cell_keeps_its_backward(kernel, failure, enam
 
 def test_a_backward_that_is_cut_in_a_later_cell_is_said_to_be_discarded(kernel):
     kernel.run("loss = loss_of(model)")
-    assert DISCARDED in kernel.fail("1 / rank; loss.backward()", "ZeroDivisionError").traceback
+    cell = kernel.fail("loss_of(other); 1 / rank; loss.backward()", "ZeroDivisionError")
+    assert f"{DISCARDED} was discarded" in cell.traceback
     kernel.run("train(model, sgd(model)); train(twin, sgd(twin)); assert_alike(model, twin)")
 
 
@@ -80,6 +81,60 @@ accumulate(model)""")
         "accumulate(model)"
     )
     assert DISCARDED in kernel.fail("1 / rank; finish(model)", "ZeroDivisionError").traceback
+
+
+def test_hsdp_keeps_partly_reduced_gradients_and_a_broken_model_stops_no_cell(kernel):
+    kernel.run("""
+from torch.distributed.fsdp import fully_shard
+mesh = dist.device_mesh.init_device_mesh('cpu', (2, 1), mesh_dim_names=('replicate', 'shard'))
+model, twin = fully_shard(mlp(), mesh=mesh), fully_shard(mlp(), mesh=mesh)
+def backward(one, last): one.set_requires_all_reduce(last); loss_of(one, last).backward()
+backward(model, False)
+broken = mlp(); fully_shard(broken[0], mesh=mesh); fully_shard(broken, mesh=mesh)
+with torch.no_grad(): broken[0](torch.ones(4))""")
+    assert (
+        "could not" not in kernel.fail("dist.barrier(); loss_of(broken)", "RuntimeError").traceback
+    )
+    kernel.run(
+        "backward(model, True); backward(twin, False); backward(twin, True)\n"
+        "assert torch.equal(model[0].weight.grad.to_local(), twin[0].weight.grad.to_local())"
+    )
+
+
+def test_rates_that_are_meant_to_differ_are_not_reported(kernel):
+    kernel.run("optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + rank)")
+    assert "learning rate" not in kernel.fail("1 / rank", "ZeroDivisionError").traceback
+
+
+@pytest.mark.parametrize("receiver", ["", "%rank 1 del net, wrapper, schedule, box"])
+def test_ties_hold_through_wrappers_and_past_long_lists(kernel, receiver):
+    kernel.run(
+        """
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner): self.inner = inner
+    param_groups = property(lambda self: self.inner.param_groups)
+    def __getstate__(self): return vars(self)
+    def __setstate__(self, state): vars(self).update(state)
+    def state_dict(self): return self.inner.state_dict()
+    def load_state_dict(self, state): self.inner.load_state_dict(state)
+net = mlp(); wrapper = Wrapper(sgd(net)); schedule = torch.optim.lr_scheduler.StepLR(wrapper.inner, 1)
+box = {'losses': [0.1] * 30_000, 'rows': [{'a': []} for _ in range(30_000)], 'in': {'net': net, 's': schedule}}
+"""
+        + receiver
+    )
+    tied = (
+        "assert wrapper.param_groups[0]['params'][0] is net[0].weight and box['in']['net'] is net\n"
+        "assert schedule.optimizer is wrapper.inner and box['in']['s'] is schedule"
+    )
+    assert kernel.run(f"%ddp copy box wrapper schedule net --from 0 --to 1\n{tied}").stderr == ""
+    assert kernel.run(f"%ddp copy wrapper --from 0 --to 1\n{tied}").stderr == ""
+
+
+def test_a_copy_spares_a_model_that_only_the_receiver_has_under_that_name(kernel):
+    kernel.run("best = model.module\n%rank 0 best = copy.deepcopy(best)\ntrain(model, sgd(model))")
+    kernel.run(
+        "%ddp copy best --from 0 --to 1\n%ddp compare model --assert\n%ddp compare best --assert"
+    )
 
 
 def test_a_scheduler_that_only_some_ranks_stepped_is_named_and_can_be_evened(kernel):
