@@ -81,6 +81,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+class _NotedStep:
+    """Does what a scheduler's wrapper of `step` does, which can't be pickled."""
+
+    _wrapped_by_lr_sched = True
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._optimizer._opt_called = True
+        return type(self._optimizer).step(self._optimizer, *args, **kwargs)
+
+
 def _reduce_optimizer(optimizer: Any) -> tuple[Any, ...] | None:
     """Torch's own pickle leaves out its hooks, and all that a subclass adds."""
     if hasattr(optimizer, "consolidate_state_dict"):
@@ -88,8 +101,9 @@ def _reduce_optimizer(optimizer: Any) -> tuple[Any, ...] | None:
     kind: Any = type(optimizer)
     if kind.__getstate__ is not torch.optim.Optimizer.__getstate__:
         return None
-    # A scheduler wraps `step`, only to warn of calls in the wrong order.
-    state = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    state = dict(vars(optimizer))
+    if hasattr(state.get("step"), "_wrapped_by_lr_sched"):
+        state["step"] = _NotedStep(optimizer)
     return object.__new__, (kind,), state
 
 

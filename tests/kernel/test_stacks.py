@@ -83,7 +83,8 @@ def test_a_cell_under_gdb_can_be_interrupted(two):
 
 @needs_gdb
 def test_an_unknown_symbol_gets_near_matches_and_runs_nothing(two):
-    cell = two.fail("%%rank 1 --gdb at::_ops::neg::cal\nran = 1", "UsageError")
+    cell = two.submit("%%rank 1 --gdb at::_ops::neg::cal\nran = 1")
+    two.failed(two.finish(cell, 150), "UsageError")  # gdb reads all of torch's symbols
     assert "Near matches: at::_ops::neg::call" in cell.reply["evalue"]
     assert two.run("'ran' in dir()").text == "False\n"
 

@@ -128,6 +128,7 @@ box = {'losses': [0.1] * 30_000, 'rows': [{'a': []} for _ in range(30_000)], 'in
     )
     assert kernel.run(f"%ddp copy box wrapper schedule net --from 0 --to 1\n{tied}").stderr == ""
     assert kernel.run(f"%ddp copy wrapper --from 0 --to 1\n{tied}").stderr == ""
+    assert kernel.run("train(net, wrapper.inner); schedule.step()").stderr == ""
 
 
 def test_a_copy_spares_a_model_that_only_the_receiver_has_under_that_name(kernel):
