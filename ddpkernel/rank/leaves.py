@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-from ddpkernel.rank import torch_private
+from ddpkernel.rank import model_internals
 
 _Parts = list[tuple[str, Any]]
 _LONGEST_LIST = 64  # past it, a list of numbers is one leaf
@@ -28,7 +28,7 @@ def flatten(
 def _parts(value: Any, grads: bool) -> _Parts:
     if isinstance(value, torch.nn.Module):
         parts = [*value.named_parameters(), *value.named_buffers()]
-        return [(f".{name}", part) for name, part in (*parts, *torch_private.other_state(value))]
+        return [(f".{name}", part) for name, part in (*parts, *model_internals.other_state(value))]
     if isinstance(value, torch.Tensor):
         wants_grad = grads and (value.retains_grad or (value.is_leaf and value.requires_grad))
         return [("", value.detach()), (".grad", value.grad)] if wants_grad else []

@@ -14,7 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpkernel.model.requests import Replica
-from ddpkernel.rank import frames, torch_private
+from ddpkernel.rank import frames, model_internals, torch_private
 from ddpkernel.rank.holdings import is_a, module_names
 
 _STAMP = "_ddpkernel_stamp"
@@ -47,12 +47,15 @@ class Replicas:
         self._made_at = ""
         self._made: Counter[str] = Counter()
         self._cell = ""
-        torch_private.after_reducer_is_built(self._register)
+        model_internals.after_reducer_is_built(self._register)
 
     def begin_cell(self, token: str) -> None:
         self._cell = token
         for model, record in list(self._records.items()):
-            record.forward_raised, record.backward_mark = False, torch_private.backward_mark(model)
+            record.forward_raised, record.backward_mark = (
+                False,
+                model_internals.backward_mark(model),
+            )
 
     def _register(self, model: Any, reduced: dict[str, bool], is_copy: bool) -> None:
         if model in self._records:
@@ -64,7 +67,9 @@ class Replicas:
         origin = str(frames.site_of(frames.cell_frame(sys._getframe()))) if is_copy else ""
         self._made[origin] += 1
         self._records[model] = _Record(
-            f"{position}{origin}+{self._made[origin]}", reduced, torch_private.backward_mark(model)
+            f"{position}{origin}+{self._made[origin]}",
+            reduced,
+            model_internals.backward_mark(model),
         )
 
     @contextmanager
@@ -72,7 +77,7 @@ class Replicas:
         """Meanwhile a model that is pickled, however deep in a value, takes its stamp along."""
         records = dict(self._records)
         for model, record in records.items():
-            hook = torch_private.builtin_hook(model)
+            hook = model_internals.builtin_hook(model)
             vars(model)[_STAMP] = Stamp(record.key, record.reduced, hook)
         try:
             yield
@@ -94,10 +99,10 @@ class Replicas:
             if record.key == stamp.key:
                 record.key += f" replaced {uuid.uuid4()}"
         self._records[model] = _Record(stamp.key, stamp.reduced)
-        torch_private.renew_reducer(model, stamp.reduced, stamp.builtin_hook)
+        model_internals.renew_reducer(model, stamp.reduced, stamp.builtin_hook)
 
     def note_failure(self, traceback: TracebackType | None) -> None:
-        for model, in_module in torch_private.models_on(traceback).items():
+        for model, in_module in model_internals.models_on(traceback).items():
             if record := self._records.get(model):
                 # An error in the user's own forward leaves the reducer as it was.
                 record.forward_raised = True
@@ -116,11 +121,11 @@ class Replicas:
                 key=record.key,
                 name=names.get(id(model), ""),
                 group=self._position(model.process_group)[0],
-                phase=f"{torch_private.reducer_phase(model)} {in_cell and record.forward_raised}",
-                torn=record.torn or torch_private.reducer_is_midway(model),
+                phase=f"{model_internals.reducer_phase(model)} {in_cell and record.forward_raised}",
+                torn=record.torn or model_internals.reducer_is_midway(model),
                 checksum=record.checksum if checksums else None,
                 changed=record.checksum != before,
-                ran=in_cell and torch_private.backward_mark(model) != record.backward_mark,
+                ran=in_cell and model_internals.backward_mark(model) != record.backward_mark,
             )
             replicas.append(replica)
         return tuple(replicas)
@@ -128,15 +133,15 @@ class Replicas:
     def reset(self, keys: Collection[str]) -> None:
         for model, record in list(self._records.items()):
             if record.key in keys:
-                hook = torch_private.builtin_hook(model)
-                torch_private.renew_reducer(model, record.reduced, hook)
+                hook = model_internals.builtin_hook(model)
+                model_internals.renew_reducer(model, record.reduced, hook)
                 record.torn = record.forward_raised = False
 
 
 def _checksum(model: Any) -> int:
     """Of the parameters' bits. Buffers are left out, since they differ in healthy training."""
     sums = []
-    for parameter in torch_private.synced_parameters(model):
+    for parameter in model_internals.synced_parameters(model):
         data = torch_private.local_part(parameter).detach().reshape(-1)
         bits = data.view(torch.int32 if data.element_size() % 4 == 0 else torch.uint8)
         sums += [piece.sum(dtype=torch.int64) for piece in bits.split(1 << 22)]

@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpkernel.model.requests import Shard
-from ddpkernel.rank import torch_private
+from ddpkernel.rank import model_internals, torch_private
 from ddpkernel.rank.holdings import module_names
 
 
@@ -26,9 +26,9 @@ class Sharded:
 
     def begin_cell(self, token: str) -> None:
         self.steps, self._cell, self._failed_in_a_module = 0, token, False
-        for root in torch_private.sharded_roots():
+        for root in model_internals.sharded_roots():
             with contextlib.suppress(Exception):  # a broken model must not stop cells from running
-                self._at_start[root] = torch_private.half_done(root)
+                self._at_start[root] = model_internals.half_done(root)
 
     def _count_step(self, optimizer: Any, *_: Any) -> None:
         """Shards have no replica to be compared with, so steps are counted instead."""
@@ -44,7 +44,7 @@ class Sharded:
         self._failed_in_a_module = any(part in file for file in files for part in inside)
 
     def survey(self, namespace: Mapping[str, Any], cell: str) -> tuple[Shard, ...]:
-        states = {root: torch_private.half_done(root) for root in torch_private.sharded_roots()}
+        states = {root: model_internals.half_done(root) for root in model_internals.sharded_roots()}
         names, ran = module_names(namespace, states), cell == self._cell
         return tuple(
             Shard(
@@ -58,9 +58,9 @@ class Sharded:
         )
 
     def reset(self, keys: Collection[str]) -> None:
-        for root in torch_private.sharded_roots() if keys else ():
+        for root in model_internals.sharded_roots() if keys else ():
             if _key(root) in keys:
-                torch_private.reset_sharded(root)
+                model_internals.reset_sharded(root)
 
 
 def _key(root: Any) -> str:

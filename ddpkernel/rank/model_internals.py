@@ -1,0 +1,163 @@
+"""Every private name of DDP, FSDP2 and nn.Module that the kernel uses."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from traceback import walk_tb
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def after_reducer_is_built(hook: Callable[[Any, dict[str, bool], bool], None]) -> None:
+    """The hook gets each new DDP model, which parameters it reduces, and whether it is a copy."""
+    ddp: Any = DistributedDataParallel
+    original = ddp._ddp_init_helper
+
+    def _ddp_init_helper(self: Any, parameters: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, parameters, *args, **kwargs)
+        reduced = set(map(id, parameters))
+        names = {name: id(p) in reduced for name, p in self.module.named_parameters()}
+        hook(self, names, sys._getframe(1).f_code.co_name == "__setstate__")
+
+    ddp._ddp_init_helper = _ddp_init_helper
+
+
+def backward_mark(model: Any) -> object:
+    """It changes whenever a backward reaches the model, being when each gradient was ready."""
+    return model.reducer.get_backward_stats()
+
+
+def models_on(traceback: TracebackType | None) -> dict[Any, bool]:
+    """The DDP models that an error passed through, and whether it arose in the user's module."""
+    models = {}
+    for frame, _ in walk_tb(traceback):
+        if frame.f_code.co_filename.endswith("nn/parallel/distributed.py"):
+            model = frame.f_locals.get("self")
+            if isinstance(model, DistributedDataParallel):
+                models[model] = frame.f_code.co_name == "_run_ddp_forward"
+    return models
+
+
+def reducer_is_midway(model: Any) -> bool:
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def reducer_phase(model: Any) -> str:
+    """What decides which collectives the model's next step issues."""
+    delayed = getattr(model, "_static_graph_delay_allreduce_enqueued", None)
+    return f"{model._has_rebuilt_buckets} {model.will_sync_module_buffers()} {delayed}"
+
+
+def synced_parameters(model: Any) -> list[torch.Tensor]:
+    return list(model._module_parameters)
+
+
+def builtin_hook(model: Any) -> str:
+    return str(model._get_ddp_logging_data().get("comm_hook", ""))
+
+
+@contextmanager
+def _trainable_only(module: Any, names: dict[str, bool]) -> Iterator[None]:
+    before = [
+        (p, p.requires_grad, names.get(n, p.requires_grad)) for n, p in module.named_parameters()
+    ]
+    try:
+        for parameter, _, wanted in before:
+            parameter.requires_grad = wanted
+        yield
+    finally:
+        for parameter, was, _ in before:
+            parameter.requires_grad = was
+
+
+def renew_reducer(model: Any, reduced: dict[str, bool], builtin_hook: str) -> None:
+    """A new reducer, as unpickling makes. Resetting the old would keep its bucket layout."""
+    model._remove_autograd_hooks()
+    with _trainable_only(model.module, reduced):  # or what is frozen now would never sync again
+        parameters, sparse = model._build_params_for_reducer()
+        names = model._build_debug_param_to_name_mapping(parameters)
+        model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    model._has_rebuilt_buckets = False
+    model.require_forward_param_sync = True
+    if model.static_graph:
+        model._static_graph_delay_allreduce_enqueued = False
+        model.reducer._set_static_graph()
+        model.logger._set_static_graph()
+    hooks, model._comm_hooks = model._comm_hooks, []
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
+    for kind in dist.BuiltinCommHookType.__members__.values():
+        if builtin_hook == str(kind):
+            model._register_builtin_comm_hook(kind)
+
+
+def sharded_roots() -> list[Any]:
+    """The FSDP2 models that have run a forward."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
+        return []
+    modules = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
+    states = {m: m._get_fsdp_state() for m in modules if isinstance(m, fsdp.FSDPModule)}
+    # A first forward that failed may have left one a root, but without the rest.
+    return [
+        m for m, s in states.items() if s._is_root and hasattr(s._comm_ctx, "post_forward_order")
+    ]
+
+
+def half_done(root: Any) -> tuple[object, ...]:
+    """Empty between two steps. Otherwise it changes as the step goes on."""
+    state = root._get_fsdp_state()
+    states = state._state_ctx.all_states
+    groups = [group for one in states for group in one._fsdp_param_groups]
+    phases = [part._training_state.name for part in (*states, *groups)]
+    unreduced = (
+        gradient
+        for group in groups
+        for parameter in group.fsdp_params
+        for gradient in (
+            vars(parameter).get("unsharded_accumulated_grad"),
+            getattr(getattr(parameter, "_unsharded_param", None), "grad", None),
+        )
+    )
+    partly = (vars(group).get("_partial_reduce_output") for group in groups)  # under HSDP
+    return (
+        *map(id, state._comm_ctx.post_forward_order),
+        *((at, phase) for at, phase in enumerate(phases) if phase != "IDLE"),
+        *((id(one), one._version) for one in (*unreduced, *partly) if one is not None),
+    )
+
+
+def reset_sharded(root: Any) -> None:
+    """Torch's own reset keeps gradients that were never reduced, where zero_grad can't see them,
+    and the next step would add them in. From 2.16 it drops the finished ones, which are the user's.
+    """
+    finished = []
+    for state in root._get_fsdp_state()._state_ctx.all_states:
+        for group in state._fsdp_param_groups:
+            group._all_gather_result = None  # the reset would wait for it
+            for parameter in group.fsdp_params:
+                finished.append((parameter.sharded_param, parameter.sharded_param.grad))
+                if "unsharded_accumulated_grad" in vars(parameter):
+                    parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
+    root.reset_iter_state()
+    for shard, gradient in finished:
+        shard.grad = gradient
+
+
+def other_state(model: Any) -> Iterator[tuple[str, Any]]:
+    """What a state dict has besides parameters and buffers. Making one would run FSDP's hooks."""
+    for prefix, module in model.named_modules():
+        state: dict[str, Any] = {}
+        module._save_to_state_dict(state, "", True)
+        for name in (name for name in state if name not in {*module._parameters, *module._buffers}):
+            yield f"{prefix}.{name}".lstrip("."), state[name]
