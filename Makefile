@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lab test lint bench versions
+.PHONY: setup lab test test-all lint bench versions
 
 setup: $(READY)
 
@@ -22,6 +22,9 @@ lab: $(READY)
 		$(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
 test: $(READY)
+	$(BIN)/$(PYTEST) -m "not extended" $(ARGS)
+
+test-all: $(READY)
 	$(BIN)/$(PYTEST) $(ARGS)
 
 lint: $(READY)

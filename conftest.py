@@ -28,6 +28,11 @@ def pytest_configure(config):
         os.environ[name] = tempfile.mkdtemp(dir=home.name)
 
 
+def pytest_itemcollected(item):
+    if item.path.name == "debugging.ipynb":
+        item.add_marker("extended")
+
+
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
         try:

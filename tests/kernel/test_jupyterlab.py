@@ -59,7 +59,9 @@ PLOTS = {
 }
 
 
-@pytest.mark.parametrize(("ranks", "theme"), [(2, "Light"), (16, "Dark")])
+@pytest.mark.parametrize(
+    ("ranks", "theme"), [(2, "Light"), pytest.param(16, "Dark", marks=pytest.mark.extended)]
+)
 def test_streams_plots_widgets_interrupt_reload_and_restart(lab, ranks, theme):
     page = lab(
         f"{ranks}.ipynb",
@@ -146,6 +148,7 @@ def test_the_visual_debugger_stops_on_rank_1_and_steps_over_ddp(lab):
     expect(output).to_have_text("wrapped")
 
 
+@pytest.mark.extended
 def test_the_inspecting_notebook(lab):
     page = lab("inspecting.ipynb")
     outputs = [page.finish(index) for index in code_cells("inspecting.ipynb")[:5]]

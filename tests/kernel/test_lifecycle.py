@@ -102,7 +102,9 @@ dist.barrier() if rank else ctypes.PyDLL(None).sleep(600)
 """
 
 
-@pytest.mark.parametrize("how", ["shutdown", "restart", "kill", "kill group"])
+@pytest.mark.parametrize(
+    "how", ["shutdown", "restart", "kill", pytest.param("kill group", marks=pytest.mark.extended)]
+)
 def test_nothing_outlives_the_kernel(how, tmp_path):
     with Kernel(TMPDIR=str(tmp_path)) as kernel:
         kernel.run(IMPORTS)

@@ -65,6 +65,7 @@ def test_the_tours_training_equals_torchruns(two, tmp_path):
     assert len(printed) > 4000 and printed.removeprefix("[rank 0] ") in expected
 
 
+@pytest.mark.extended
 def test_the_failures_notebook(tmp_path):
     outputs = execute(NOTEBOOKS / "failures.ipynb", tmp_path)
     deadlock = "CollectiveDeadlock"

@@ -22,7 +22,9 @@ step()
 """
 
 
-@pytest.fixture(scope="module", params=STARTS)
+@pytest.fixture(
+    scope="module", params=[pytest.param("local", marks=pytest.mark.extended), "ssh", "slurm"]
+)
 def launched(request, tmp_path_factory):
     if request.param == "local":
         directory = tmp_path_factory.mktemp("nb")
