@@ -32,29 +32,30 @@ class Links:
         while True:
             pause = min(self._timeout * _ROUND, _ROUND_WHILE_SEVERED if self.severed else 3)
             await asyncio.sleep(pause)
-            hosts = [host for host in self._fleet.present if host.route]
-            for host in hosts:
-                self._count(host, hosts, pause)
-            self._find_severed(hosts)
+            doors = {
+                host: (
+                    address_for_collectives(host.hello, host.route, self._backend),
+                    host.hello.door,
+                )
+                for host in self._fleet.present
+                if host.route
+            }
+            for host in doors:
+                self._count(host, doors, pause)
+            self._find_severed(list(doors))
 
-    def _count(self, host: Host, hosts: list[Host], seconds: float) -> None:
+    def _count(self, host: Host, doors: dict[Host, tuple[str, int]], seconds: float) -> None:
         """A host that has not reported adds no silence, since it may only be slow."""
-        if (answered := host.answered) is None:
+        others = [other for other in doors if other is not host]
+        if host.answered is None or not others:
             return
-        doors = {}
-        for other in (other for other in hosts if other is not host and other.route):
-            if other.name in answered:
+        for other in others:
+            if other.name in host.answered:
                 self._silence[host, other] = 0
             elif (host, other) in self._silence:
                 self._silence[host, other] += seconds
-            assert other.route is not None
-            doors[other.name] = (
-                address_for_collectives(other.hello, other.route, self._backend),
-                other.hello.door,
-            )
-        if doors:
-            host.answered = None
-            self._fleet.tell(host, Knock(doors))
+        host.answered = None
+        self._fleet.tell(host, Knock({other.name: doors[other] for other in others}))
 
     def _find_severed(self, hosts: list[Host]) -> None:
         """Both must say so. One that has lost the kernel too is a lost host."""

@@ -159,5 +159,6 @@ def other_state(model: Any) -> Iterator[tuple[str, Any]]:
     for prefix, module in model.named_modules():
         state: dict[str, Any] = {}
         module._save_to_state_dict(state, "", True)
-        for name in (name for name in state if name not in {*module._parameters, *module._buffers}):
+        usual = {*module._parameters, *module._buffers}
+        for name in (name for name in state if name not in usual):
             yield f"{prefix}.{name}".lstrip("."), state[name]

@@ -88,9 +88,9 @@ class Unpacking:
 
     def _refill(self, copies: Mapping[str, Any], of_others: set[int]) -> None:
         """`of_others` belong to variables that on the source have nothing to do with these."""
+        taken = set(of_others)
         for name, path, copy in sorted(_refillable(copies), key=_outside_in):
             existing = self._held(name).get(path)
-            taken = of_others.union(map(id, self._own.values()))
             if id(copy) in self._own or id(existing) in taken:
                 continue
             if refill(existing, copy, self._own):
@@ -99,7 +99,7 @@ class Unpacking:
                 for inner, item in everything(copy):
                     # An optimizer inside it is in no state dict, and has a turn of its own.
                     if inner in ours and not (inner and is_a(item, torch.optim.Optimizer)):
-                        self._own.setdefault(id(item), ours[inner])
+                        taken.add(id(self._own.setdefault(id(item), ours[inner])))
 
     def _tied_to_our_own(self, copies: Mapping[str, Any]) -> Any:
         """Pickling once more is the one way to replace objects wherever they are held."""

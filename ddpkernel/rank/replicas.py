@@ -46,16 +46,12 @@ class Replicas:
         self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
         self._made_at = ""
         self._made: Counter[str] = Counter()
-        self._cell = ""
         model_internals.after_reducer_is_built(self._register)
 
-    def begin_cell(self, token: str) -> None:
-        self._cell = token
+    def begin_cell(self) -> None:
         for model, record in list(self._records.items()):
-            record.forward_raised, record.backward_mark = (
-                False,
-                model_internals.backward_mark(model),
-            )
+            record.forward_raised = False
+            record.backward_mark = model_internals.backward_mark(model)
 
     def _register(self, model: Any, reduced: dict[str, bool], is_copy: bool) -> None:
         if model in self._records:
@@ -109,13 +105,13 @@ class Replicas:
                 record.torn |= model.static_graph or not in_module
 
     def survey(
-        self, namespace: Mapping[str, Any], cell: str, checksums: bool
+        self, namespace: Mapping[str, Any], in_cell: bool, checksums: bool
     ) -> tuple[Replica, ...]:
         records = dict(self._records)
         names = module_names(namespace, records)
         replicas = []
         for model, record in records.items():
-            before, in_cell = record.checksum, cell == self._cell
+            before = record.checksum
             record.checksum = _checksum(model) if checksums else before
             replica = Replica(
                 key=record.key,

@@ -7,30 +7,28 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from ddpkernel.model.requests import Schedule
-from ddpkernel.rank.holdings import parameter_groups
+from ddpkernel.rank.holdings import is_a, parameter_groups, variables
 
 _KINDS = (torch.optim.Optimizer, LRScheduler)
 
 
 class Schedules:
     def __init__(self) -> None:
-        self._cell = ""
         self._at_start: dict[str, str] = {}
 
-    def begin_cell(self, namespace: Mapping[str, Any], token: str) -> None:
-        self._cell, self._at_start = token, _read(namespace)
+    def begin_cell(self, namespace: Mapping[str, Any]) -> None:
+        self._at_start = _read(namespace)
 
-    def survey(self, namespace: Mapping[str, Any], cell: str) -> dict[str, Schedule]:
+    def survey(self, namespace: Mapping[str, Any], in_cell: bool) -> dict[str, Schedule]:
         return {
-            name: Schedule(state, cell == self._cell and state != self._at_start.get(name))
+            name: Schedule(state, in_cell and state != self._at_start.get(name))
             for name, state in _read(namespace).items()
         }
 
 
 def _read(namespace: Mapping[str, Any]) -> dict[str, str]:
     """By variable: an optimizer's learning rates, or a scheduler's count of steps."""
-    found = ((str(name), v) for name, v in list(namespace.items()) if issubclass(type(v), _KINDS))
-    return {name: _state(value) for name, value in found if not name.startswith("_")}
+    return {name: _state(v) for name, v in variables(namespace).items() if is_a(v, _KINDS)}
 
 
 def _state(value: Any) -> str:

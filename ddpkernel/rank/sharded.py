@@ -19,13 +19,12 @@ from ddpkernel.rank.holdings import module_names
 class Sharded:
     def __init__(self) -> None:
         self.steps = 0  # of optimizers over DTensors, in this cell
-        self._cell = ""
         self._at_start: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
         self._failed_in_a_module = False
         register_optimizer_step_post_hook(self._count_step)
 
-    def begin_cell(self, token: str) -> None:
-        self.steps, self._cell, self._failed_in_a_module = 0, token, False
+    def begin_cell(self) -> None:
+        self.steps, self._failed_in_a_module = 0, False
         for root in model_internals.sharded_roots():
             with contextlib.suppress(Exception):  # a broken model must not stop cells from running
                 self._at_start[root] = model_internals.half_done(root)
@@ -43,16 +42,16 @@ class Sharded:
         inside = ("/torch/nn/modules/", "/torch/autograd/")
         self._failed_in_a_module = any(part in file for file in files for part in inside)
 
-    def survey(self, namespace: Mapping[str, Any], cell: str) -> tuple[Shard, ...]:
+    def survey(self, namespace: Mapping[str, Any], in_cell: bool) -> tuple[Shard, ...]:
         states = {root: model_internals.half_done(root) for root in model_internals.sharded_roots()}
-        names, ran = module_names(namespace, states), cell == self._cell
+        names = module_names(namespace, states)
         return tuple(
             Shard(
                 key=_key(root),
                 name=names.get(id(root), ""),
                 half_done=bool(state),
-                touched=ran and state != self._at_start.get(root, ()),
-                torn=ran and self._failed_in_a_module,
+                touched=in_cell and state != self._at_start.get(root, ()),
+                torn=in_cell and self._failed_in_a_module,
             )
             for root, state in states.items()
         )

@@ -40,6 +40,7 @@ class World:
         self._default = DefaultGroup(spec, self.groups)
         self.replicas, self.sharded = Replicas(self._position), Sharded()
         self._schedules = Schedules()
+        self._last_cell = ""  # its token
         self._serials = itertools.count(1)
         if self.groups.device.type == "cuda":
             torch.cuda.set_device(self.groups.device)
@@ -47,9 +48,10 @@ class World:
     def begin_cell(self, request: Execute, namespace: Mapping[str, Any]) -> None:
         self._prepare_groups(request.groups_named)
         self.intercept.check = request.check
-        self.replicas.begin_cell(request.token)
-        self.sharded.begin_cell(request.token)
-        self._schedules.begin_cell(namespace, request.token)
+        self._last_cell = request.token
+        self.replicas.begin_cell()
+        self.sharded.begin_cell()
+        self._schedules.begin_cell(namespace)
 
     def note_failure(self, traceback: TracebackType | None) -> None:
         self.replicas.note_failure(traceback)
@@ -126,12 +128,12 @@ class World:
     def survey(
         self, namespace: Mapping[str, Any], cell: str = "", checksums: bool = False
     ) -> Survey:
+        in_cell = cell == self._last_cell  # or this rank sat it out
         with self.groups.lock:  # a cut may still be under way
-            replicas = self.replicas.survey(namespace, cell, checksums)
-            shards = self.sharded.survey(namespace, cell)
-            return Survey(
-                self.snapshot(), replicas, shards, self._schedules.survey(namespace, cell)
-            )
+            replicas = self.replicas.survey(namespace, in_cell, checksums)
+            shards = self.sharded.survey(namespace, in_cell)
+            schedules = self._schedules.survey(namespace, in_cell)
+            return Survey(self.snapshot(), replicas, shards, schedules)
 
     def mend(self, request: Mend) -> None:
         self.rendezvous.enter(request.epoch)
