@@ -308,17 +308,17 @@ def test_garbage_stops_a_cell_that_would_run_for_ever(two):
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("call", "said"),
     [
-        "dist.all_reduce(t)",
-        "dist.send(t, 0) if rank else dist.recv(t, 1)",
-        "dist.all_to_all_single(t.repeat(2), t.repeat(2))",
+        ("dist.all_reduce(t)", "float32[5000]"),
+        ("dist.send(t, 0) if rank else dist.recv(t, 1)", "float32[5000]"),
+        ("dist.all_to_all_single(t.repeat(2), t.repeat(2))", "float32, sends [5000, 5000]"),
     ],
 )
-def test_with_check_no_rank_dies_over_sizes(two, call):
+def test_with_check_no_rank_dies_over_sizes(two, call, said):
     two.run("%ddp start --check\nkept = 1; dist.barrier()")
     cell = two.fail(f"t = torch.ones(5000 if rank else 5); {call}", "CollectiveMismatch")
-    assert "[5000" in cell.traceback and "RankDied" not in cell.traceback
+    assert said in cell.traceback and "RankDied" not in cell.traceback
     two.check_group()
     two.run("%ddp start --no-check\nkept")
 

@@ -52,13 +52,6 @@ def test_the_tour(lab):
     page.screenshot("tour")
 
 
-PLOTS = {
-    2: "import matplotlib.pyplot as plt\nplt.figure(figsize=(2, 0.5)); plt.plot([0, rank]);",
-    # Importing matplotlib 16 times would take most of a minute.
-    16: "import PIL.Image\nPIL.Image.new('RGB', (20 + 10 * rank, 30), 'teal')",
-}
-
-
 @pytest.mark.parametrize(
     ("ranks", "theme"), [(2, "Light"), pytest.param(16, "Dark", marks=pytest.mark.extended)]
 )
@@ -68,7 +61,7 @@ def test_streams_plots_widgets_interrupt_reload_and_restart(lab, ranks, theme):
         [
             f"%ddp start -n {ranks}\nimport time, ipywidgets, torch.distributed as dist, tqdm.auto\n%ddp status",
             "for i in tqdm.auto.tqdm(range(5)): time.sleep(0.1)\nfor i in tqdm.tqdm(range(5)): time.sleep(0.1)",
-            PLOTS[ranks],
+            "import matplotlib.pyplot as plt\nplt.figure(figsize=(2, 0.5)); plt.plot([0, rank]);",
             "slider = ipywidgets.IntSlider(); slider",
             "print('value', slider.value)",
             "print('streaming', rank % 2)\nif rank == 1: time.sleep(600)\ndist.barrier()",

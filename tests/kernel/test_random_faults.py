@@ -4,7 +4,7 @@ from harness import Kernel, wait_for
 
 def test_random_faults_leave_right_sums_and_a_flat_footprint():
     with Kernel(3) as kernel:
-        for index in inject(kernel, 3, 45, deaths=False):
+        for index in inject(kernel, 3, 60, deaths=False):
             if index == 15:
                 threads, descriptors, memory = footprint(kernel)
         wait_for(
