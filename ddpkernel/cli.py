@@ -9,6 +9,7 @@ from typing import Any
 
 from ddpkernel import __version__
 from ddpkernel.model.errors import UsageError, suggest
+from ddpkernel.ports import holding_jupyters_ports
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -76,9 +77,10 @@ def _add_run(commands: Any) -> None:
 def _dispatch(arguments: argparse.Namespace, flags: list[str]) -> int:
     """Each command imports only what it needs, so that the kernel starts quickly."""
     if arguments.command == "kernel":
-        from ddpkernel.front.app import run_kernel
+        with holding_jupyters_ports(arguments.connection_file):
+            from ddpkernel.front.app import run_kernel
 
-        run_kernel(arguments.connection_file, flags)
+            run_kernel(arguments.connection_file, flags)
     elif arguments.command == "install":
         from ddpkernel.install import install
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 import psutil
 from jupyter_client import KernelManager
 
+from ddpkernel.ports import Reservations
+
 ANSI = re.compile(r"\x1b\[[0-9;]*m")
 IMPORTS = (
     "import os, sys, time, signal, threading, warnings, torch, torch.distributed as dist\n"
@@ -111,7 +113,11 @@ class Kernel:
     def __init__(self, ranks=None, name="ddpkernel", cwd=None, manager=None, **environment):
         if ranks:
             environment["DDPKERNEL_RANKS"] = str(ranks)
-        self.manager = manager or KernelManager(kernel_name=name, transport_encryption="auto")
+        self.reservations = Reservations()
+        ports = self.reservations.hold_for_a_kernel("127.0.0.1")
+        self.manager = manager or KernelManager(
+            kernel_name=name, transport_encryption="auto", **ports
+        )
         self.manager.start_kernel(env=clean_environment(**environment), cwd=cwd and str(cwd))
         self.client = self.manager.client()
         self.client.start_channels()
@@ -124,6 +130,7 @@ class Kernel:
     def __exit__(self, *error):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=not self.manager.is_alive())
+        self.reservations.close()
 
     def processes(self):
         front = psutil.Process(self.manager.provisioner.pid)

@@ -14,6 +14,8 @@ from harness import clean_environment, wait_for
 from notebook_runs import QUICK_START
 from playwright.sync_api import expect, sync_playwright
 
+from ddpkernel.ports import Reservations
+
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 expect.set_options(timeout=90_000)
@@ -23,13 +25,14 @@ expect.set_options(timeout=90_000)
 def running_lab(directory):
     """Yields a function that opens a notebook of that directory."""
     token, runtime = secrets.token_hex(), directory / ".runtime"
+    reservations = Reservations()
     command = [
         "jupyter",
         "lab",
         "--no-browser",
         "--allow-root",
         "--ip=127.0.0.1",
-        "--port=0",
+        f"--port={reservations.hold('127.0.0.1')}",
         "--expose-app-in-browser",
     ]
     command += [
@@ -48,6 +51,7 @@ def running_lab(directory):
         JUPYTER_TOKEN=token, JUPYTER_RUNTIME_DIR=str(runtime), **QUICK_START
     )
     with (
+        reservations,
         subprocess.Popen(command, cwd=directory, env=environment) as server,
         sync_playwright() as playwright,
     ):

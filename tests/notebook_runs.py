@@ -73,7 +73,7 @@ def write(path, *cells):
 
 def attempt(*command, cwd, **environment):
     """Returns the exit code and all that was said, once sure that no process is left."""
-    environment = clean_environment(TEST_RUN=str(cwd), **QUICK_START, **environment)
+    environment = clean_environment(TEST_RUN=str(cwd), **QUICK_START | environment)
     done = subprocess.run(
         command,
         cwd=cwd,

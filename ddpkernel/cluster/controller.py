@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import secrets
 import signal
-import socket
 import sys
 import threading
 from pathlib import Path
@@ -19,21 +18,18 @@ from ipyparallel.controller.app import IPController
 from traitlets.config import Config
 
 from ddpkernel.model.network import LOOPBACK
+from ddpkernel.ports import Reservations
 
 
 class Controller(IPController):  # type: ignore[misc]
     def __init__(self, **traits: Any) -> None:
         super().__init__(**traits)
         self.connections: dict[str, Any] = {}
-        self._reserved: list[socket.socket] = []
+        self._reservations = Reservations()
 
     def next_port(self, pool_name: str = "common") -> int:
         """Holds on to the port. The stock method lets go, and another kernel can take it."""
-        reservation = socket.socket()
-        reservation.bind((self.engine_ip, 0))
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reserved.append(reservation)
-        return int(reservation.getsockname()[1])
+        return self._reservations.hold(self.engine_ip)
 
     def save_connection_dict(self, fname: str, cdict: dict[str, Any]) -> None:
         self.connections["engine" if fname == self.engine_json_file else "client"] = cdict

@@ -1,6 +1,7 @@
 """Executes one notebook on a kernel of its own, with no server."""
 
 import asyncio
+import atexit
 import contextlib
 import os
 import subprocess
@@ -13,6 +14,9 @@ from jupyter_client.kernelspec import KernelSpec, KernelSpecManager, NoSuchKerne
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from traitlets.config import Config
+
+from ddpkernel.model.network import LOOPBACK
+from ddpkernel.ports import Reservations
 
 _STACKS_SECONDS = 120
 
@@ -49,9 +53,18 @@ class Client:
 
     def execute(self, directory: Path) -> None:
         """Fills in the notebook's outputs, and raises as nbclient does."""
-        self._client = NotebookClient(
+        with Reservations() as reservations:
+            self._client = self._make_client(reservations.hold_for_a_kernel(LOOPBACK))
+            try:
+                self._client.execute(cwd=os.fspath(directory), stdout=subprocess.DEVNULL)
+            finally:
+                # If the kernel never started, nbclient would clean up again, and fail.
+                atexit.unregister(self._client._cleanup_kernel)
+
+    def _make_client(self, ports: dict[str, object]) -> NotebookClient:
+        return NotebookClient(
             self._notebook,
-            config=Config(KernelManager={"transport_encryption": "auto"}),
+            config=Config(KernelManager={"transport_encryption": "auto", **ports}),
             kernel_manager_class=_Manager,
             kernel_name=self._notebook.metadata.get("kernelspec", {}).get("name") or "ddpkernel",
             extra_arguments=self._forced,
@@ -61,7 +74,6 @@ class Client:
             on_cell_execute=self._started,
             on_cell_executed=self._ended,
         )
-        self._client.execute(cwd=os.fspath(directory), stdout=subprocess.DEVNULL)
 
     def _started(self, cell_index: int, **_: Any) -> None:
         self.index = cell_index

@@ -51,15 +51,15 @@ def main(rank, world_size):
     dist.init_process_group('gloo', rank=rank, world_size=world_size)
     total = torch.ones(1); dist.all_reduce(total); print(total.item())
     dist.destroy_process_group()
-import socket
-with socket.create_server(('127.0.0.1', 0)) as free: port = [free.getsockname()[1]]
+from ddpkernel.ports import Reservations
+reservations = Reservations(); port = [reservations.hold('0.0.0.0')]
 dist.broadcast_object_list(port); before = dict(os.environ)
 main(rank, world_size)
 """
     assert two.run(code).stdout == "2.0\n"
     children = "%%rank 0\ntorch.multiprocessing.start_processes(main, (3,), 3, start_method='fork')"
     assert two.run(children).stdout == "3.0\n" * 3
-    two.run("os.environ.update(before)")
+    two.run("os.environ.update(before); reservations.close()")
     two.check_group()
 
 
