@@ -10,6 +10,7 @@ import zmq
 import zmq.asyncio
 from jupyter_client.session import Session
 
+from ddpkernel import curve
 from ddpkernel.model.events import pack
 from ddpkernel.model.network import EVERYWHERE, LOOPBACK
 from ddpkernel.model.requests import PUSH
@@ -71,10 +72,7 @@ class Channels:
 
 
 def _connect(connection: dict[str, Any], queue: str) -> zmq.asyncio.Socket:
-    socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
-    socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
-    socket.curve_serverkey = connection["curve_serverkey"].encode()
-    socket.linger = socket.sndhwm = socket.rcvhwm = 0
-    socket.reconnect_ivl = 10
+    context, key = zmq.asyncio.Context.instance(), connection["curve_serverkey"]
+    socket: zmq.asyncio.Socket = curve.client(context, key, sndhwm=0, rcvhwm=0, reconnect_ivl=10)
     socket.connect(f"{connection['interface'].replace(EVERYWHERE, LOOPBACK)}:{connection[queue]}")
     return socket

@@ -156,7 +156,7 @@ class _Parser:
     def _note_code(self, start: int, stop: int) -> None:
         indent = _indent(self._cell.lines[start])
         self._base_indent = indent if self._base_indent is None else self._base_indent
-        opens = re.search(r":\s*(#.*)?$", self._cell.lines[stop - 1]) is not None
+        opens = _opens_block(self._cell.lines[start:stop])
         self._in_block = opens or len(indent) > len(self._base_indent)
         self._has_code = True
 
@@ -243,8 +243,7 @@ class _Parser:
                 f"%rank on line {start + 1} needs ranks and then a statement, as in "
                 "%rank 0 print(loss). For the whole cell, write %%rank."
             )
-        last = _TOKEN.sub(lambda t: "" if t[0][0] == "#" else t[0], self._cell.lines[stop - 1])
-        if last.rstrip().endswith(":") and not _ESCAPED.match(statement):
+        if _opens_block([statement, *self._cell.lines[start + 1 : stop]]):
             raise UsageError(
                 f"%rank on line {start + 1} takes one statement, not a block. "
                 "Use `if rank == ...:`, or %%rank for the whole cell."
@@ -252,6 +251,11 @@ class _Parser:
         self._cell.rank_lines.append(_RankLine(start, stop, match[1], indent, statement))
         self._base_indent = indent if self._base_indent is None else self._base_indent
         self._in_block, self._has_code = len(indent) > len(self._base_indent), True
+
+
+def _opens_block(statement: list[str]) -> bool:
+    bare = _TOKEN.sub(lambda token: "" if token[0][0] == "#" else token[0], "\n".join(statement))
+    return bare.rstrip().endswith(":") and not _ESCAPED.match(bare)
 
 
 def _indent(line: str) -> str:

@@ -10,6 +10,7 @@ from ddpkernel.model.ranksets import Ranks
 from ddpkernel.model.requests import Replica, Shard, Survey, home_group
 from ddpkernel.model.snapshots import Group
 from ddpkernel.model.verdicts import Activity
+from ddpkernel.render.labels import alike
 
 
 class Plan(NamedTuple):
@@ -131,29 +132,27 @@ def discarded_steps(surveys: Mapping[int, Survey], keys: Collection[str]) -> set
 
 def uneven_schedules(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ...]]:
     """The optimizers and schedulers that differ, by name, with the sets of ranks that agree."""
-    agreeing: dict[str, dict[str, list[int]]] = {}
+    states: dict[str, dict[int, str]] = {}
     for rank in sorted(surveys):
         for name, schedule in surveys[rank].schedules.items():
-            agreeing.setdefault(name, {}).setdefault(schedule.state, []).append(rank)
+            states.setdefault(name, {})[rank] = schedule.state
     # One that the cell left alone may be meant to differ.
     changed = {name for s in surveys.values() for name, one in s.schedules.items() if one.changed}
-    return {
-        name: tuple(map(tuple, sets.values()))
-        for name, sets in agreeing.items()
-        if len(sets) > 1 and name in changed
-    }
+    agreeing = {name: _agreeing(by_rank) for name, by_rank in states.items() if name in changed}
+    return {name: sets for name, sets in agreeing.items() if len(sets) > 1}
 
 
 def diverged_models(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ...]]:
     """The DDP models whose replicas differ, by name, with the sets of ranks that agree."""
     diverged = {}
     for replicas in _by_key(surveys).values():
-        agreeing: dict[int | None, list[int]] = {}
-        for rank, replica in replicas.items():
-            agreeing.setdefault(replica.checksum, []).append(rank)
-        agreeing.pop(None, None)
+        agreeing = _agreeing({rank: replica.checksum for rank, replica in replicas.items()})
         name = next((replica.name for replica in replicas.values() if replica.name), None)
         # One that was replaced lingers until it is collected, and is not worth telling again.
         if len(agreeing) > 1 and (name or any(replica.changed for replica in replicas.values())):
-            diverged[name or ""] = tuple(tuple(ranks) for ranks in agreeing.values())
+            diverged[name or ""] = agreeing
     return diverged
+
+
+def _agreeing(values: Mapping[int, object]) -> tuple[Ranks, ...]:
+    return tuple(ranks for ranks, value in alike(values) if value is not None)

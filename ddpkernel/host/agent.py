@@ -11,12 +11,13 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import psutil
 import zmq
 
+from ddpkernel import curve
 from ddpkernel.host import reaping
 from ddpkernel.host.knocking import Knocker
 from ddpkernel.host.memory import free_bytes, resident
@@ -35,12 +36,8 @@ Greet = Callable[[bytes], tuple[hosts.Bootstrap, hosts.Hello]]
 
 
 def client(server_key: str, identity: bytes, **options: int) -> Any:
-    socket = cast(Any, zmq.Context.instance().socket(zmq.DEALER))
-    socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
-    socket.curve_serverkey, socket.identity = server_key.encode(), identity
-    for name, value in {"linger": 0, **hosts.KEEPALIVE, **options}.items():
-        setattr(socket, name, value)
-    return socket
+    options = {**hosts.KEEPALIVE, **options}
+    return curve.client(zmq.Context.instance(), server_key, identity=identity, **options)
 
 
 class Agent:

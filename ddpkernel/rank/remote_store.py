@@ -5,12 +5,13 @@ import itertools
 import threading
 import time
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import torch.distributed as dist
 import zmq
 
+from ddpkernel import curve
 from ddpkernel.model.hosts import KEEPALIVE, StoreAddress
 from ddpkernel.model.store import Answer, Query, Refusal
 
@@ -20,11 +21,7 @@ class RemoteStore(dist.Store):
 
     def __init__(self, address: StoreAddress) -> None:
         super().__init__()
-        self._socket = cast(Any, zmq.Context.instance().socket(zmq.DEALER))
-        self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
-        self._socket.curve_serverkey = address.server_key.encode()
-        for name, value in {"linger": 0, **KEEPALIVE}.items():
-            setattr(self._socket, name, value)
+        self._socket = curve.client(zmq.Context.instance(), address.server_key, **KEEPALIVE)
         self._socket.connect(address.url)
         self._lock = threading.Lock()
         self._numbers = itertools.count()

@@ -120,3 +120,8 @@ def test_any_text_is_refused_or_keeps_its_lines(text):
 def test_a_hash_inside_a_word_starts_no_comment():
     [command] = parse_cell("%ddp start --env A=x#3 'B= #' -n 4# it's four").steps
     assert command.words == ["--env", "A=x#3", "B= #", "-n", "4"]
+
+
+@pytest.mark.parametrize("code", ["x = 1  # then:", "x = 'a: # b'", "!echo done:"])
+def test_a_colon_that_opens_no_block(code):
+    assert parse_cell(f"{code}\n  %ddp").steps[-1] == Command("status", [])
