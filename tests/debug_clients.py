@@ -40,6 +40,9 @@ class Client:
     def stopped(self):
         """Waits for a stop, and returns its frames."""
         self.stop = self.next_event("stopped")
+        return self.frames()
+
+    def frames(self):
         return self.request("stackTrace", threadId=self.stop["threadId"])["stackFrames"]
 
     def go(self, command):
@@ -67,14 +70,7 @@ class NotebookClient(Client):
         kernel.debug_events.clear()
 
     def exchange(self, request):
-        client = self.kernel.client
-        message = client.session.msg("debug_request", request)
-        client.control_channel.send(message)
-        while (reply := client.get_control_msg(timeout=60))["parent_header"]["msg_id"] != message[
-            "msg_id"
-        ]:
-            pass
-        return reply["content"]
+        return self.kernel.control("debug_request", request)
 
     def next_event(self, name):
         events = self.kernel.debug_events

@@ -37,6 +37,11 @@ def wait_for(condition, seconds=30):
     return found
 
 
+def until_exists(path):
+    """A line for a cell, which holds it until the test makes the file."""
+    return f"while not os.path.exists({str(path)!r}): time.sleep(0.01)"
+
+
 def alive(processes):
     def running(process):
         try:
@@ -195,8 +200,12 @@ class Kernel:
 
     def prompt(self):
         """Waits for the kernel to ask, and returns its question."""
-        self.until(self.client.stdin_channel.msg_ready)
-        return self.client.get_stdin_msg()["content"]
+        while True:
+            self.until(self.client.stdin_channel.msg_ready)
+            asked = self.client.get_stdin_msg()
+            cell = self.cells.get(asked["parent_header"]["msg_id"])
+            if cell and not cell.idle:  # or it was left unanswered by a cell that has ended
+                return asked["content"]
 
     def answer(self, text):
         prompt = self.prompt()["prompt"]
@@ -204,7 +213,16 @@ class Kernel:
         return prompt
 
     def interrupt(self):
-        self.manager.interrupt_kernel()
+        """Returns once the kernel has it, so that it can't land in a later cell."""
+        self.control("interrupt_request", {})
+
+    def control(self, kind, content):
+        message = self.client.session.msg(kind, content)
+        self.client.control_channel.send(message)
+        while True:
+            reply = self.client.get_control_msg(timeout=60)
+            if reply["parent_header"]["msg_id"] == message["msg_id"]:
+                return reply["content"]
 
     def check_group(self):
         """The default group gives the right sum."""

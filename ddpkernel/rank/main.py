@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import faulthandler
+import io
 import os
 import signal
 import sys
@@ -71,7 +72,14 @@ def _record_last_words(crash: int) -> None:
 
 
 def _leave(number: int, frame: FrameType | None) -> None:
-    """IPython's exit handler empties the namespace, which flushes the user's open files."""
+    """IPython's exit handler empties the namespace, which flushes the user's open files.
+
+    There may not be time for that, so those in variables go first.
+    """
+    for value in list(vars(sys.modules["__main__"]).values()):
+        with contextlib.suppress(Exception):
+            if issubclass(type(value), io.IOBase):
+                value.flush()
     with contextlib.suppress(BaseException):
         atexit._run_exitfuncs()
     _exit(0)

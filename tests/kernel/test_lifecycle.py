@@ -9,8 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import IMPORTS, Kernel, alive, wait_for
-from jupyter_client import KernelManager
+from harness import IMPORTS, Kernel, alive, until_exists, wait_for
 
 DRAWS = """
 import random, numpy
@@ -122,14 +121,15 @@ def test_nothing_outlives_the_kernel(how, tmp_path):
         wait_for(lambda: not alive(processes) and not directory.exists(), seconds=5)
 
 
-def test_open_files_are_flushed_at_shutdown(tmp_path):
+def test_open_files_are_flushed_at_shutdown_however_slow_the_exit_handlers(tmp_path):
     with Kernel(cwd=tmp_path) as kernel:
         kernel.run("log = open(f'{rank}.log', 'w'); log.write('kept')")
+        kernel.run("import atexit, time; rank and atexit.register(time.sleep, 600)")
     assert [path.read_text() for path in sorted(tmp_path.glob("*.log"))] == ["kept", "kept"]
 
 
 @pytest.mark.parametrize("service", ["host.agent", "cluster.controller", "rank.zygote"])
-def test_a_killed_service_never_hangs_the_kernel(restartable, service):
+def test_a_killed_service_never_hangs_the_kernel(restartable, service, tmp_path):
     kernel = restartable
     kernel.run(f"%ddp restart -n 2 --start-method fork\n{IMPORTS}")
     processes = kernel.processes()
@@ -137,10 +137,11 @@ def test_a_killed_service_never_hangs_the_kernel(restartable, service):
         (p for p in processes if service in " ".join(p.cmdline())),
         key=lambda p: p.create_time(),
     )
-    cell = kernel.submit("print('asleep'); time.sleep(1 if rank else 2)")
+    cell = kernel.submit(f"print('asleep')\n{until_exists(tmp_path / 'killed')}")
     kernel.until(lambda: "asleep" in cell.text)
     victim.kill()
     if service == "rank.zygote":  # ranks don't depend on it
+        (tmp_path / "killed").touch()
         assert kernel.finish(cell).reply["status"] == "ok"
         kernel.fail("if rank: os._exit(1)", "RankDied")
         kernel.run("%ddp restart")
@@ -161,8 +162,7 @@ def test_an_interrupt_during_start_up_leaves_the_kernel_usable():
 
 
 def test_another_local_user_finds_nothing_open(tmp_path):
-    manager = KernelManager(kernel_name="ddpkernel", transport_encryption="required")
-    with Kernel(manager=manager, TMPDIR=str(tmp_path)) as kernel:
+    with Kernel(TMPDIR=str(tmp_path)) as kernel:
         store = int(kernel.run(IMPORTS + "\nprint(os.environ['MASTER_PORT'])").stdout)
         connections = {p: p.net_connections() for p in kernel.processes()}
         listeners = {
