@@ -21,6 +21,7 @@ class Job:
         self._issued = {member.rank: member.snapshot.issued for member in self._members}
         self.results: dict[int, Executed] = {}
         self.failures: dict[int, Failure] = {}
+        self.signalled: set[int] = set()  # by the kernel, which may overtake its own Halt
         self.on_failure: Callable[[], None] = lambda: None
         for member in self._members:
             member.post(requests[member.rank]).add_done_callback(partial(self._returned, member))
@@ -37,7 +38,11 @@ class Job:
         if result.failure:
             # By our own clock, since hosts' clocks may differ.
             when = result.failure.time + (time.time() - result.sent) * bool(member.spec.store)
-            self.failures[member.rank] = replace(result.failure, time=when)
+            failure = replace(result.failure, time=when)
+            overtaken = member.rank in self.signalled and failure.ename == "KeyboardInterrupt"
+            if overtaken and not failure.halted:
+                failure = replace(failure, halted=True, traceback=())
+            self.failures[member.rank] = failure
             self.on_failure()
 
     def running(self) -> set[int]:

@@ -90,7 +90,9 @@ class Supervisor:
         if action is Action.HALT:
             self._halt()
         elif action is Action.SIGNAL:
-            self._cluster.interrupt(member for member in self._busy() if member.reachable)
+            slow = [member for member in self._busy() if member.reachable]
+            self._job.signalled.update(member.rank for member in slow)
+            self._cluster.interrupt(slow)
         elif action is Action.KILL:
             self._cluster.kill(self._busy())
         elif action is Action.MEND:

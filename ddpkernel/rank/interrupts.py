@@ -16,7 +16,8 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.torch_private import untraced
 
 # The front halts a rank, and signals it too if that is slow to work. The two are one interrupt.
-_SAME_INTERRUPT_SECONDS = 1.0
+# One that comes before any halt may be the user's own, so it is forgotten sooner.
+_SAME_INTERRUPT_SECONDS, _SAME_UNHALTED_SECONDS = 10.0, 1.0
 _RUNS_USER_CODE = (InteractiveShell.run_code.__code__, EventManager.trigger.__code__)
 
 
@@ -27,7 +28,7 @@ class Interrupts:
         self.task: asyncio.Task[Any] | None = None  # of a cell that awaits
         self._halted_token: str | None = None
         self._pending = self._put_off = False
-        self._raised_at = -_SAME_INTERRUPT_SECONDS
+        self._same_until = 0.0
         self._lock = threading.Lock()
 
     def install(self) -> None:
@@ -37,7 +38,7 @@ class Interrupts:
     def serving(self, token: str) -> Iterator[None]:
         with self._lock:
             self.token = token
-            self._raised_at = -_SAME_INTERRUPT_SECONDS
+            self._same_until = 0.0
             self.halted = self._pending = token == self._halted_token  # the halt came first
         try:
             yield
@@ -65,15 +66,20 @@ class Interrupts:
     def raise_pending(self) -> None:
         """For a signal that arrived between two statements of a cell."""
         if self._pending:
-            self._pending, self._raised_at = False, time.monotonic()
+            self._pending = False
+            self._note_raised()
             raise KeyboardInterrupt
 
     def give_up_if_halted(self) -> None:
         if self.halted and not frames.in_user_thread():
             raise KeyboardInterrupt
 
+    def _note_raised(self) -> None:
+        seconds = _SAME_INTERRUPT_SECONDS if self.halted else _SAME_UNHALTED_SECONDS
+        self._same_until = time.monotonic() + seconds
+
     def _just_raised(self) -> bool:
-        return time.monotonic() - self._raised_at < _SAME_INTERRUPT_SECONDS
+        return time.monotonic() < self._same_until
 
     @untraced
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -82,12 +88,13 @@ class Interrupts:
         # Raising inside the debugger would leave it half way through a stop.
         self._put_off = any(map(frames.is_debuggers, frames.walk(frame)))
         if _in_user_code(frame) and not self._put_off:
-            self._pending, self._raised_at = False, time.monotonic()
+            self._pending = False
+            self._note_raised()
             raise KeyboardInterrupt
         if self.token is not None:
             self._pending = True
         if self.task is not None:
-            self._raised_at = time.monotonic()
+            self._note_raised()
             self.task.get_loop().call_soon_threadsafe(self.task.cancel)
 
 

@@ -4,23 +4,34 @@ import re
 import signal
 import time
 
+import psutil
 import pytest
 from harness import wait_for
 
+RUNNING = "dist.barrier(); print('running')"
 
-def interrupted(kernel, code):
-    cell = kernel.submit("dist.barrier(); print('running')\n" + code)
+
+def running(kernel, code):
+    """Returns once both ranks are past RUNNING, which goes first unless the code has it."""
+    cell = kernel.submit(code if RUNNING in code else f"{RUNNING}\n{code}")
     kernel.until(
         lambda: re.search("^running", cell.text, re.MULTILINE) or cell.text.count("running") > 1
     )
+    return cell
+
+
+def interrupted(kernel, code):
+    cell = running(kernel, code)
     kernel.interrupt()
     return cell
 
 
 def test_it_shows_where_each_rank_was(four):
-    cell = four.failed(
-        interrupted(four, "if rank == 1: time.sleep(600)\ndist.barrier()"), "KeyboardInterrupt"
-    )
+    cell = running(four, "if rank == 1: time.sleep(600)\ndist.barrier()")
+    in_place = re.compile(r"\[ranks 0,2-3\]\n.*line 3.*\[rank 1\]\n.*line 2", re.DOTALL)
+    wait_for(lambda: in_place.search(four.control("ddp_stacks_request", {})["text"]))
+    four.interrupt()
+    four.failed(cell, "KeyboardInterrupt")
     assert re.search(
         r"\[ranks 0,2-3\] were waiting for rank 1 in barrier \(cell \d+, line 3", cell.traceback
     )
@@ -86,28 +97,41 @@ def test_a_signal_to_the_kernel_is_an_interrupt_too(two):
 
 
 def test_ranks_may_catch_it_and_clean_up_in_peace(two):
-    code = "try: time.sleep(600)\nexcept KeyboardInterrupt: time.sleep(1.2); print('saved')"
+    code = f"try: {RUNNING}; time.sleep(600)\nexcept KeyboardInterrupt: time.sleep(1.2); print('saved')"
     cell = two.finish(interrupted(two, code))
     assert (cell.reply["status"], cell.text) == ("ok", "running\nsaved\n")
 
 
+def test_a_signal_that_overtakes_the_halt_is_not_taken_for_the_ranks_own_error(two):
+    cell = running(two, f"try: {RUNNING}; time.sleep(600)\nfinally: print('stopped')")
+    controller = next(p for p in two.processes() if "cluster.controller" in " ".join(p.cmdline()))
+    controller.suspend()  # the halt goes through it, and the signal through the agent
+    try:
+        two.interrupt()
+        two.until(lambda: "stopped" in cell.text)
+    finally:
+        controller.resume()
+    assert "[ranks 0-1] were interrupted at cell" in two.failed(cell, "KeyboardInterrupt").traceback
+
+
 def test_an_idle_kernel_ignores_it(two):
     two.interrupt()
-    two.client.control_channel.send(two.client.session.msg("kernel_info_request"))
-    two.client.get_control_msg(timeout=30)
     assert two.run("time.sleep(0.3); 1").text == "1\n"
 
 
 @pytest.mark.parametrize(
     "stubborn",
     [
-        "signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)",
-        "os.kill(os.getpid(), signal.SIGSTOP)",
+        f"if rank: signal.signal(signal.SIGINT, signal.SIG_IGN)\n{RUNNING}; time.sleep(600 * rank)",
+        "if rank: os.kill(os.getpid(), signal.SIGSTOP)",
     ],
 )
 def test_a_rank_that_will_not_stop_is_named_and_replaced_only_on_request(two, stubborn):
     two.run("kept = 1")
-    cell = interrupted(two, f"if rank: {stubborn}\ndist.barrier()")
+    second = psutil.Process(int(two.run("%rank 1 print(os.getpid())").stdout.split()[-1]))
+    cell = running(two, f"{stubborn}\ndist.barrier()")
+    wait_for(lambda: "SIGSTOP" not in stubborn or second.status() == psutil.STATUS_STOPPED)
+    two.interrupt()
     two.until(lambda: "Rank 1 has not stopped" in cell.text)
     assert not cell.idle
     two.interrupt()
@@ -130,6 +154,4 @@ def test_a_storm_of_interrupts_through_failures_and_repairs(two):
             cell.traceback.endswith("Variables are intact.")
             or cell.traceback == "KeyboardInterrupt"
         )
-        two.client.control_channel.send(two.client.session.msg("kernel_info_request"))
-        two.client.get_control_msg(timeout=30)
         two.check_group()
