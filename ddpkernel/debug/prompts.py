@@ -1,6 +1,7 @@
 """Puts the ranks' input() and pdb prompts to the user, one at a time."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 
 from ddpkernel.cluster.cluster import Cluster
@@ -12,7 +13,9 @@ from ddpkernel.render.labels import label
 
 _GATHER_SECONDS = 0.3
 # A rank that steps over a collective can't come back until the others have had their turn.
-_FLOOR_SECONDS = 0.7
+# Any other command seldom needs them, and the next prompt is expected from the same rank.
+_FLOOR_SECONDS_IF_RUNNING, _FLOOR_SECONDS = 0.7, 5.0
+_RUNS_ON = re.compile(r"\s*(n|next|s|step|r|return|c|cont|continue|(unt|until)\b.*)?\s*")
 
 
 class Prompts:
@@ -30,6 +33,7 @@ class Prompts:
         self._answers: dict[Prompt, str] = {}
         self._arrived = asyncio.Event()
         self._floor: int | None = None
+        self._floor_seconds = _FLOOR_SECONDS
         self._serving: asyncio.Future[None] | None = None
 
     @property
@@ -59,7 +63,7 @@ class Prompts:
                 )
             else:
                 await wait_briefly(
-                    lambda: self._floor in self._waiting, self._arrived, _FLOOR_SECONDS
+                    lambda: self._floor in self._waiting, self._arrived, self._floor_seconds
                 )
             # Otherwise the rank that has waited longest, or at first the lowest.
             fair = min(self._waiting, key=lambda rank: (self._waiting[rank].number, rank))
@@ -76,6 +80,8 @@ class Prompts:
         )
         self._floor = rank if prompt.debugger else None
         if prompt.debugger:
+            running = _RUNS_ON.fullmatch(answer)
+            self._floor_seconds = _FLOOR_SECONDS_IF_RUNNING if running else _FLOOR_SECONDS
             self._echo(rank, f"{prompt.text}{answer}\n")
             self._answer(rank, answer)
         else:

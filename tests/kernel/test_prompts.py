@@ -4,11 +4,14 @@ import pytest
 @pytest.mark.parametrize("call", ["breakpoint()", "import pdb; pdb.set_trace()"])
 def test_ranks_prompt_one_at_a_time(two, call):
     cell = two.submit(f"mine = rank * 10 + 5; dist.barrier()\n{call}")
-    prompts = [two.answer(text) for text in ("p mine", "c", "p mine", "c")]
+    prompts = [two.answer(text) for text in ("p time.sleep(1) or mine", "c") * 2]
     first = int(prompts[0][6])
     assert prompts == [f"[rank {first}] ipdb> "] * 2 + [f"[rank {1 - first}] ipdb> "] * 2
     assert two.finish(cell).reply["status"] == "ok"
-    assert "----> 2 " + call in cell.text and "[rank 1] ipdb> p mine\n[rank 1] 15\n" in cell.text
+    assert (
+        "----> 2 " + call in cell.text
+        and "[rank 1] ipdb> p time.sleep(1) or mine\n[rank 1] 15\n" in cell.text
+    )
 
 
 def test_stepping_over_a_collective_passes_the_turn(two):
