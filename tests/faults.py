@@ -1,6 +1,8 @@
 """Seeded random faults in one kernel. The tests run a few, and the benchmark a thousand."""
 
 import random
+import re
+from pathlib import Path
 
 import psutil
 from harness import IMPORTS
@@ -42,13 +44,19 @@ FAULTS = [
 ]
 
 
-def footprint(kernel):
+def own_memory(process):
+    """PSS without files, whose share changes as other processes map the same libraries."""
+    rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup)))
+
+
+def footprint(kernel, memory=lambda process: process.memory_full_info().pss):
     """Threads, descriptors and bytes, over all the kernel's processes."""
     totals = [0, 0, 0]
     for process in kernel.processes():
         try:
-            counts = process.num_threads(), process.num_fds(), process.memory_full_info().pss
-        except psutil.NoSuchProcess:
+            counts = process.num_threads(), process.num_fds(), memory(process)
+        except (psutil.NoSuchProcess, OSError):
             continue
         totals = [total + count for total, count in zip(totals, counts, strict=True)]
     return totals

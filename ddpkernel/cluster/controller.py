@@ -17,7 +17,7 @@ import zmq
 from ipyparallel.controller.app import IPController
 from traitlets.config import Config
 
-from ddpkernel.model.network import LOOPBACK
+from ddpkernel.model.network import EVERYWHERE, LOOPBACK
 from ddpkernel.ports import Reservations
 
 
@@ -29,7 +29,7 @@ class Controller(IPController):  # type: ignore[misc]
 
     def next_port(self, pool_name: str = "common") -> int:
         """Holds on to the port. The stock method lets go, and another kernel can take it."""
-        return self._reservations.hold(self.engine_ip)
+        return self._reservations.hold(EVERYWHERE)  # the monitor has an address of its own
 
     def save_connection_dict(self, fname: str, cdict: dict[str, Any]) -> None:
         self.connections["engine" if fname == self.engine_json_file else "client"] = cdict

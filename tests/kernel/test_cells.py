@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from harness import until_exists
 
 
 def test_a_rank_has_its_variables(four):
@@ -111,9 +112,11 @@ def test_help(two):
     assert "SPEC is 0" in two.run("%%rank?").reply["payload"][0]["data"]["text/plain"]
 
 
-def test_queued_cells_are_dropped_after_a_failure(two):
-    failing = two.submit("time.sleep(0.2); 1 / rank", stop_on_error=True)
+def test_queued_cells_are_dropped_after_a_failure(two, tmp_path):
+    failing = two.submit(f"{until_exists(tmp_path / 'sent')}\n1 / rank", stop_on_error=True)
     queued = two.submit("x = 1")
+    two.control("kernel_info_request", {})  # there and back, behind the queued cell
+    (tmp_path / "sent").touch()
     assert two.finish(queued).reply["status"] == "aborted"
     two.failed(failing, "ZeroDivisionError")
     assert two.run("'x' in dir()").text == "False\n"

@@ -3,7 +3,7 @@ import re
 
 import pytest
 from debug_clients import EditorClient, NotebookClient, places
-from harness import IMPORTS, Kernel
+from harness import IMPORTS, Kernel, wait_for
 
 WRAP = "net = nn.Linear(2, 1)\nmodel = DDP(net)\nmine = rank * 10\ndist.barrier()\nprint('end')"
 
@@ -59,7 +59,9 @@ def test_all_ranks_step_together(kernel, debugger):
     cell = debugger.run("time.sleep(rank)\n" + WRAP, 2)  # rank 1 comes after the first step
     assert places(debugger.stopped())[0] == ("[rank 0] <module>", 2)
     for _ in range(3):
-        frames = debugger.step()
+        debugger.step()
+    wait_for(lambda: places(debugger.frames())[-1] == ("[rank 1] <module>", 5))
+    frames = debugger.frames()
     assert places(frames) == [("[rank 0] <module>", 5), ("[rank 1] <module>", 5)]
     assert [debugger.variables(frame)["mine"] for frame in frames] == ["0", "10"]
     debugger.go("continue")
@@ -99,7 +101,9 @@ def test_exception_breakpoints(kernel, debugger, kind):
 def test_pause(kernel, late):
     kernel.run("%ddp debug 1")
     debugger = NotebookClient(kernel) if late else NotebookClient(kernel).start()
-    cell = kernel.submit("spin = rank; print('spinning')\nwhile spin:\n    time.sleep(0.01)")
+    cell = kernel.submit(
+        "spin = rank; spin and print('spinning')\nwhile spin:\n    time.sleep(0.01)"
+    )
     kernel.until(lambda: "spinning" in cell.text)
     if late:
         debugger.start()

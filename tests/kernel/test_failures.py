@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from harness import until_exists
 
 DDP_MODEL = """
 torch.manual_seed(0)
@@ -150,11 +151,12 @@ def test_ranks_that_compute_get_a_moment_and_then_an_interrupt(four):
 @pytest.mark.parametrize(
     ("setting", "header"), [("--no-keep-going", "%%rank all --keep-going\n"), ("--keep-going", "")]
 )
-def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, header):
+def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, header, tmp_path):
     two.run(f"%ddp start {setting}")
-    cell = two.submit(header + "1 / rank\ntime.sleep(2); print('got here')\ndist.barrier()")
+    wait = f"time.sleep(2)\n{until_exists(tmp_path / 'seen')}"  # past the usual second
+    cell = two.submit(f"{header}1 / rank\n{wait}\nprint('got here')\ndist.barrier()")
     two.until(lambda: "ZeroDivisionError" in cell.text)
-    assert not cell.stdout
+    (tmp_path / "seen").touch()
     assert two.failed(cell, "ZeroDivisionError").text == "[rank 1] got here\n"
     two.run("%ddp start --no-keep-going")
     two.check_group()

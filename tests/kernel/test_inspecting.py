@@ -184,9 +184,9 @@ def test_comparing_an_equal_gigabyte_takes_little_memory():
 
 def test_a_profile_finds_the_planted_straggler_and_writes_one_aligned_trace(four):
     cell = four.run(
-        "%%ddp profile\nfor _ in range(4):\n    time.sleep(0.25 * (rank == 2)); dist.all_reduce(torch.ones(1000).double())"
+        "%%ddp profile\nfor _ in range(4):\n    time.sleep(0.75 * (rank == 2)); dist.all_reduce(torch.ones(1000).double())"
     )
-    assert cell.text.startswith("Rank 2 is the straggler: 1.")
+    assert cell.text.startswith("Rank 2 is the straggler: 3.")
     assert [output["output_type"] for output in cell.outputs] == ["display_data"]
     lanes = {line[0]: line for line in cell.text.splitlines()[2:6]}
     assert lanes["2"].count("\u2588") > 40 and lanes["0"].count("\u00b7") > 40
@@ -206,7 +206,7 @@ def test_a_profile_finds_the_planted_straggler_and_writes_one_aligned_trace(four
 
 
 def test_a_profile_of_even_ranks_names_nobody_and_survives_a_failure(two):
-    assert two.run("%%ddp profile\ntime.sleep(1); dist.barrier()").text.startswith(
+    assert two.run("%%ddp profile\ntime.sleep(4); dist.barrier()").text.startswith(
         "No rank holds the others up."
     )
     assert (

@@ -3,6 +3,7 @@ import shutil
 
 import nbformat
 import pytest
+from harness import wait_for
 from lab import CHROMIUM, expect, running_lab
 from notebook_runs import NOTEBOOKS
 
@@ -73,7 +74,7 @@ def test_streams_plots_widgets_interrupt_reload_and_restart(lab, ranks, theme):
     expect(page.finish(0).locator("tbody").first.locator("tr")).to_have_count(ranks)
     bars = page.finish(1)
     expect(bars.locator(".progress-bar")).to_have_count(1)
-    assert bars.inner_text().count("5/5") == 2
+    wait_for(lambda: bars.inner_text().count("5/5") == 2)
     page.screenshot(f"{ranks}-bars")
     plots = page.finish(2)
     expect(plots.locator("img")).to_have_count(ranks)

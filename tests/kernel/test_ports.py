@@ -7,6 +7,8 @@ from harness import Kernel
 from jupyter_client import KernelManager
 from notebook_runs import attempt, write
 
+from ddpkernel.ports import Reservations
+
 # Takes what it can of the kernel's ports, inside the kernel's process so that it is never late.
 RIVAL = """
 import contextlib, json, pathlib, socket, sys
@@ -24,6 +26,16 @@ AT_ONCE = "take()"
 AT_THE_FIRST_SLOW_IMPORT = (
     "sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'zmq' and take())"
 )
+
+
+def test_a_held_port_goes_to_nobody_who_asks_for_any():
+    def any_port():
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            return server.getsockname()[1]
+
+    with Reservations() as reservations:
+        held = {reservations.hold("127.0.0.1") for _ in range(100)}
+        assert len(held) == 100 and held.isdisjoint(any_port() for _ in range(3000))
 
 
 def test_the_kernel_holds_its_ports_before_it_loads_anything(tmp_path):

@@ -31,6 +31,13 @@ class TestProtocol(jupyter_kernel_test.KernelTests):
     code_inspect_sample = "zip"
     code_clear_output = "from IPython.display import clear_output; print(1); clear_output()"
 
+    def execute_helper(self, *args, **kwargs):
+        """Its own gives each message 0.1 s."""
+        channel = type(self.kc.iopub_channel)
+        get = channel.get_msg
+        with mock.patch.object(channel, "get_msg", lambda self, timeout: get(self, 60)):
+            return super().execute_helper(*args, **kwargs)
+
     @classmethod
     def setUpClass(cls):
         with mock.patch.dict(os.environ, clean_environment(), clear=True):

@@ -1,4 +1,4 @@
-from faults import footprint, inject
+from faults import footprint, inject, own_memory
 from harness import Kernel, wait_for
 
 
@@ -6,9 +6,9 @@ def test_random_faults_leave_right_sums_and_a_flat_footprint():
     with Kernel(3) as kernel:
         for index in inject(kernel, 3, 60, deaths=False):
             if index == 15:
-                threads, descriptors, memory = footprint(kernel)
-        wait_for(
-            lambda: footprint(kernel)[0] <= threads + 6
-        )  # the last traceback holds a group or two
-        assert footprint(kernel)[1] <= descriptors + 24
-        assert footprint(kernel)[2] <= memory + 40e6
+                threads, descriptors, memory = footprint(kernel, own_memory)
+        assert memory > 100e6
+        # The last traceback holds a group or two, and others are freed on a thread.
+        wait_for(lambda: footprint(kernel)[0] <= threads + 6)
+        wait_for(lambda: footprint(kernel)[1] <= descriptors + 24)
+        wait_for(lambda: footprint(kernel, own_memory)[2] <= memory + 40e6)

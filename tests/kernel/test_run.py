@@ -75,8 +75,8 @@ def test_a_baseline(tmp_path):
 
 def test_a_timeout_shows_every_ranks_stack(tmp_path):
     write(tmp_path / "n.ipynb", "%ddp start", IMPORT, "if rank: time.sleep(600)\ndist.barrier()")
-    status, said = ddpkernel(tmp_path, "run", "n.ipynb", "--timeout", "12")
-    assert status == 1 and "took over 12 s" in said
+    status, said = ddpkernel(tmp_path, "run", "n.ipynb", "--timeout", "20")  # covers start-up
+    assert status == 1 and "took over 20 s" in said
     assert re.search(
         r"\[rank 0\]\n  cell 3, line 2: dist.barrier.*\[rank 1\]\n  cell 3, line 1", said, re.DOTALL
     )

@@ -147,7 +147,7 @@ def test_native_stacks(kernel):
 
 def test_a_profile_finds_the_straggler(kernel):
     cell = kernel.run(
-        "%%ddp profile\nfor _ in range(3):\n    time.sleep(0.2 * (rank == 3)); dist.all_reduce(torch.ones(9))"
+        "%%ddp profile\nfor _ in range(3):\n    time.sleep(0.6 * (rank == 3)); dist.all_reduce(torch.ones(9))"
     )
     assert re.search("[Rr]ank 3 is the straggler", cell.text), cell.text
     trace = Path(kernel.directory, re.search(r"Open (\S+) in Perfetto", cell.text)[1])

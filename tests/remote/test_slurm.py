@@ -60,6 +60,9 @@ def test_a_node_is_cut_off_and_comes_back_then_the_job_is_cancelled(kernel, slur
     kernel.run("%ddp restart\n" + IMPORTS)
     assert slurm.jobs() == job
 
+    # A short timeout also shortens the wait for Slurm to say how the job ended.
+    kernel.run("%ddp restart --host-timeout 30\n" + IMPORTS)
+    wait_for(lambda: len(slurm.jobs()) == 1)
     cell = kernel.submit("print('go'); time.sleep(600)")
     kernel.until(lambda: "go" in cell.text)
     slurm.shell("front", f"scancel {slurm.jobs()[0]}")

@@ -132,7 +132,8 @@ def test_a_rank_that_dies_behind_a_rift_joins_once_it_has_closed(kernel, ssh):
     kernel.run("near = dist.new_group([0, 1])")
     ssh.isolate("on")
     wait_for(lambda: "can't reach" in kernel.run("%ddp status").text)
-    cell = kernel.fail("rank or dist.barrier(near)\nif rank == 2: os._exit(1)", "RankDied")
+    code = "rank or dist.barrier(near)\nos._exit(1) if rank == 2 else time.sleep(600)"
+    cell = kernel.fail(code, "RankDied")
     assert "could not be repaired" not in cell.traceback
     kernel.run("%%rank 0-1\ndist.barrier(near)")
     ssh.isolate("off")
