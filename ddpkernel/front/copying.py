@@ -16,6 +16,19 @@ from ddpkernel.model.requests import Chunk, Dump, Dumped, Load, Loaded, Mend, Su
 from ddpkernel.render.labels import at_most
 
 _USAGE = "Write %ddp copy NAMES --from R --to SPEC."
+_CAVEATS = {
+    "unequal": "A model that a rank already has gets only the state dict, so these still differ "
+    "from rank {source}'s: {names}. "
+    "For a whole copy, `del` the model and its optimizer there first.",
+    "untied": "On rank {source} these share a model, optimizer or schedule with what was copied, "
+    "and here they hold others: {names}. To tie them, copy all in one command.",
+    "unhooked": "Hooks on tensors are not copied. Register again those that rank {source} has on: "
+    "{names}.",
+    "foreign": "These still hold the number that they had on rank {source}: {names}. If they are "
+    "meant to be this rank's, set them, or make their objects here.",
+    "redefined": "These classes are not defined here as on rank {source}: {names}. Define them "
+    "alike, or copy them too.",
+}
 
 
 class Copy(NamedTuple):
@@ -70,14 +83,6 @@ async def copy_variables(cluster: Cluster, copy: Copy, screen: Screen) -> None:
 
 
 def _caveats(loaded: Loaded, source: int) -> Iterator[str]:
-    if names := ", ".join(at_most(list(loaded.unequal), 8)):
-        yield (
-            "A model that a rank already has gets only the state dict, so these still differ from "
-            f"rank {source}'s: {names}. "
-            "For a whole copy, `del` the model and its optimizer there first."
-        )
-    if names := ", ".join(at_most(list(loaded.untied), 8)):
-        yield (
-            f"On rank {source} these share modules or parameters with what was copied, and here "
-            f"they hold others: {names}. To tie them, copy all in one command."
-        )
+    for field, text in _CAVEATS.items():
+        if names := ", ".join(at_most(list(getattr(loaded, field)), 8)):
+            yield text.format(source=source, names=names)

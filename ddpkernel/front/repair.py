@@ -12,7 +12,9 @@ from ddpkernel.hang.plan import (
     discarded_steps,
     diverged_models,
     plan_repair,
+    restarted,
     shards_to_reset,
+    uneven_scalers,
     uneven_schedules,
 )
 from ddpkernel.model.errors import KernelError, RankDied
@@ -113,6 +115,9 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     cluster.unreset.update(plan.reset_replicas, shards_to_reset(surveys, communicated) * failed)
     incident.uneven = uneven_schedules(surveys) if uneven else {}
     incident.discarded |= discarded_steps(surveys, cluster.unreset)
+    again = restarted(surveys, cluster.unreset)
+    incident.static_graphs |= {replica.name for replica in again if replica.static_graph}
+    incident.power_sgd |= {replica.name for replica in again if replica.power_sgd}
     mend = Mend(
         token=token,
         epoch=cluster.epoch,
@@ -128,5 +133,5 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
         member.joined |= not plan.suspend
     incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not plan.suspend
     incident.replaced, incident.vacant = incident.deaths.keys() - set(vacant), vacant
-    incident.diverged = diverged_models(surveys)
+    incident.diverged, incident.uneven_scalers = diverged_models(surveys), uneven_scalers(surveys)
     cluster.unrepaired, cluster.unreset = set(plan.suspend), set()

@@ -17,7 +17,7 @@ from ddpkernel.model.errors import KernelError
 from ddpkernel.model.incidents import Incident, Rift
 from ddpkernel.model.ranksets import name_ranks
 from ddpkernel.model.requests import Halt
-from ddpkernel.model.verdicts import Mismatch
+from ddpkernel.model.verdicts import Activity, Mismatch
 from ddpkernel.render import notes
 from ddpkernel.render.sources import Sources
 
@@ -184,7 +184,9 @@ class Supervisor:
         self._mending.add_done_callback(lambda _: self._cluster.changed.set())
 
     def _record(self) -> None:
-        self._incident.sharded_steps = {r: x.sharded_steps for r, x in self._job.results.items()}
+        sat_out = {r: 0 for r, doing in self._job.activity().items() if doing is Activity.ABSENT}
+        steps = {rank: result.sharded_steps for rank, result in self._job.results.items()}
+        self._incident.sharded_steps = sat_out | steps
         self._incident.activity = self._incident.activity or self._job.activity()
         record_deaths(self._cluster, self._incident)
 

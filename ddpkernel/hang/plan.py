@@ -130,15 +130,33 @@ def discarded_steps(surveys: Mapping[int, Survey], keys: Collection[str]) -> set
     return {model.name for model in models if model.key in keys}
 
 
+def restarted(surveys: Mapping[int, Survey], keys: Collection[str]) -> list[Replica]:
+    """The named DDP models among those being reset."""
+    return [r for survey in surveys.values() for r in survey.replicas if r.name and r.key in keys]
+
+
 def uneven_schedules(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ...]]:
     """The optimizers and schedulers that differ, by name, with the sets of ranks that agree."""
-    states: dict[str, dict[int, str]] = {}
-    for rank in sorted(surveys):
-        for name, schedule in surveys[rank].schedules.items():
-            states.setdefault(name, {})[rank] = schedule.state
     # One that the cell left alone may be meant to differ.
     changed = {name for s in surveys.values() for name, one in s.schedules.items() if one.changed}
-    agreeing = {name: _agreeing(by_rank) for name, by_rank in states.items() if name in changed}
+    return _uneven(
+        {
+            rank: {name: one.state for name, one in survey.schedules.items() if name in changed}
+            for rank, survey in surveys.items()
+        }
+    )
+
+
+def uneven_scalers(surveys: Mapping[int, Survey]) -> dict[str, tuple[Ranks, ...]]:
+    return _uneven({rank: survey.scalers for rank, survey in surveys.items()})
+
+
+def _uneven(variables: Mapping[int, Mapping[str, str]]) -> dict[str, tuple[Ranks, ...]]:
+    states: dict[str, dict[int, str]] = {}
+    for rank in sorted(variables):
+        for name, state in variables[rank].items():
+            states.setdefault(name, {})[rank] = state
+    agreeing = {name: _agreeing(by_rank) for name, by_rank in states.items()}
     return {name: sets for name, sets in agreeing.items() if len(sets) > 1}
 
 

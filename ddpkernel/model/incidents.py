@@ -59,6 +59,9 @@ class Incident:
     lost_groups: set[Ranks] = field(default_factory=set)
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
     uneven: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)  # schedules, likewise
+    uneven_scalers: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
+    static_graphs: set[str] = field(default_factory=set)  # models that must record theirs again
+    power_sgd: set[str] = field(default_factory=set)  # models whose compression starts again
     discarded: set[str] = field(default_factory=set)  # models whose half-done step was
     sharded_steps: dict[int, int] = field(default_factory=dict)  # that each rank took in the cell
     unrepaired: str = ""  # why the repair was given up

@@ -82,6 +82,8 @@ class Replica(Struct, frozen=True):
     checksum: int | None = None
     changed: bool = True  # since the last checksum
     ran: bool = True  # a backward, in this cell
+    static_graph: bool = False
+    power_sgd: bool = False
 
 
 class Shard(Struct, frozen=True):
@@ -112,6 +114,7 @@ class Survey(Struct, frozen=True):
     replicas: tuple[Replica, ...] = ()
     shards: tuple[Shard, ...] = ()
     schedules: dict[str, Schedule] = {}  # by variable
+    scalers: dict[str, str] = {}  # each GradScaler's state, likewise. Only with checksums
 
 
 class Mend(Struct, frozen=True):
@@ -156,6 +159,9 @@ class Dumped(Struct, frozen=True):
 class Loaded(Struct, frozen=True):
     unequal: tuple[str, ...]  # what still differs, in models that were loaded in place
     untied: tuple[str, ...]  # other variables, which share less with these than on the source
+    unhooked: tuple[str, ...]  # parameters with fewer hooks than there
+    foreign: tuple[str, ...]  # attributes that hold the source's rank
+    redefined: tuple[str, ...]  # classes whose names mean something else here
 
 
 class Answer(Struct, frozen=True):

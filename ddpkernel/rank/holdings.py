@@ -1,6 +1,7 @@
-"""Finds the modules, parameters and optimizers that a value holds. Their identity matters."""
+"""Finds the modules, parameters, optimizers and schedules in a value. Their identity matters."""
 
 import contextlib
+import functools
 import itertools
 import sys
 import types
@@ -9,10 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 _DEEPEST, _WIDEST, _MOST_FOLLOWED, _MOST_ENTERED = 4, 2000, 100, 2000
 _SCALARS = (type(None), bool, int, float, str, bytes)
-_OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor)
+_OPAQUE = (type, types.ModuleType, torch.Tensor)
 
 
 def is_a(value: Any, kind: Any) -> bool:
@@ -31,20 +33,37 @@ def is_parameter(value: Any) -> bool:
     return trains or is_a(value, torch.nn.Parameter)
 
 
+def is_schedule(value: Any) -> bool:
+    return is_a(value, (LRScheduler, torch.amp.GradScaler))
+
+
+def stands_alone(value: Any) -> bool:
+    """Whether a module that has it as an attribute leaves it out of its state dict."""
+    return is_a(value, torch.optim.Optimizer) or is_schedule(value)
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(type(item) in _SCALARS for item in value)
+    return type(value) in _SCALARS or type(value) is torch.dtype
+
+
 def outermost(value: Any) -> Iterator[tuple[str, Any]]:
-    """By path, through containers and objects, and not into what is found."""
+    """By path, through containers and objects, and of what is found only into schedules."""
     queue, seen = deque([("", value, 0)]), {id(vars(sys.modules["__main__"]))}
     while queue:
         path, item, depth = queue.popleft()
         if _is_held(item):
             yield path, item
-        elif depth < _DEEPEST and id(item) not in seen and len(seen) < _MOST_ENTERED:
+        if _is_held(item) and not is_schedule(item):
+            continue
+        if depth < _DEEPEST and id(item) not in seen and len(seen) < _MOST_ENTERED:
             seen.add(id(item))
             queue += ((path + step, child, depth + 1) for step, child in _children(item))
 
 
 def everything(value: Any) -> Iterator[tuple[str, Any]]:
-    """Also the modules and parameters inside modules, and optimizers that are attributes."""
+    """Also the modules and parameters inside modules, and their optimizers and schedules."""
     for path, item in outermost(value):
         parts = [("", item)]
         if is_a(item, torch.nn.Module) and "_modules" in vars(item):
@@ -52,7 +71,7 @@ def everything(value: Any) -> Iterator[tuple[str, Any]]:
         for name, part in parts:
             yield (its_path := f"{path}.{name}" if name else path), part
             for attribute, inner in list(vars(part).items()):
-                if is_a(inner, torch.optim.Optimizer):
+                if stands_alone(inner) and not is_schedule(part):
                     yield f"{its_path}.{attribute}", inner
 
 
@@ -80,7 +99,7 @@ def module_names(namespace: Mapping[str, Any], modules: Iterable[Any]) -> dict[i
 
 
 def _is_held(value: Any) -> bool:
-    return is_a(value, (torch.nn.Module, torch.optim.Optimizer)) or is_parameter(value)
+    return is_a(value, torch.nn.Module) or stands_alone(value) or is_parameter(value)
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
@@ -89,6 +108,8 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
         items = list(itertools.islice(dict.items(value), _WIDEST))
     elif is_a(value, list | tuple):
         items = list(itertools.islice(enumerate(value), _WIDEST))
+    elif is_a(value, types.FunctionType | types.MethodType | functools.partial):
+        form, items = "<{}>", list(_captured(value))
     elif not is_a(value, _OPAQUE):
         with contextlib.suppress(AttributeError):
             form, items = ".{}", list(object.__getattribute__(value, "__dict__").items())
@@ -97,3 +118,20 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
         worth = _is_held(item) if at >= _MOST_FOLLOWED else type(item) not in _SCALARS
         if worth and type(key) in (str, int):
             yield form.format(key), item
+
+
+def _captured(function: Any) -> Iterator[tuple[str | int, Any]]:
+    if is_a(function, functools.partial):
+        yield "function", function.func
+        yield from enumerate(function.args)
+        yield from function.keywords.items()
+    elif is_a(function, types.MethodType):
+        yield "self", function.__self__
+    else:
+        yield from enumerate(function.__defaults__ or ())
+        yield from (function.__kwdefaults__ or {}).items()
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with contextlib.suppress(ValueError):  # not yet set
+                yield name, cell.cell_contents

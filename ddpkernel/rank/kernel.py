@@ -57,7 +57,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._interrupts = Interrupts()
         self._interrupts.install()
         self._world = World(spec, descriptors.last_op, self._interrupts)
-        self._transfer = Transfer(self.shell.user_ns, self._world)
+        self._transfer = Transfer(self.shell.user_ns, self._world, spec)
         capture_streams(self._journal)
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts

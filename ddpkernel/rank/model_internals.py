@@ -1,6 +1,7 @@
 """Every private name of DDP, FSDP2 and nn.Module that the kernel uses."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from traceback import walk_tb
@@ -9,7 +10,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.join import _JoinConfig
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
+
+from ddpkernel.rank.torch_private import untraced
+
+_marks_at_forward: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
 def after_reducer_is_built(hook: Callable[[Any, dict[str, bool], bool], None]) -> None:
@@ -24,6 +31,19 @@ def after_reducer_is_built(hook: Callable[[Any, dict[str, bool], bool], None]) -
         hook(self, names, sys._getframe(1).f_code.co_name == "__setstate__")
 
     ddp._ddp_init_helper = _ddp_init_helper
+
+
+def follow_synced_forwards() -> None:
+    """After one, a reducer syncs the next backward even under no_sync(), and it has no getter."""
+    reducer: Any = dist.Reducer
+    original = reducer.prepare_for_backward
+
+    @untraced
+    def prepare_for_backward(self: Any, outputs: Any) -> None:
+        original(self, outputs)
+        _marks_at_forward[self] = self.get_backward_stats()
+
+    reducer.prepare_for_backward = prepare_for_backward
 
 
 def backward_mark(model: Any) -> object:
@@ -53,7 +73,9 @@ def reducer_is_midway(model: Any) -> bool:
 def reducer_phase(model: Any) -> str:
     """What decides which collectives the model's next step issues."""
     delayed = getattr(model, "_static_graph_delay_allreduce_enqueued", None)
-    return f"{model._has_rebuilt_buckets} {model.will_sync_module_buffers()} {delayed}"
+    awaits_backward = _marks_at_forward.get(model.reducer) == backward_mark(model)
+    syncs = model.will_sync_module_buffers(), awaits_backward, model._join_config
+    return f"{model._has_rebuilt_buckets} {syncs} {delayed}"
 
 
 def synced_parameters(model: Any) -> list[torch.Tensor]:
@@ -87,16 +109,36 @@ def renew_reducer(model: Any, reduced: dict[str, bool], builtin_hook: str) -> No
         model._ddp_init_helper(parameters, sparse, names, model.static_graph)
     model._has_rebuilt_buckets = False
     model.require_forward_param_sync = True
+    model._join_config = _JoinConfig.construct_disabled_join_config()  # torch never clears it
     if model.static_graph:
         model._static_graph_delay_allreduce_enqueued = False
         model.reducer._set_static_graph()
         model.logger._set_static_graph()
     hooks, model._comm_hooks = model._comm_hooks, []
     for hook, state in hooks:
+        if _is_power_sgd(state):
+            _restart_power_sgd(state)
         model.register_comm_hook(state, hook)
     for kind in dist.BuiltinCommHookType.__members__.values():
         if builtin_hook == str(kind):
             model._register_builtin_comm_hook(kind)
+
+
+def uses_power_sgd(model: Any) -> bool:
+    return any(_is_power_sgd(state) for _, state in model._comm_hooks)
+
+
+def _is_power_sgd(state: Any) -> bool:
+    hooks = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
+    return hooks is not None and isinstance(state, hooks.PowerSGDState)
+
+
+def _restart_power_sgd(state: Any) -> None:
+    """Its residuals lie as the old buckets did, and ranks may have counted different steps."""
+    state.iter = 0
+    state.rng.seed(0)
+    for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+        by_bucket.clear()
 
 
 def sharded_roots() -> list[Any]:
@@ -135,6 +177,12 @@ def half_done(root: Any) -> tuple[object, ...]:
     )
 
 
+def gathered(root: Any) -> tuple[str, ...]:
+    """Which parameters the next forward need not gather. A state dict changes that on its rank."""
+    states = root._get_fsdp_state()._state_ctx.all_states
+    return tuple(group._sharded_state.name for one in states for group in one._fsdp_param_groups)
+
+
 def reset_sharded(root: Any) -> None:
     """Torch's own reset keeps gradients that were never reduced, where zero_grad can't see them,
     and the next step would add them in. From 2.16 it drops the finished ones, which are the user's.
@@ -162,3 +210,15 @@ def other_state(model: Any) -> Iterator[tuple[str, Any]]:
         usual = {*module._parameters, *module._buffers}
         for name in (name for name in state if name not in usual):
             yield f"{prefix}.{name}".lstrip("."), state[name]
+
+
+def parametrize_again(module: Any, state: dict[str, Any]) -> None:
+    """Gives a new, empty module the state of a parametrized one, and a class to match."""
+    vars(module).update(state)
+    parametrize._inject_new_class(module)
+    for name in module.parametrizations:
+        parametrize._inject_property(module, name)
+
+
+def hook_count(tensor: Any) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())

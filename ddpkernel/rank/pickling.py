@@ -1,30 +1,55 @@
 """Pickles a value for another rank: by value, but with that rank's own globals and device."""
 
+import contextlib
 import io
 import sys
 import types
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
 
 from ddpkernel.model.errors import UsageError
-from ddpkernel.rank import torch_private
+from ddpkernel.rank import definitions, model_internals, torch_private
 from ddpkernel.rank.holdings import is_a
 from ddpkernel.rank.refilling import WeightsOnly
 from ddpkernel.rank.replicas import Replicas
 
 Anchors = Mapping[int, list[Any]]  # by id, what is not to be copied, and where the loader finds it
 
+Aliases = Mapping[object, list[Any]]  # likewise for tensors, by their memory
+
+RANK_NAMES = ("rank", "global_rank", "process_index", "local_rank", "local_process_index")
+
 _finders: list[Callable[[list[Any]], Any]] = []
 
 
-def dumps(value: Any, anchors: Anchors, replicas: set[str]) -> bytes:
-    """Adds the keys of the DDP models that it meets to `replicas`."""
-    pickler = type("Pickler", (_Pickler,), {"anchors": anchors, "replicas": replicas})
+@dataclass
+class Met:
+    """What the pickler came across. It can go at the end of that same pickle."""
+
+    classes: list[type] = field(default_factory=list)  # from cells
+    ranked: list[Any] = field(default_factory=list)  # objects with one of RANK_NAMES
+    replicas: set[str] = field(default_factory=set)  # keys of DDP models
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Met, (list(self.classes), list(self.ranked))
+
+
+def memory_of(tensor: torch.Tensor) -> object:
+    """Equal for a tensor and its detached twin, as a state dict holds."""
+    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def dumps(value: Any, anchors: Anchors, met: Met, aliases: Aliases | None = None) -> bytes:
+    pickler = type("Pickler", (_Pickler,), {"anchors": anchors, "met": met, "aliases": aliases})
     module = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
     torch.save(value, data := io.BytesIO(), pickle_module=module, pickle_protocol=5)
     return data.getvalue()
@@ -49,16 +74,29 @@ class _Globals:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     anchors: Anchors
-    replicas: set[str]
+    met: Met
+    aliases: Aliases | None
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self.anchors:
             return _follow, (self.anchors[id(value)],)
+        if self.aliases and type(value) is torch.Tensor and memory_of(value) in self.aliases:
+            return _follow_detached, (self.aliases[memory_of(value)],)
+        own = _attributes(value)
+        if own and own is getattr(type(value), "_shared_state", None):
+            return _share_state, (type(value),)
+        if any(type(own.get(name)) is int for name in RANK_NAMES):
+            self.met.ranked.append(value)
+        if definitions.is_current(value):
+            self.met.classes.append(value)
+        if type(value).__module__ == parametrize.__name__ and parametrize.is_parametrized(value):
+            plain, restore = type(value).__bases__[:1], model_internals.parametrize_again
+            return object.__new__, plain, dict(own), None, None, restore
         if is_a(value, DistributedDataParallel):
             if value.process_group is not torch_private.default_group():
                 return WeightsOnly, (value.module, value.training)
             if stamp := Replicas.stamp_of(value):
-                self.replicas.add(stamp.key)
+                self.met.replicas.add(stamp.key)
         if is_a(value, torch.optim.Optimizer) and (whole := _reduce_optimizer(value)):
             return whole
         if is_a(value, torch.Tensor) and torch_private.local_part(value) is not value:
@@ -107,6 +145,25 @@ def _reduce_optimizer(optimizer: Any) -> tuple[Any, ...] | None:
     return object.__new__, (kind,), state
 
 
+def _attributes(value: Any) -> Mapping[str, Any]:
+    if not is_a(value, type | types.ModuleType):
+        with contextlib.suppress(AttributeError):
+            return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    return {}
+
+
+def _share_state(kind: Any) -> Any:
+    """All its instances in a process have one state, as accelerate's do. A copy would go stale."""
+    if not kind._shared_state:
+        raise UsageError(
+            f"it refers to the rank's own {kind.__name__}, and this rank has none yet. "
+            "Make what sets that up, such as the Accelerator, here first."
+        )
+    instance = object.__new__(kind)
+    instance.__dict__ = kind._shared_state
+    return instance
+
+
 def _namespace() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
@@ -117,3 +174,7 @@ def _own_device() -> torch.device:
 
 def _follow(places: list[Any]) -> Any:
     return _finders[-1](places)
+
+
+def _follow_detached(places: list[Any]) -> Any:
+    return _follow(places).detach()

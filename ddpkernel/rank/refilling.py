@@ -1,15 +1,17 @@
 """Loads a copied model, parameter or optimizer in place, so that its holders see the change."""
 
+import dataclasses
+import types
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpkernel.rank.holdings import is_a, is_parameter
+from ddpkernel.rank.holdings import is_a, is_parameter, is_plain, is_schedule
 
 _OF_A_PARAMETER = ("shape", "dtype", "device", "requires_grad")
-_PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
 class WeightsOnly(torch.nn.Module):
@@ -25,24 +27,44 @@ def _kind(value: Any) -> str:
     return "DDP" if is_ddp else type(value).__qualname__
 
 
-def refill(existing: Any, copy: Any, own: Mapping[int, Any]) -> bool:
-    """False if the two are not built alike. `own` has what stands for the copy's parameters."""
+def fits(existing: Any, copy: Any, own: Mapping[int, Any]) -> bool:
+    """Whether the two are built alike. `own` has what stands for the copy's parameters."""
     if _kind(existing) != _kind(copy):
         return False
     if is_parameter(copy):
-        fits = all(getattr(existing, a) == getattr(copy, a) for a in _OF_A_PARAMETER)
-        if fits:
-            existing.detach().copy_(copy.detach())
-        return fits
+        return all(getattr(existing, a) == getattr(copy, a) for a in _OF_A_PARAMETER)
     if is_a(copy, torch.nn.Module):
-        fits = _build(existing) == _build(copy)
-    elif is_a(copy, torch.optim.Optimizer):
-        fits = _parameter_ids(existing, {}) == _parameter_ids(copy, own)
+        return _build(existing) == _build(copy)
+    if is_a(copy, torch.optim.Optimizer):
+        return _parameter_ids(existing, {}) == _parameter_ids(copy, own)
+    return is_schedule(copy)
+
+
+def refill(existing: Any, copy: Any) -> None:
+    if is_parameter(copy):
+        existing.detach().copy_(copy.detach())
     else:
-        return False
-    if fits:
         existing.load_state_dict(copy.state_dict())
-    return fits
+
+
+def set_gradient(parameter: Any, gradient: torch.Tensor | None) -> None:
+    """In place if it can, since DDP's buckets or a CUDA graph may be views of it."""
+    both = (parameter.grad, gradient)
+    if gradient is not None and all(getattr(g, "layout", None) is torch.strided for g in both):
+        parameter.grad.detach().copy_(gradient.detach())
+    else:
+        parameter.grad = gradient if gradient is None else gradient.to(parameter.device)
+
+
+def tensor_pairs(existing: Any, copy: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each tensor that refilling sets, with the copy's."""
+    if is_parameter(copy):
+        yield existing, copy
+    elif is_a(copy, torch.nn.Module):
+        ours = dict([*existing.named_parameters(), *existing.named_buffers()])
+        for name, theirs in (*copy.named_parameters(), *copy.named_buffers()):
+            if name in ours:
+                yield ours[name], theirs
 
 
 def left_unequal(existing: Any, copy: Any) -> Iterator[str]:
@@ -58,17 +80,20 @@ def _settings(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
         # DDP's own follow the last step, and this rank's device.
         attributes = {} if _kind(module) == "DDP" else vars(module)
         for attribute, value in attributes.items():
-            if not attribute.startswith("_") and _is_plain(value):
-                yield f"{prefix}.{attribute}", value
+            for step, part in () if attribute.startswith("_") else _parts(value):
+                if is_plain(part) or type(part) is torch.Tensor:
+                    yield f"{prefix}.{attribute}{step}", part
     yield from ((f".{name}", buffer) for name, buffer in model.named_buffers())
     for name, parameter in model.named_parameters():
         yield f".{name}.requires_grad", parameter.requires_grad
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(type(item) in _PLAIN for item in value)
-    return type(value) in _PLAIN or type(value) is torch.Tensor
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if is_a(value, dict):
+        return [(f"[{key!r}]", item) for key, item in value.items() if is_plain(key)]
+    if is_a(value, types.SimpleNamespace | Namespace) or dataclasses.is_dataclass(type(value)):
+        return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
+    return [("", value)]
 
 
 def _same(ours: Any, theirs: Any) -> bool:

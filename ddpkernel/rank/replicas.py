@@ -47,6 +47,7 @@ class Replicas:
         self._made_at = ""
         self._made: Counter[str] = Counter()
         model_internals.after_reducer_is_built(self._register)
+        model_internals.follow_synced_forwards()
 
     def begin_cell(self) -> None:
         for model, record in list(self._records.items()):
@@ -122,6 +123,8 @@ class Replicas:
                 checksum=record.checksum if checksums else None,
                 changed=record.checksum != before,
                 ran=in_cell and model_internals.backward_mark(model) != record.backward_mark,
+                static_graph=model.static_graph,
+                power_sgd=model_internals.uses_power_sgd(model),
             )
             replicas.append(replica)
         return tuple(replicas)

@@ -1,4 +1,4 @@
-"""What optimizers and schedulers will do next, which a failure can leave uneven."""
+"""What optimizers, schedulers and loss scalers will do next, which a failure can leave uneven."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +24,12 @@ class Schedules:
             name: Schedule(state, in_cell and state != self._at_start.get(name))
             for name, state in _read(namespace).items()
         }
+
+
+def read_scalers(namespace: Mapping[str, Any]) -> dict[str, str]:
+    """It waits for the device, so it is only for after a repair."""
+    named = variables(namespace).items()
+    return {name: repr(v.state_dict()) for name, v in named if is_a(v, torch.amp.GradScaler)}
 
 
 def _read(namespace: Mapping[str, Any]) -> dict[str, str]:

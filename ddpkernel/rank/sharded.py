@@ -27,7 +27,7 @@ class Sharded:
         self.steps, self._failed_in_a_module = 0, False
         for root in model_internals.sharded_roots():
             with contextlib.suppress(Exception):  # a broken model must not stop cells from running
-                self._at_start[root] = model_internals.half_done(root)
+                self._at_start[root] = _progress(root)
 
     def _count_step(self, optimizer: Any, *_: Any) -> None:
         """Shards have no replica to be compared with, so steps are counted instead."""
@@ -50,7 +50,7 @@ class Sharded:
                 key=_key(root),
                 name=names.get(id(root), ""),
                 half_done=bool(state),
-                touched=in_cell and state != self._at_start.get(root, ()),
+                touched=in_cell and _progress(root) != self._at_start.get(root, ()),
                 torn=in_cell and self._failed_in_a_module,
             )
             for root, state in states.items()
@@ -60,6 +60,12 @@ class Sharded:
         for root in model_internals.sharded_roots() if keys else ():
             if _key(root) in keys:
                 model_internals.reset_sharded(root)
+
+
+def _progress(root: Any) -> tuple[object, ...]:
+    """Empty for a model at rest."""
+    gathered = enumerate(model_internals.gathered(root))
+    return *model_internals.half_done(root), *(part for part in gathered if part[1] != "SHARDED")
 
 
 def _key(root: Any) -> str:

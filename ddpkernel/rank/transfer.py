@@ -5,16 +5,19 @@ import pickle
 from typing import Any
 
 from ddpkernel.model.errors import UsageError, suggest
+from ddpkernel.model.hosts import RankSpec
 from ddpkernel.model.requests import CHUNK_BYTES, Chunk, Dump, Dumped, Load, Loaded
 from ddpkernel.rank.holdings import variables
-from ddpkernel.rank.parcel import Unpacking, pack
+from ddpkernel.rank.parcel import Place, pack
+from ddpkernel.rank.unpacking import Unpacking
 from ddpkernel.rank.world import World
 
 _OWN = ("rank", "local_rank", "world_size", "device")
 
 
 class Transfer:
-    def __init__(self, namespace: dict[str, Any], world: World) -> None:
+    def __init__(self, namespace: dict[str, Any], world: World, spec: RankSpec) -> None:
+        self._place = Place(spec.rank, spec.local_rank, spec.world_size)
         self._namespace, self._world = namespace, world
         self._data = io.BytesIO()
 
@@ -25,9 +28,10 @@ class Transfer:
             if name not in self._namespace:
                 hint = suggest(name, variables(self._namespace))
                 raise UsageError(f"there is no variable `{name}`. {hint}")
-        self._data, replicas = io.BytesIO(), set[str]()
+        self._data = io.BytesIO()
         with self._world.replicas.stamped():
-            pickle.dump(pack(self._namespace, request.names, replicas), self._data)
+            parcel, replicas = pack(self._namespace, request.names, self._place)
+        pickle.dump(parcel, self._data)
         return Dumped(self._data.tell(), tuple(replicas))
 
     def offer(self, data: bytes) -> None:
@@ -51,7 +55,7 @@ class Transfer:
         parcel, self._data = pickle.load(self._data), io.BytesIO()
         replicas, device = self._world.replicas, self._world.groups.device
         devices = {} if request.source_device == "cpu" else {request.source_device: str(device)}
-        unpacking = Unpacking(self._namespace, replicas, devices)
+        unpacking = Unpacking(self._namespace, replicas, devices, self._place)
         try:
             loaded = unpacking.unpack(parcel)
         finally:

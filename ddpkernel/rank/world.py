@@ -20,7 +20,7 @@ from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ledger import Entry, Ledger
 from ddpkernel.rank.rendezvous import Rendezvous
 from ddpkernel.rank.replicas import Replicas
-from ddpkernel.rank.schedules import Schedules
+from ddpkernel.rank.schedules import Schedules, read_scalers
 from ddpkernel.rank.sharded import Sharded
 from ddpkernel.rank.torchrun import DefaultGroup
 
@@ -133,7 +133,8 @@ class World:
             replicas = self.replicas.survey(namespace, in_cell, checksums)
             shards = self.sharded.survey(namespace, in_cell)
             schedules = self._schedules.survey(namespace, in_cell)
-            return Survey(self.snapshot(), replicas, shards, schedules)
+            scalers = read_scalers(namespace) if checksums else {}
+            return Survey(self.snapshot(), replicas, shards, schedules, scalers)
 
     def mend(self, request: Mend) -> None:
         self.rendezvous.enter(request.epoch)

@@ -48,11 +48,16 @@ def what_is_left(incident: Incident) -> list[str]:
 def _models(incident: Incident) -> list[str]:
     lines, size = [], len(incident.activity)
     if incident.discarded:
-        names = ", ".join(f"`{name}`" for name in sorted(incident.discarded) if name) or "a model"
         lines.append(
-            f"Any step under way in {names} was discarded: "
+            f"Any step under way in {_quoted(incident.discarded) or 'a model'} was discarded: "
             "start again from zero_grad() and the forward."
         )
+    if names := _quoted(incident.static_graphs):
+        lines.append(
+            f"The next step of {names} records the static graph again, so it can't use no_sync()."
+        )
+    if names := _quoted(incident.power_sgd):
+        lines.append(f"PowerSGD starts afresh in {names}, with its uncompressed steps.")
     for name, sets in incident.diverged.items():
         model = f"`{name}`" if name else "a DDP model"
         command = _to_even(f"{name or 'MODEL'} OPTIMIZER", sets, size)
@@ -62,6 +67,9 @@ def _models(incident: Incident) -> list[str]:
         command = _to_even(" ".join(uneven), next(iter(uneven.values())), size)
         lines.append(f"The learning rate or step count of {names} differs between ranks {command}")
         lines[-1] += ", or step the scheduler on the ranks that are behind."
+    for name, sets in incident.uneven_scalers.items():
+        command = _to_even(name, sets, size)
+        lines.append(f"The loss scale of `{name}`, or when it will next grow, differs {command}")
     if len(steps := alike(incident.sharded_steps)) > 1:
         counts = ", ".join(
             at_most([f"{count} on {name_ranks(ranks)}" for ranks, count in steps], 8)
@@ -76,6 +84,10 @@ def _models(incident: Incident) -> list[str]:
             "Load a checkpoint if that matters."
         )
     return lines
+
+
+def _quoted(names: set[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names) if name)
 
 
 def _to_even(names: str, sets: tuple[Ranks, ...], world_size: int) -> str:

@@ -1,28 +1,14 @@
-"""What a repair or a copy leaves of training. A twin that nothing happened to is the reference."""
+"""What a repair leaves of training."""
 
 import pytest
+from training import SETUP
 
-SETUP = """
-import copy
-def mlp():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
-def sgd(model): return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-def loss_of(model, shift=0): return model(torch.ones(4) * (rank + 1) + shift).square().sum()
-def train(model, optimizer):
-    for _ in range(3): optimizer.zero_grad(); loss_of(model).backward(); optimizer.step()
-def assert_alike(one, other):
-    for a, b in zip(one.parameters(), other.parameters(), strict=True):
-        torch.testing.assert_close((a, a.grad), (b, b.grad))
-"""
 DISCARDED = "Any step under way in `model`"
 
 
 @pytest.fixture
 def kernel(two):
-    two.run(
-        SETUP + "model, other, twin = (DDP(mlp(), find_unused_parameters=True) for _ in range(3))"
-    )
+    two.run(SETUP)
     return two
 
 
@@ -101,41 +87,75 @@ with torch.no_grad(): broken[0](torch.ones(4))""")
     )
 
 
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "%%rank 0\nmodel.state_dict()['0.weight'].full_tensor()",
+        "%%rank all --keep-going\n1 / rank; model.state_dict()",
+    ],
+)
+def test_fsdp_is_sharded_alike_after_only_some_ranks_took_its_state_dict(kernel, mistake):
+    kernel.run("""
+from torch.distributed.fsdp import fully_shard
+model = mlp(); fully_shard(model[2]); fully_shard(model)
+with torch.no_grad(): before = loss_of(model)""")
+    assert kernel.attempt(mistake).ename
+    kernel.run("assert loss_of(model) == before")
+
+
+@pytest.mark.parametrize(
+    "unfinished", ["loss_of(model)", "with model.join(): train(model, sgd(model))"]
+)
+def test_what_only_some_ranks_began_does_not_change_later_steps(kernel, unfinished):
+    kernel.run("model, twin = DDP(mlp()), DDP(mlp())\nfor m in (model, twin): train(m, sgd(m))")
+    cell = kernel.fail(f"%%rank all --keep-going\n1 / rank\n{unfinished}", "ZeroDivisionError")
+    assert DISCARDED in cell.traceback
+    kernel.run("""
+for one in (model, twin):
+    one.zero_grad()
+    with one.no_sync(): loss_of(one).backward()
+    loss_of(one, 1).backward()
+assert_alike(model, twin)""")
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_power_sgd_starts_afresh(kernel, steps):
+    kernel.run(f"""
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+def compressed():
+    state = PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
+    one = DDP(mlp()); one.register_comm_hook(state, powerSGD_hook)
+    return one
+model, twin = compressed(), compressed()
+for _ in range({steps}): loss_of(model).backward()""")
+    cell = kernel.fail("loss = loss_of(model); 1 / rank; loss.backward()", "ZeroDivisionError")
+    assert "PowerSGD starts afresh in `model`" in cell.traceback
+    kernel.run("train(model, sgd(model)); train(twin, sgd(twin)); assert_alike(model, twin)")
+
+
+def test_a_static_graph_that_must_be_recorded_again_is_named(kernel):
+    kernel.run("model = DDP(mlp(), static_graph=True); train(model, sgd(model))")
+    cell = kernel.fail("loss = loss_of(model); 1 / rank; loss.backward()", "ZeroDivisionError")
+    assert "The next step of `model` records the static graph again" in cell.traceback
+    kernel.run("loss_of(model).backward()\nwith model.no_sync(): loss_of(model).backward()")
+
+
+def test_a_loss_scaler_that_only_some_ranks_updated_is_named_and_can_be_evened(kernel):
+    kernel.run("""
+optimizer, scaler = sgd(model), torch.amp.GradScaler('cpu', growth_interval=3); held = [scaler]
+def backward(): optimizer.zero_grad(); held[0].scale(loss_of(model)).backward()
+def step(): held[0].step(optimizer); held[0].update()
+backward(); step(); backward()""")
+    cell = kernel.fail("%%rank all --keep-going\n1 / rank; step()", "ZeroDivisionError")
+    assert "(rank 0 / rank 1). To make them equal: %ddp copy scaler --from 0" in cell.traceback
+    kernel.run("%ddp copy model optimizer scaler --from 0 --to all")
+    kernel.run("for _ in range(4): backward(); step()\n%ddp compare model --assert")
+    assert "loss scale" not in kernel.fail("1 / rank", "ZeroDivisionError").traceback
+
+
 def test_rates_that_are_meant_to_differ_are_not_reported(kernel):
     kernel.run("optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + rank)")
     assert "learning rate" not in kernel.fail("1 / rank", "ZeroDivisionError").traceback
-
-
-@pytest.mark.parametrize("receiver", ["", "%rank 1 del net, wrapper, schedule, box"])
-def test_ties_hold_through_wrappers_and_past_long_lists(kernel, receiver):
-    kernel.run(
-        """
-class Wrapper(torch.optim.Optimizer):
-    def __init__(self, inner): self.inner = inner
-    param_groups = property(lambda self: self.inner.param_groups)
-    def __getstate__(self): return vars(self)
-    def __setstate__(self, state): vars(self).update(state)
-    def state_dict(self): return self.inner.state_dict()
-    def load_state_dict(self, state): self.inner.load_state_dict(state)
-net = mlp(); wrapper = Wrapper(sgd(net)); schedule = torch.optim.lr_scheduler.StepLR(wrapper.inner, 1)
-box = {'losses': [0.1] * 30_000, 'rows': [{'a': []} for _ in range(30_000)], 'in': {'net': net, 's': schedule}}
-"""
-        + receiver
-    )
-    tied = (
-        "assert wrapper.param_groups[0]['params'][0] is net[0].weight and box['in']['net'] is net\n"
-        "assert schedule.optimizer is wrapper.inner and box['in']['s'] is schedule"
-    )
-    assert kernel.run(f"%ddp copy box wrapper schedule net --from 0 --to 1\n{tied}").stderr == ""
-    assert kernel.run(f"%ddp copy wrapper --from 0 --to 1\n{tied}").stderr == ""
-    assert kernel.run("train(net, wrapper.inner); schedule.step()").stderr == ""
-
-
-def test_a_copy_spares_a_model_that_only_the_receiver_has_under_that_name(kernel):
-    kernel.run("best = model.module\n%rank 0 best = copy.deepcopy(best)\ntrain(model, sgd(model))")
-    kernel.run(
-        "%ddp copy best --from 0 --to 1\n%ddp compare model --assert\n%ddp compare best --assert"
-    )
 
 
 def test_a_scheduler_that_only_some_ranks_stepped_is_named_and_can_be_evened(kernel):
@@ -159,67 +179,3 @@ def test_a_copy_made_on_one_rank_is_not_taken_for_anothers_replica(kernel):
         "%rank 0 best = copy.deepcopy(model)\nema = copy.deepcopy(model); ema.module[0].bias.data += 1"
     )
     assert "different weights" not in kernel.fail("1 / rank", "ZeroDivisionError").traceback
-
-
-@pytest.mark.parametrize("receiver", ["has its own", "is empty"])
-@pytest.mark.parametrize(
-    ("made", "parameters", "commands"),
-    [
-        ("net = mlp(); held = DDP(net)", "held.parameters()", ["net", "held optimizer"]),
-        ("held = {'g': DDP(mlp())}", "held['g'].parameters()", ["optimizer held"]),
-        ("held = torch.zeros(1, requires_grad=True)", "[held]", ["held optimizer"]),
-        ("held = nn.Parameter(torch.zeros(1))", "[held]", ["held", "optimizer"]),
-        (
-            "held = types.SimpleNamespace(nets=[mlp()])",
-            "held.nets[0].parameters()",
-            ["held", "optimizer"],
-        ),
-    ],
-)
-def test_a_copied_optimizer_trains_the_copied_parameters(
-    kernel, made, parameters, commands, receiver
-):
-    kernel.run(
-        f"import types; {made}; optimizer = torch.optim.SGD({parameters}, lr=0.1)\n"
-        "def clip(optimizer, *_): optimizer.param_groups[0]['params'][0].grad.clamp_(max=0.5)\n"
-        "optimizer.register_step_pre_hook(clip)\n"
-        f"for p in {parameters}: p.data += rank\ndel p"
-    )
-    if receiver == "is empty":
-        kernel.run("%%rank 1\nnet = None; del net, held, optimizer")
-    for names in commands:
-        kernel.run(f"%ddp copy {names} --from 0 --to 1")
-    kernel.run(
-        f"sum(p.sum() for p in {parameters}).backward(); optimizer.step()\n%ddp compare held --assert"
-    )
-
-
-def test_a_tie_that_a_copy_breaks_is_named_and_other_variables_are_never_overwritten(kernel):
-    kernel.run("net = mlp(); net[0].bias.data.fill_(rank)\n%rank 0 outer = nn.Sequential(net)")
-    cell = kernel.run("%ddp copy outer --from 0 --to 1\nassert net[0].bias[0] == rank")
-    assert (
-        cell.stderr.startswith("[rank 1] UserWarning: On rank 0 these share")
-        and ": net. " in cell.stderr
-    )
-    cell = kernel.run(
-        "%ddp copy net outer --from 0 --to 1\nassert outer[0] is net and net[0].bias[0] == 0"
-    )
-    assert cell.stderr == ""
-
-
-def test_a_model_on_a_subgroup_can_be_evened_and_a_sharded_optimizer_is_refused(kernel):
-    kernel.run(
-        "model = DDP(mlp(), process_group=dist.new_group([0, 1])); model.module[0].bias.data += rank"
-    )
-    kernel.run(
-        "%ddp copy model --from 0 --to 1\ntrain(model, sgd(model))\n%ddp compare model --assert"
-    )
-    kernel.run("%rank 0 lone = model")
-    assert "on a subgroup" in kernel.fail("%ddp copy lone --from 0 --to 1", "UsageError").traceback
-    kernel.run(
-        "from torch.distributed.optim import ZeroRedundancyOptimizer\n"
-        "zero = ZeroRedundancyOptimizer(twin.parameters(), torch.optim.SGD, lr=0.1)"
-    )
-    assert (
-        "Use a checkpoint" in kernel.fail("%ddp copy zero --from 0 --to 1", "UsageError").traceback
-    )
