@@ -3,12 +3,16 @@
 A pickle brings its own, and an instance of that is no instance of the receiver's.
 """
 
-import enum
+import functools
+import re
 import sys
 import types
 from typing import Any
 
-from ddpkernel.rank.holdings import is_a, is_plain
+from ddpkernel.rank.holdings import captured, is_a
+
+_DEEPEST = 6
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def is_current(value: Any) -> bool:
@@ -32,21 +36,37 @@ def _definition(kind: type) -> list[object]:
 
 
 def _members(kind: type) -> dict[str, object]:
-    members: dict[str, object] = {}
-    for name, value in vars(kind).items():
-        value = value.fget if is_a(value, property) else value
-        value = value.__func__ if is_a(value, staticmethod | classmethod) else value
-        if is_a(value, types.FunctionType) and not name.startswith("__annotate"):
-            defaults = [one for one in value.__defaults__ or () if is_plain(one)]
-            members[name] = _code(value.__code__), repr(defaults)
-        elif is_plain(value) and not name.startswith("_"):
-            members[name] = repr(value)
-    if issubclass(kind, enum.Enum):
-        members |= {one.name: is_plain(one.value) and repr(one.value) for one in kind}
-    return members
+    """Of the dunder names only methods count, since the rest hold places and caches."""
+    return {
+        name: _essence(value, _DEEPEST)
+        for name, value in vars(kind).items()
+        if not name.startswith("__")
+        or (is_a(value, types.FunctionType) and not name.startswith("__annotate"))
+    }
 
 
-def _code(code: types.CodeType) -> object:
-    """Without its place, since the cell may have run again."""
-    constants = [_code(c) if is_a(c, types.CodeType) else c for c in code.co_consts]
-    return code.co_code, code.co_names, constants
+def _essence(value: Any, depth: int) -> object:
+    """Without places and addresses, which differ between ranks and between runs of a cell."""
+    if is_a(value, types.CodeType):
+        constants = [_essence(c, depth) if is_a(c, types.CodeType) else c for c in value.co_consts]
+        return value.co_code, value.co_names, constants
+    parts = _parts(value)
+    if parts is None:
+        return _ADDRESS.sub("", repr(value))
+    return [_essence(part, depth - 1) for part in parts] if depth else None
+
+
+def _parts(value: Any) -> list[Any] | None:
+    if is_a(value, types.FunctionType):  # a decorated method is in its wrapper's closure
+        return [value.__code__, *(item for _, item in captured(value))]
+    if is_a(value, property):
+        return [value.fget, value.fset]
+    if is_a(value, staticmethod | classmethod):
+        return [value.__func__]
+    if is_a(value, functools.cached_property):
+        return [value.func]
+    if type(value) is dict:
+        return [*value, *value.values()]
+    if type(value) in (set, frozenset):
+        return sorted(value, key=repr)
+    return list(value) if type(value) in (list, tuple) else None

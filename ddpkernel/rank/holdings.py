@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from IPython.core.interactiveshell import InteractiveShell
 from torch.optim.lr_scheduler import LRScheduler
 
 _DEEPEST, _WIDEST, _MOST_FOLLOWED, _MOST_ENTERED = 4, 2000, 100, 2000
 _SCALARS = (type(None), bool, int, float, str, bytes)
-_OPAQUE = (type, types.ModuleType, torch.Tensor)
+_OPAQUE = (type, types.ModuleType, torch.Tensor, InteractiveShell)  # it keeps outputs
 
 
 def is_a(value: Any, kind: Any) -> bool:
@@ -42,12 +43,6 @@ def stands_alone(value: Any) -> bool:
     return is_a(value, torch.optim.Optimizer) or is_schedule(value)
 
 
-def is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(type(item) in _SCALARS for item in value)
-    return type(value) in _SCALARS or type(value) is torch.dtype
-
-
 def outermost(value: Any) -> Iterator[tuple[str, Any]]:
     """By path, through containers and objects, and of what is found only into schedules."""
     queue, seen = deque([("", value, 0)]), {id(vars(sys.modules["__main__"]))}
@@ -70,9 +65,10 @@ def everything(value: Any) -> Iterator[tuple[str, Any]]:
             parts = [*item.named_modules(), *item.named_parameters()]
         for name, part in parts:
             yield (its_path := f"{path}.{name}" if name else path), part
-            for attribute, inner in list(vars(part).items()):
-                if stands_alone(inner) and not is_schedule(part):
-                    yield f"{its_path}.{attribute}", inner
+            for attribute, inner in [] if is_schedule(part) else list(vars(part).items()):
+                for step, one in outermost(inner) if stands_alone(inner) else ():
+                    if stands_alone(one):
+                        yield f"{its_path}.{attribute}{step}", one
 
 
 def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
@@ -109,7 +105,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
     elif is_a(value, list | tuple):
         items = list(itertools.islice(enumerate(value), _WIDEST))
     elif is_a(value, types.FunctionType | types.MethodType | functools.partial):
-        form, items = "<{}>", list(_captured(value))
+        form, items = "<{}>", list(captured(value))
     elif not is_a(value, _OPAQUE):
         with contextlib.suppress(AttributeError):
             form, items = ".{}", list(object.__getattribute__(value, "__dict__").items())
@@ -120,7 +116,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
             yield form.format(key), item
 
 
-def _captured(function: Any) -> Iterator[tuple[str | int, Any]]:
+def captured(function: Any) -> Iterator[tuple[str | int, Any]]:
     if is_a(function, functools.partial):
         yield "function", function.func
         yield from enumerate(function.args)

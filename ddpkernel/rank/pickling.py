@@ -1,6 +1,7 @@
 """Pickles a value for another rank: by value, but with that rank's own globals and device."""
 
 import contextlib
+import importlib
 import io
 import sys
 import types
@@ -65,11 +66,14 @@ def loads(data: bytes, devices: dict[str, str], find: Callable[[list[Any]], Any]
         _namespace().update(kept)  # functions bring their imports, which only fill gaps
 
 
+@dataclass
 class _Globals:
-    """Stands for the namespace of whichever rank loads it."""
+    """Stands for that module's namespace on whichever rank loads it."""
+
+    module: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _namespace, ()
+        return _namespace, (self.module,)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -108,15 +112,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_a(value, torch.device) and value.type == "cuda":
             return _own_device, ()
         reduced = super().reducer_override(value)
-        if is_a(value, types.FunctionType) and value.__globals__ is _namespace():
-            # cloudpickle would give it a frozen copy of this rank's globals, `rank` included.
-            make, (code, _, *arguments), (attributes, slots), *rest = reduced
-            shared = (types.ModuleType, types.FunctionType, type)
-            slots["__globals__"] = {
-                k: v for k, v in slots["__globals__"].items() if isinstance(v, shared)
-            }
-            return (make, (code, _Globals(), *arguments), (attributes, slots), *rest)
+        by_value = is_a(value, types.FunctionType) and reduced is not NotImplemented
+        return _with_live_globals(value, reduced) if by_value else reduced
+
+
+def _with_live_globals(function: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """cloudpickle would give it a frozen copy of its globals, such as `rank` or torch's hooks."""
+    make, (code, _, *arguments), (attributes, slots), *rest = reduced
+    name = function.__globals__.get("__name__")
+    module = sys.modules.get(name)
+    if getattr(module, "__dict__", None) is not function.__globals__:
         return reduced
+    if name == "__main__":
+        shared = (types.ModuleType, types.FunctionType, type)
+        used = slots["__globals__"].items()
+        slots["__globals__"] = {key: value for key, value in used if isinstance(value, shared)}
+    elif getattr(module, "__spec__", None):  # a library's wrapper around something from a cell
+        slots["__globals__"] = {}
+    else:
+        return reduced
+    return make, (code, _Globals(name), *arguments), (attributes, slots), *rest
 
 
 class _NotedStep:
@@ -157,15 +172,15 @@ def _share_state(kind: Any) -> Any:
     if not kind._shared_state:
         raise UsageError(
             f"it refers to the rank's own {kind.__name__}, and this rank has none yet. "
-            "Make what sets that up, such as the Accelerator, here first."
+            "Make what sets that up, such as an Accelerator or TrainingArguments, there first."
         )
     instance = object.__new__(kind)
     instance.__dict__ = kind._shared_state
     return instance
 
 
-def _namespace() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
+def _namespace(module: str = "__main__") -> dict[str, Any]:
+    return vars(importlib.import_module(module))
 
 
 def _own_device() -> torch.device:

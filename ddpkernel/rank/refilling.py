@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpkernel.rank.holdings import is_a, is_parameter, is_plain, is_schedule
+from ddpkernel.rank.holdings import is_a, is_parameter, is_schedule
 
 _OF_A_PARAMETER = ("shape", "dtype", "device", "requires_grad")
+_PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
 class WeightsOnly(torch.nn.Module):
@@ -81,7 +82,7 @@ def _settings(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
         attributes = {} if _kind(module) == "DDP" else vars(module)
         for attribute, value in attributes.items():
             for step, part in () if attribute.startswith("_") else _parts(value):
-                if is_plain(part) or type(part) is torch.Tensor:
+                if _is_plain(part):
                     yield f"{prefix}.{attribute}{step}", part
     yield from ((f".{name}", buffer) for name, buffer in model.named_buffers())
     for name, parameter in model.named_parameters():
@@ -90,10 +91,16 @@ def _settings(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
     if is_a(value, dict):
-        return [(f"[{key!r}]", item) for key, item in value.items() if is_plain(key)]
+        return [(f"[{key!r}]", item) for key, item in value.items() if type(key) in _PLAIN]
     if is_a(value, types.SimpleNamespace | Namespace) or dataclasses.is_dataclass(type(value)):
         return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
     return [("", value)]
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(type(item) in _PLAIN for item in value)
+    return type(value) in _PLAIN or type(value) is torch.Tensor
 
 
 def _same(ours: Any, theirs: Any) -> bool:

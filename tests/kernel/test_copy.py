@@ -174,7 +174,9 @@ CLASSES = """
 import dataclasses, enum
 class Loss(enum.Enum): MSE = 1
 class Block(nn.Linear):
-    def forward(self, x): return super().forward(x) * {}
+    table = dict(a=[{1}])
+    @torch.no_grad()
+    def forward(self, x, *, by={2}): return super().forward(x) * {0} * self.table['a'][0] * by
 @dataclasses.dataclass
 class Config: loss: Loss = Loss.MSE
 """
@@ -182,15 +184,16 @@ class Config: loss: Loss = Loss.MSE
 
 @RECEIVERS
 def test_instances_arrive_as_instances_of_the_receivers_classes(kernel, empty):
-    kernel.run(CLASSES.format(2) + "config, net = Config(), nn.Sequential(Block(1, 1))")
-    kernel.run("%%rank 1\ndel Loss, Block, Config" if empty else "%%rank 1\n" + CLASSES.format(2))
+    kernel.run(CLASSES.format(2, 2, 2) + "config, net = Config(), nn.Sequential(Block(1, 1))")
+    kernel.run("%%rank 1\n" + ("del Loss, Block, Config" if empty else CLASSES.format(2, 2, 2)))
     assert copy(kernel, "config net", empty=True) == ""
     kernel.run("assert config == Config() and config.loss is Loss.MSE and type(net[0]) is Block")
 
 
-def test_a_class_that_differs_is_named_and_not_put_in_the_place_of_the_sources(kernel):
-    kernel.run(CLASSES.format(2) + "net = Block(1, 1)")
-    kernel.run("%%rank 1\n" + CLASSES.format(3))
+@pytest.mark.parametrize("other", [(3, 2, 2), (2, 3, 2), (2, 2, 3)])
+def test_a_class_that_differs_is_named_and_not_put_in_the_place_of_the_sources(kernel, other):
+    kernel.run(CLASSES.format(2, 2, 2) + "net = Block(1, 1)")
+    kernel.run("%%rank 1\n" + CLASSES.format(*other))
     assert "as on rank 0: Block. " in copy(kernel, "net", empty=True)
     kernel.run("%ddp compare net(torch.ones(1)) --assert")
 
@@ -243,3 +246,38 @@ def test_a_parametrized_model(kernel, empty):
     )
     assert copy(kernel, "net", empty) == ""
     kernel.run("%ddp compare net(torch.ones(4)) --assert\ntrain(net, sgd(net))")
+
+
+def test_a_models_own_scheduler_stays_on_the_receivers_optimizer(kernel):
+    kernel.run(
+        "net = mlp(); optimizer = sgd(net); net.schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)"
+    )
+    assert copy(kernel, "net") == ""
+    kernel.run("assert net.schedule.optimizer is optimizer")
+
+
+def test_a_model_that_was_displayed_is_not_held_by_the_shell(kernel):
+    kernel.run("shell, net, teacher = get_ipython(), mlp(), mlp(); optimizer = sgd(net)")
+    kernel.run("teacher if rank else net")
+    assert copy(kernel, "optimizer", empty=True) == ""
+    kernel.run("assert optimizer.param_groups[0]['params'][0] is net[0].weight")
+
+
+@RECEIVERS
+def test_an_optimizer_from_a_cell_runs_the_receivers_global_hooks(kernel, empty):
+    kernel.run(
+        """
+class Sign(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]['params']: p -= p.grad.sign()
+optimizer = Sign(model.parameters(), {})"""
+        + "\n%rank 1 del Sign" * empty
+    )
+    assert copy(kernel, "optimizer", empty) == ""
+    kernel.run("""
+from torch.optim.optimizer import register_optimizer_step_post_hook
+steps = []
+with register_optimizer_step_post_hook(lambda *_: steps.append(1)): train(model, optimizer)
+assert len(steps) == 3
+%ddp compare model --assert""")
