@@ -38,6 +38,13 @@ class TestProtocol(jupyter_kernel_test.KernelTests):
         with mock.patch.object(channel, "get_msg", lambda self, timeout: get(self, 60)):
             return super().execute_helper(*args, **kwargs)
 
+    def test_error(self):
+        """It counts messages, and live output would show the first rank's error ahead of the rest."""
+        self.flush_channels()
+        self.execute_helper("%ddp start --no-live")
+        self.addCleanup(self.execute_helper, "%ddp start --live")
+        super().test_error()
+
     @classmethod
     def setUpClass(cls):
         with mock.patch.dict(os.environ, clean_environment(), clear=True):
