@@ -115,13 +115,15 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, ranks=None, name="ddpkernel", cwd=None, manager=None, **environment):
+    def __init__(
+        self, ranks=None, name="ddpkernel", cwd=None, manager=None, encryption="auto", **environment
+    ):
         if ranks:
             environment["DDPKERNEL_RANKS"] = str(ranks)
         self.reservations = Reservations()
         ports = self.reservations.hold_for_a_kernel("127.0.0.1")
         self.manager = manager or KernelManager(
-            kernel_name=name, transport_encryption="auto", **ports
+            kernel_name=name, transport_encryption=encryption, **ports
         )
         self.manager.start_kernel(env=clean_environment(**environment), cwd=cwd and str(cwd))
         self.client = self.manager.client()

@@ -158,6 +158,7 @@ def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, 
     wait = f"time.sleep(2)\n{until_exists(tmp_path / 'seen')}"  # past the usual second
     cell = two.submit(f"{header}1 / rank\n{wait}\nprint('got here')\ndist.barrier()")
     two.until(lambda: "ZeroDivisionError" in cell.text)
+    assert not cell.stdout
     (tmp_path / "seen").touch()
     assert two.failed(cell, "ZeroDivisionError").text == "[rank 1] got here\n"
     two.run("%ddp start --no-keep-going")

@@ -30,7 +30,7 @@ def test_it_shows_where_each_rank_was(four):
     cell = running(four, "if rank == 1: time.sleep(600)\ndist.barrier()")
     in_place = re.compile(r"\[ranks 0,2-3\]\n.*line 3.*\[rank 1\]\n.*line 2", re.DOTALL)
     wait_for(lambda: in_place.search(four.control("ddp_stacks_request", {})["text"]))
-    four.interrupt()
+    four.manager.interrupt_kernel()  # as a front end does, by the kernelspec's mode
     four.failed(cell, "KeyboardInterrupt")
     assert re.search(
         r"\[ranks 0,2-3\] were waiting for rank 1 in barrier \(cell \d+, line 3", cell.traceback

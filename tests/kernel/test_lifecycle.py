@@ -162,7 +162,7 @@ def test_an_interrupt_during_start_up_leaves_the_kernel_usable():
 
 
 def test_another_local_user_finds_nothing_open(tmp_path):
-    with Kernel(TMPDIR=str(tmp_path)) as kernel:
+    with Kernel(encryption="required", TMPDIR=str(tmp_path)) as kernel:
         store = int(kernel.run(IMPORTS + "\nprint(os.environ['MASTER_PORT'])").stdout)
         connections = {p: p.net_connections() for p in kernel.processes()}
         listeners = {

@@ -10,5 +10,5 @@ def test_random_faults_leave_right_sums_and_a_flat_footprint():
         assert memory > 100e6
         # The last traceback holds a group or two, and others are freed on a thread.
         wait_for(lambda: footprint(kernel)[0] <= threads + 6)
-        wait_for(lambda: footprint(kernel)[1] <= descriptors + 24)
-        wait_for(lambda: footprint(kernel, own_memory)[2] <= memory + 40e6)
+        assert footprint(kernel)[1] <= descriptors + 24
+        assert footprint(kernel, own_memory)[2] <= memory + 40e6
