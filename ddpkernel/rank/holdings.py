@@ -15,11 +15,19 @@ from torch.optim.lr_scheduler import LRScheduler
 
 _DEEPEST, _WIDEST, _MOST_FOLLOWED, _MOST_ENTERED = 4, 2000, 100, 2000
 _SCALARS = (type(None), bool, int, float, str, bytes)
-_OPAQUE = (type, types.ModuleType, torch.Tensor, InteractiveShell)  # it keeps outputs
+_OPAQUE = (torch.Tensor, InteractiveShell)  # the shell keeps whatever a cell displayed
 
 
 def is_a(value: Any, kind: Any) -> bool:
     return issubclass(type(value), kind)  # isinstance would wake lazy proxies in the namespace
+
+
+def attributes(value: Any) -> Mapping[str, Any]:
+    """An instance's own, read without running any of its code."""
+    if not is_a(value, type | types.ModuleType):
+        with contextlib.suppress(AttributeError):
+            return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    return {}
 
 
 def variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,8 +58,8 @@ def outermost(value: Any) -> Iterator[tuple[str, Any]]:
         path, item, depth = queue.popleft()
         if _is_held(item):
             yield path, item
-        if _is_held(item) and not is_schedule(item):
-            continue
+            if not is_schedule(item):
+                continue
         if depth < _DEEPEST and id(item) not in seen and len(seen) < _MOST_ENTERED:
             seen.add(id(item))
             queue += ((path + step, child, depth + 1) for step, child in _children(item))
@@ -107,8 +115,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
     elif is_a(value, types.FunctionType | types.MethodType | functools.partial):
         form, items = "<{}>", list(captured(value))
     elif not is_a(value, _OPAQUE):
-        with contextlib.suppress(AttributeError):
-            form, items = ".{}", list(object.__getattribute__(value, "__dict__").items())
+        form, items = ".{}", list(attributes(value).items())
     for at, (key, item) in enumerate(items):
         # A long container is data, except for what it holds directly.
         worth = _is_held(item) if at >= _MOST_FOLLOWED else type(item) not in _SCALARS

@@ -18,6 +18,7 @@ import torch
 
 from ddpkernel.model.hosts import FAREWELL_SIGNAL, Descriptors, RankSpec
 from ddpkernel.rank.engine import run_engine
+from ddpkernel.rank.holdings import is_a
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_PTRACER = 0x59616D61
@@ -78,7 +79,7 @@ def _leave(number: int, frame: FrameType | None) -> None:
     """
     for value in list(vars(sys.modules["__main__"]).values()):
         with contextlib.suppress(Exception):
-            if issubclass(type(value), io.IOBase):
+            if is_a(value, io.IOBase):
                 value.flush()
     with contextlib.suppress(BaseException):
         atexit._run_exitfuncs()

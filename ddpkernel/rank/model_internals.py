@@ -154,11 +154,15 @@ def sharded_roots() -> list[Any]:
     ]
 
 
+def _sharded_groups(root: Any) -> list[Any]:
+    states = root._get_fsdp_state()._state_ctx.all_states
+    return [group for state in states for group in state._fsdp_param_groups]
+
+
 def half_done(root: Any) -> tuple[object, ...]:
     """Empty between two steps. Otherwise it changes as the step goes on."""
     state = root._get_fsdp_state()
-    states = state._state_ctx.all_states
-    groups = [group for one in states for group in one._fsdp_param_groups]
+    states, groups = state._state_ctx.all_states, _sharded_groups(root)
     phases = [part._training_state.name for part in (*states, *groups)]
     unreduced = (
         gradient
@@ -177,10 +181,10 @@ def half_done(root: Any) -> tuple[object, ...]:
     )
 
 
-def gathered(root: Any) -> tuple[str, ...]:
+def gathered(root: Any) -> tuple[object, ...]:
     """Which parameters the next forward need not gather. A state dict changes that on its rank."""
-    states = root._get_fsdp_state()._state_ctx.all_states
-    return tuple(group._sharded_state.name for one in states for group in one._fsdp_param_groups)
+    states = (group._sharded_state.name for group in _sharded_groups(root))
+    return tuple((at, state) for at, state in enumerate(states) if state != "SHARDED")
 
 
 def reset_sharded(root: Any) -> None:
@@ -188,15 +192,14 @@ def reset_sharded(root: Any) -> None:
     and the next step would add them in. From 2.16 it drops the finished ones, which are the user's.
     """
     finished = []
-    for state in root._get_fsdp_state()._state_ctx.all_states:
-        for group in state._fsdp_param_groups:
-            group._all_gather_result = None  # the reset would wait for it
-            for parameter in group.fsdp_params:
-                finished.append((parameter.sharded_param, parameter.sharded_param.grad))
-                if "unsharded_accumulated_grad" in vars(parameter):
-                    parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
+    for group in _sharded_groups(root):
+        group._all_gather_result = None  # the reset would wait for it
+        for parameter in group.fsdp_params:
+            finished.append((parameter.sharded_param, parameter.sharded_param.grad))
+            if "unsharded_accumulated_grad" in vars(parameter):
+                parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
     root.reset_iter_state()
     for shard, gradient in finished:
         shard.grad = gradient

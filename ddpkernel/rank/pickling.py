@@ -1,6 +1,5 @@
 """Pickles a value for another rank: by value, but with that rank's own globals and device."""
 
-import contextlib
 import importlib
 import io
 import sys
@@ -16,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from ddpkernel.model.errors import UsageError
-from ddpkernel.rank import definitions, model_internals, torch_private
+from ddpkernel.rank import definitions, holdings, model_internals, torch_private
 from ddpkernel.rank.holdings import is_a
 from ddpkernel.rank.refilling import WeightsOnly
 from ddpkernel.rank.replicas import Replicas
@@ -86,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _follow, (self.anchors[id(value)],)
         if self.aliases and type(value) is torch.Tensor and memory_of(value) in self.aliases:
             return _follow_detached, (self.aliases[memory_of(value)],)
-        own = _attributes(value)
+        own = holdings.attributes(value)
         if own and own is getattr(type(value), "_shared_state", None):
             return _share_state, (type(value),)
         if any(type(own.get(name)) is int for name in RANK_NAMES):
@@ -158,13 +157,6 @@ def _reduce_optimizer(optimizer: Any) -> tuple[Any, ...] | None:
     if hasattr(state.get("step"), "_wrapped_by_lr_sched"):
         state["step"] = _NotedStep(optimizer)
     return object.__new__, (kind,), state
-
-
-def _attributes(value: Any) -> Mapping[str, Any]:
-    if not is_a(value, type | types.ModuleType):
-        with contextlib.suppress(AttributeError):
-            return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
-    return {}
 
 
 def _share_state(kind: Any) -> Any:

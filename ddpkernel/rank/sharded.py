@@ -64,8 +64,7 @@ class Sharded:
 
 def _progress(root: Any) -> tuple[object, ...]:
     """Empty for a model at rest."""
-    gathered = enumerate(model_internals.gathered(root))
-    return *model_internals.half_done(root), *(part for part in gathered if part[1] != "SHARDED")
+    return model_internals.half_done(root) + model_internals.gathered(root)
 
 
 def _key(root: Any) -> str:

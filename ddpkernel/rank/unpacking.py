@@ -13,7 +13,14 @@ from torch.utils.data import DistributedSampler
 from ddpkernel.model.errors import UsageError
 from ddpkernel.model.requests import Loaded
 from ddpkernel.rank import definitions, model_internals, pickling, refilling
-from ddpkernel.rank.holdings import everything, is_a, is_schedule, outermost, stands_alone
+from ddpkernel.rank.holdings import (
+    attributes,
+    everything,
+    is_a,
+    is_schedule,
+    outermost,
+    stands_alone,
+)
 from ddpkernel.rank.parcel import Parcel, Place, all_identities, parameters_of, ties
 from ddpkernel.rank.replicas import Replicas, Stamp
 
@@ -81,7 +88,7 @@ class Unpacking:
             for name in pickling.RANK_NAMES:
                 field = "local_rank" if name.startswith("local") else "rank"
                 theirs, ours = getattr(source, field), getattr(self._here, field)
-                value = getattr(item, "__dict__", {}).get(name)
+                value = attributes(item).get(name)
                 if type(value) is int and theirs == value != ours:
                     yield f"{type(item).__name__}.{name}"
 
