@@ -1,6 +1,7 @@
 """The Jupyter kernel. It only translates between the wire and the rest of the front."""
 
 import asyncio
+import contextlib
 import platform
 import signal
 from collections.abc import Coroutine, Sequence
@@ -17,6 +18,7 @@ from ddpkernel.debug.stacks import describe_stacks
 from ddpkernel.front import assistance, stdin
 from ddpkernel.front.notebook import Notebook
 from ddpkernel.front.parts import Request
+from ddpkernel.front.shell_queue import Frames, ShellQueue
 from ddpkernel.model.events import Relay, pack
 
 
@@ -40,7 +42,6 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         self.current_request: tuple[Any, Any] = (None, None)  # the cell's message, and its sender
         self._execute_sleep = 0.0
         self.session.pack = pack
-        self._one_at_a_time = asyncio.Lock()
         self.control_handlers["ddp_stacks_request"] = self._stacks_request
         for kind in ("comm_open", "comm_msg", "comm_close"):
             self.shell_handlers[kind] = self._comm_message
@@ -127,24 +128,29 @@ class FrontKernel(Kernel):  # type: ignore[misc]
     def finish_metadata(self, parent: Any, metadata: dict[str, Any], reply: Any) -> dict[str, Any]:
         return {**metadata, "ddpkernel": self._notebook.about_last_cell}
 
-    async def shell_main(self, subshell_id: str | None, message: Any) -> None:
-        """ipykernel lets a widget's message overtake any request that awaits, and ours all do."""
-        if self._notebook.awaiting and self._is_comm(message):
-            await super().shell_main(subshell_id, message)
-            return
-        async with self._one_at_a_time:
-            await super().shell_main(subshell_id, message)
+    def start(self) -> None:
+        super().start()
+        self._queue = ShellQueue(self, self._overtakes)
+        self.io_loop.add_callback(self._queue.serve)
 
-    def _is_comm(self, frames: Any) -> bool:
-        return (
-            len(frames) > 1
-            and b'"comm_msg"' in self.session.feed_identities(frames, copy=False)[1][1].bytes
-        )
+    def _abort_queues(self, *_: Any) -> None:
+        self._queue.abort_waiting()
+
+    def _overtakes(self, frames: Frames) -> bool:
+        """Passes a widget's message straight to a cell that may be awaiting it."""
+        if not self._notebook.awaiting:
+            return False
+        with contextlib.suppress(ValueError):  # not a message: ipykernel logs it in its turn
+            parts = self.session.feed_identities(frames, copy=False)[1]
+            if b'"comm_msg"' in parts[1].bytes:
+                self._notebook.tell_running_cell(
+                    _relay(self.session.deserialize(parts, copy=False))
+                )
+                return True
+        return False
 
     async def _comm_message(self, stream: Any, ident: Any, message: dict[str, Any]) -> None:
-        buffers = tuple(bytes(buffer) for buffer in message["buffers"])
-        parts = (message["msg_type"], message["content"], message["metadata"], buffers)
-        await self._notebook.handle_comm(Relay(*parts, _header(message)), self.execution_count + 1)
+        await self._notebook.handle_comm(_relay(message), self.execution_count + 1)
 
     async def comm_info_request(self, stream: Any, ident: Any, parent: Any) -> None:
         comms = self._notebook.comms.info(parent["content"].get("target_name"))
@@ -188,6 +194,12 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         )
         await asyncio.wrap_future(closing)
         return {"status": "ok", "restart": restart}
+
+
+def _relay(message: dict[str, Any]) -> Relay:
+    buffers = tuple(bytes(buffer) for buffer in message["buffers"])
+    parts = (message["msg_type"], message["content"], message["metadata"], buffers)
+    return Relay(*parts, _header(message))
 
 
 def _header(message: dict[str, Any]) -> dict[str, Any]:

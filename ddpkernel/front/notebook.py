@@ -66,12 +66,13 @@ class Notebook:
             self._send(Message("error", result.error._asdict()), request.parent)
         return result
 
+    def tell_running_cell(self, relay: Relay) -> None:
+        for member in self.comms.audience(relay):
+            member.tell(relay)
+
     async def handle_comm(self, relay: Relay, count: int) -> None:
         members = self.comms.audience(relay)
-        if self._execution:
-            for member in members:
-                member.tell(relay)
-        elif members and not self.session.cluster.dead():  # a death is for the next cell to report
+        if members and not self.session.cluster.dead():  # a death is for the next cell to report
             ranks = tuple(sorted(member.rank for member in members))
             request = Request("", count, parent=relay.parent)
             result = await self._serve(request, lambda run: run.run_comm(relay, ranks), aside=True)
@@ -86,7 +87,7 @@ class Notebook:
         except UsageError:
             settings = Settings()  # the cell will report it, unless it overrides the setting
         with self._screen.aside() if aside else contextlib.nullcontext():
-            self._screen.open(request.parent, request.count, settings)
+            self._screen.open(request.parent, request.count, settings, request.store_history)
             context = Context(self.session, self._screen, self.sources, self.debugging)
             self._execution = Execution(request, context)
             try:

@@ -32,20 +32,22 @@ class Screen:
         self._names = itertools.count()
         self._held = False
         self._timer: asyncio.TimerHandle | None = None
-        self._start(None, 0, Settings())
+        self._start(None, 0, Settings(), True)
 
-    def open(self, parent: Any, count: int, settings: Settings) -> None:
+    def open(self, parent: Any, count: int, settings: Settings, numbered: bool) -> None:
+        """A cell that is not `numbered` shows its result under the number before `count`."""
         self._flush()  # what a thread has just added to the last cell
         for message in self._pacer.take_all():
             self._send(message, self._parent)
-        self._start(parent, count, settings)
+        self._start(parent, count, settings, numbered)
 
-    def _start(self, parent: Any, count: int, settings: Settings) -> None:
+    def _start(self, parent: Any, count: int, settings: Settings, numbered: bool) -> None:
         self._parent, self._count, self._running = parent, count, True
         self._displays.next_cell()
         self._echoed: int | None = None
         name = f"ddpkernel-{count}-{next(self._names)}"
-        self._cell = CellOutput(name, count, settings.output_limit, settings.live, self._displays)
+        shown = count if numbered else count - 1
+        self._cell = CellOutput(name, shown, settings.output_limit, settings.live, self._displays)
         self._spill, self._pacer = Spill(count, settings.output_limit), Pacer()
         self.apply(settings)
 

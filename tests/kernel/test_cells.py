@@ -112,13 +112,25 @@ def test_help(two):
     assert "SPEC is 0" in two.run("%%rank?").reply["payload"][0]["data"]["text/plain"]
 
 
-def test_queued_cells_are_dropped_after_a_failure(two, tmp_path):
-    failing = two.submit(f"{until_exists(tmp_path / 'sent')}\n1 / rank", stop_on_error=True)
-    queued = two.submit("x = 1")
-    two.control("kernel_info_request", {})  # there and back, behind the queued cell
+@pytest.mark.parametrize(
+    ("failure", "ename"),
+    [
+        ("1 / rank", "ZeroDivisionError"),
+        ("rank and dist.barrier()", "CollectiveDeadlock"),
+        ("rank and os._exit(1)", "RankDied"),
+        ("print('waiting'); time.sleep(600)", "KeyboardInterrupt"),
+    ],
+)
+def test_all_queued_cells_are_dropped_after_a_failure(two, tmp_path, failure, ename):
+    failing = two.submit(f"{until_exists(tmp_path / 'sent')}\n{failure}", stop_on_error=True)
+    queued = [two.submit("x = 1") for _ in range(20)]
+    two.control("kernel_info_request", {})  # there and back, behind the queued cells
     (tmp_path / "sent").touch()
-    assert two.finish(queued).reply["status"] == "aborted"
-    two.failed(failing, "ZeroDivisionError")
+    if ename == "KeyboardInterrupt":
+        two.until(lambda: "waiting" in failing.text)
+        two.interrupt()
+    assert [two.finish(cell).reply["status"] for cell in queued] == ["aborted"] * 20
+    two.failed(failing, ename)
     assert two.run("'x' in dir()").text == "False\n"
 
 
