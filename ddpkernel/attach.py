@@ -7,7 +7,7 @@ import queue
 import psutil
 from jupyter_client.blocking.client import BlockingKernelClient
 
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 
 _PATIENCE_SECONDS = 300
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ddpkernel import __version__
-from ddpkernel.model.errors import UsageError, suggest
 from ddpkernel.ports import holding_jupyters_ports
+from ddpkernel.protocol.errors import UsageError, suggest
 
 
 def _parser() -> argparse.ArgumentParser:

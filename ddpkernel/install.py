@@ -11,7 +11,7 @@ from pathlib import Path
 from jupyter_client.kernelspec import KernelSpecManager
 
 from ddpkernel import config
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 
 _OWN_FLAGS = ("--user", "--sys-prefix", "--prefix", "--name", "--display-name")
 

@@ -9,7 +9,7 @@ import json
 import socket
 from collections.abc import Iterator
 
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 
 _CHANNELS = ("shell_port", "iopub_port", "stdin_port", "control_port", "hb_port")
 

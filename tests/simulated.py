@@ -1,18 +1,18 @@
 """Thousands of ranks without processes, through the merger, the diagnosis and the renderers."""
 
-from ddpkernel.hang.diagnosis import diagnose
-from ddpkernel.insight.compare_report import report as compare_report
-from ddpkernel.insight.comparison import find_suspects
-from ddpkernel.insight.profile_report import profile_bundle
-from ddpkernel.model.events import Display, Warned, Write
-from ddpkernel.model.incidents import Incident
-from ddpkernel.model.insights import Gap, Leaf, Profile
-from ddpkernel.model.requests import Failure
-from ddpkernel.model.snapshots import Call, Channel, Group, Op, Site, Snapshot, Tally
-from ddpkernel.model.stacks import Frame, Thread
-from ddpkernel.model.verdicts import Activity
+from ddpkernel.analysis.compare_report import report as compare_report
+from ddpkernel.analysis.comparison import find_suspects
+from ddpkernel.analysis.profile_report import profile_bundle
 from ddpkernel.output.cell import CellOutput
 from ddpkernel.output.displays import Displays
+from ddpkernel.protocol.events import Display, Warned, Write
+from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.insights import Gap, Leaf, Profile
+from ddpkernel.protocol.requests import Failure
+from ddpkernel.protocol.snapshots import Call, Channel, Group, Op, Site, Snapshot, Tally
+from ddpkernel.protocol.stacks import Frame, Thread
+from ddpkernel.protocol.verdicts import Activity
+from ddpkernel.recovery.diagnosis import diagnose
 from ddpkernel.render.report import report
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.stacks import stack_tree

@@ -11,9 +11,9 @@ import zmq.asyncio
 from jupyter_client.session import Session
 
 from ddpkernel import curve
-from ddpkernel.model.events import pack
-from ddpkernel.model.network import EVERYWHERE, LOOPBACK
-from ddpkernel.model.requests import PUSH
+from ddpkernel.protocol.events import pack
+from ddpkernel.protocol.network import EVERYWHERE, LOOPBACK
+from ddpkernel.protocol.requests import PUSH
 
 Message = dict[str, Any]
 

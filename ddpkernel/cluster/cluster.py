@@ -20,16 +20,16 @@ from ddpkernel.cluster.remote import Note, Remote
 from ddpkernel.cluster.services import Services
 from ddpkernel.cluster.specs import rank_specs, reaching
 from ddpkernel.cluster.tasks import Tasks
-from ddpkernel.model import hosts
-from ddpkernel.model.errors import RankDied
-from ddpkernel.model.events import Event
-from ddpkernel.model.incidents import Loss, Rift
-from ddpkernel.model.insights import Memory
-from ddpkernel.model.placement import Placement
-from ddpkernel.model.ranksets import Ranks
-from ddpkernel.model.snapshots import Snapshot
-from ddpkernel.model.stacks import Probe
-from ddpkernel.model.store import Table
+from ddpkernel.protocol import hosts
+from ddpkernel.protocol.errors import RankDied
+from ddpkernel.protocol.events import Event
+from ddpkernel.protocol.incidents import Loss, Rift
+from ddpkernel.protocol.insights import Memory
+from ddpkernel.protocol.placement import Placement
+from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.protocol.snapshots import Snapshot
+from ddpkernel.protocol.stacks import Probe
+from ddpkernel.protocol.store import Table
 
 
 class Cluster:

@@ -17,8 +17,8 @@ import zmq
 from ipyparallel.controller.app import IPController
 from traitlets.config import Config
 
-from ddpkernel.model.network import EVERYWHERE, LOOPBACK
 from ddpkernel.ports import Reservations
+from ddpkernel.protocol.network import EVERYWHERE, LOOPBACK
 
 
 class Controller(IPController):  # type: ignore[misc]

@@ -4,8 +4,8 @@ import asyncio
 import codecs
 from collections.abc import Callable
 
-from ddpkernel.model.events import Event, EventReader, Mark, RawWrite, Relay, Write
-from ddpkernel.model.hosts import Emitted
+from ddpkernel.protocol.events import Event, EventReader, Mark, RawWrite, Relay, Write
+from ddpkernel.protocol.hosts import Emitted
 
 _LAST_WORDS = 4000
 _Decoder = codecs.getincrementaldecoder("utf-8")

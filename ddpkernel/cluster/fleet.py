@@ -8,11 +8,11 @@ from typing import TypeVar
 import msgspec
 
 from ddpkernel.cluster.services import Services
-from ddpkernel.model import hosts
-from ddpkernel.model.errors import RankDied
-from ddpkernel.model.incidents import Loss
-from ddpkernel.model.insights import Memory
-from ddpkernel.model.network import Route, choose_route
+from ddpkernel.protocol import hosts
+from ddpkernel.protocol.errors import RankDied
+from ddpkernel.protocol.incidents import Loss
+from ddpkernel.protocol.insights import Memory
+from ddpkernel.protocol.network import Route, choose_route
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 import asyncio
 
 from ddpkernel.cluster.fleet import Fleet, Host
-from ddpkernel.model.hosts import Knock
-from ddpkernel.model.network import address_for_collectives
+from ddpkernel.protocol.hosts import Knock
+from ddpkernel.protocol.network import address_for_collectives
 
 # Of the host timeout. The rest is for the first miss to be noticed, and the cell to be stopped.
 _SILENCE, _ROUND = 0.6, 0.1

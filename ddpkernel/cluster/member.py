@@ -9,12 +9,12 @@ import msgspec
 from ddpkernel.cluster.channels import Channels, Message
 from ddpkernel.cluster.feed import Feed
 from ddpkernel.cluster.fleet import Host
-from ddpkernel.model import requests
-from ddpkernel.model.errors import KernelError, RankDied
-from ddpkernel.model.events import Relay
-from ddpkernel.model.hosts import Exited, RankSpec
-from ddpkernel.model.incidents import Death, Loss
-from ddpkernel.model.snapshots import Op, Snapshot, Tally
+from ddpkernel.protocol import requests
+from ddpkernel.protocol.errors import KernelError, RankDied
+from ddpkernel.protocol.events import Relay
+from ddpkernel.protocol.hosts import Exited, RankSpec
+from ddpkernel.protocol.incidents import Death, Loss
+from ddpkernel.protocol.snapshots import Op, Snapshot, Tally
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from ddpkernel.model.stacks import Finding
+from ddpkernel.protocol.stacks import Finding
 
 
 class RunningProbe:

@@ -14,11 +14,11 @@ from ddpkernel.cluster.fleet import Fleet, Host
 from ddpkernel.cluster.links import Links
 from ddpkernel.cluster.services import Services
 from ddpkernel.cluster.tasks import Tasks
-from ddpkernel.model.errors import RankDied
-from ddpkernel.model.hosts import StoreAddress, heartbeat_options
-from ddpkernel.model.incidents import Loss
-from ddpkernel.model.launches import Order, Progress
-from ddpkernel.model.store import Query, Table
+from ddpkernel.protocol.errors import RankDied
+from ddpkernel.protocol.hosts import StoreAddress, heartbeat_options
+from ddpkernel.protocol.incidents import Loss
+from ddpkernel.protocol.launches import Order, Progress
+from ddpkernel.protocol.store import Query, Table
 
 _PULSE_SECONDS = 0.25
 _INQUIRY_SECONDS = 3.0

@@ -16,11 +16,11 @@ import zmq.asyncio
 
 from ddpkernel import __version__
 from ddpkernel.cluster.child import Child
-from ddpkernel.model import hosts
-from ddpkernel.model.environment import carried_over, host_environment
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.launches import Target
-from ddpkernel.model.network import EVERYWHERE, LOOPBACK
+from ddpkernel.protocol import hosts
+from ddpkernel.protocol.environment import carried_over, host_environment
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.launches import Target
+from ddpkernel.protocol.network import EVERYWHERE, LOOPBACK
 
 _BUFFER_BYTES = 1 << 17
 

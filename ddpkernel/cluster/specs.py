@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from ddpkernel.cluster.fleet import Host
-from ddpkernel.model.environment import interface_environment, rank_environments
-from ddpkernel.model.hosts import RankSpec, StoreAddress
-from ddpkernel.model.placement import Placement
+from ddpkernel.protocol.environment import interface_environment, rank_environments
+from ddpkernel.protocol.hosts import RankSpec, StoreAddress
+from ddpkernel.protocol.placement import Placement
 
 
 def rank_specs(

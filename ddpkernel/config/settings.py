@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ddpkernel.model.hostlists import MAX_HOSTS, Slots, parse_hosts
-from ddpkernel.model.launches import LAUNCHERS
+from ddpkernel.protocol.hostlists import MAX_HOSTS, Slots, parse_hosts
+from ddpkernel.protocol.launches import LAUNCHERS
 
 # What joins a list that was given in several words. A variable's value may hold a comma.
 ITEMS = {"hosts": ",", "env": "\0"}

@@ -10,7 +10,7 @@ from jupyter_core.paths import jupyter_config_path
 from traitlets.config.loader import Config, JSONFileConfigLoader, PyFileConfigLoader
 
 from ddpkernel.config.settings import FIELDS, FLAGS, ITEMS, Settings, switch
-from ddpkernel.model.errors import UsageError, suggest
+from ddpkernel.protocol.errors import UsageError, suggest
 
 PREFIX = "DDPKERNEL_"
 SECTION = "DDPKernel"

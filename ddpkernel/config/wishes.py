@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ddpkernel.config.settings import FIELDS, Settings
 from ddpkernel.config.sources import Layer
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.hostlists import Slots, parse_hostfile, share
-from ddpkernel.model.launches import Target
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.hostlists import Slots, parse_hostfile, share
+from ddpkernel.protocol.launches import Target
 
 _JOB_OPTIONS = ("gpus_per_node", "partition", "time", "account")
 _MOST_HOSTFILE_BYTES = 1 << 20

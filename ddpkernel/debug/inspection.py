@@ -9,7 +9,7 @@ from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.debug import ids
 from ddpkernel.debug.peer import DapError, Json, Peer
 from ddpkernel.debug.stepping import Stepping, thread_of
-from ddpkernel.model.requests import Explore
+from ddpkernel.protocol.requests import Explore
 
 _WHILE_STOPPED = (
     "scopes",
@@ -59,7 +59,7 @@ async def _ask_stopped(peer: Peer, command: str, arguments: Json) -> Json:
         return await peer.request(command, arguments)
     if not arguments["variableName"].isidentifier():
         return {"data": {}, "metadata": {}}
-    explorer = "__import__('sys').modules['ddpkernel.rank.explorer']"
+    explorer = "__import__('sys').modules['ddpkernel.rank.debug.variables']"
     call = f"{explorer}.rich_json({arguments['variableName']})"
     request = {"expression": call, "frameId": arguments["frameId"], "context": "clipboard"}
     result = (await peer.request("evaluate", request))["result"]

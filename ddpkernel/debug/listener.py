@@ -6,7 +6,7 @@ import json
 
 from ddpkernel.debug.peer import Json
 from ddpkernel.debug.router import Router
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 
 
 class _Editor:

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.events import Event, Warned, Write
-from ddpkernel.model.stacks import Probe
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.events import Event, Warned, Write
+from ddpkernel.protocol.stacks import Probe
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.stacks import lines_of
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddpkernel.cluster.member import Member
-from ddpkernel.model.errors import KernelError
-from ddpkernel.model.requests import Dap
+from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.requests import Dap
 
 Json = dict[str, Any]
 

@@ -5,9 +5,9 @@ import contextlib
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.member import Member
-from ddpkernel.model.errors import KernelError
-from ddpkernel.model.requests import Stacks
-from ddpkernel.model.stacks import Probe, Thread
+from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.requests import Stacks
+from ddpkernel.protocol.stacks import Probe, Thread
 from ddpkernel.render.labels import alike, label
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.stacks import stack_tree

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ddpkernel.debug.peer import Json, Peer
 from ddpkernel.debug.waiting import wait_briefly
-from ddpkernel.model.errors import KernelError
+from ddpkernel.protocol.errors import KernelError
 
 _GATHER_SECONDS = 0.5
 _STEP_SECONDS = 3.0  # for the rank in view to finish its step, before the view moves on

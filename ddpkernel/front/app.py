@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddpkernel.cluster.services import Services, Workspace
-from ddpkernel.model.launches import Target
+from ddpkernel.protocol.launches import Target
 
 
 def run_kernel(connection_file: str, flags: Sequence[str]) -> None:

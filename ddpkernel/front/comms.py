@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ddpkernel.cluster.member import Member
-from ddpkernel.model.events import Relay
+from ddpkernel.protocol.events import Relay
 
 # Refused, so that a reloaded page asks each widget for its state, and not one rank for all.
 _WIDGET_CONTROL = "jupyter.widget.control"

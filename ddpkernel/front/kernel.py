@@ -15,11 +15,11 @@ from jupyter_client.jsonutil import squash_dates
 from ddpkernel import __version__
 from ddpkernel.cluster.services import Services
 from ddpkernel.debug.stacks import describe_stacks
-from ddpkernel.front import assistance, stdin
-from ddpkernel.front.notebook import Notebook
-from ddpkernel.front.parts import Request
+from ddpkernel.front import completion, stdin
+from ddpkernel.front.cell.rank_requests import Request
+from ddpkernel.front.dispatcher import Notebook
 from ddpkernel.front.shell_queue import Frames, ShellQueue
-from ddpkernel.model.events import Relay, pack
+from ddpkernel.protocol.events import Relay, pack
 
 
 class FrontKernel(Kernel):  # type: ignore[misc]
@@ -160,19 +160,19 @@ class FrontKernel(Kernel):  # type: ignore[misc]
 
     async def do_complete(self, code: str, cursor_pos: int | None) -> dict[str, Any]:
         cursor = len(code) if cursor_pos is None else cursor_pos
-        return await assistance.complete(self._notebook.session, code, cursor)
+        return await completion.complete(self._notebook.session, code, cursor)
 
     async def do_inspect(
         self, code: str, cursor_pos: int, detail_level: int = 0, omit_sections: Any = ()
     ) -> dict[str, Any]:
         more = {"detail_level": detail_level, "omit_sections": list(omit_sections)}
-        reply = await assistance.ask(
+        reply = await completion.ask(
             self._notebook.session, "inspect_request", code, cursor_pos, **more
         )
         return reply or {"status": "ok", "found": False, "data": {}, "metadata": {}}
 
     async def do_is_complete(self, code: str) -> dict[str, Any]:
-        return assistance.is_complete(code)
+        return completion.is_complete(code)
 
     async def do_history(self, **query: Any) -> dict[str, Any]:
         return {"status": "ok", "history": self._notebook.history.find(**query)}

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ddpkernel.model.errors import UsageError, suggest
-from ddpkernel.model.ranksets import Ranks, name_ranks, parse_ranks
+from ddpkernel.protocol.errors import UsageError, suggest
+from ddpkernel.protocol.ranksets import Ranks, name_ranks, parse_ranks
 
 # What word processors and chat programs make of spaces and hyphens.
 # As in a shell, a # inside a word belongs to it.

@@ -24,9 +24,9 @@ from ddpkernel.host.memory import free_bytes, resident
 from ddpkernel.host.probes import Probes
 from ddpkernel.host.ranks import RankProcess, read_available
 from ddpkernel.host.zygote import Zygote, ZygoteGone, spawn_rank
-from ddpkernel.model import hosts
-from ddpkernel.model.network import LOOPBACK
-from ddpkernel.model.placement import Inventory
+from ddpkernel.protocol import hosts
+from ddpkernel.protocol.network import LOOPBACK
+from ddpkernel.protocol.placement import Inventory
 
 _BUFFER_BYTES = 1 << 17
 _BURST = 8

@@ -13,7 +13,7 @@ from typing import Any
 
 from pygdbmi.gdbmiparser import parse_response
 
-from ddpkernel.model.stacks import Finding, Frame, Probe, Thread
+from ddpkernel.protocol.stacks import Finding, Frame, Probe, Thread
 
 _SETTINGS = (
     "mi-async on",

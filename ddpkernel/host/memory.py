@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from ddpkernel.model.insights import Memory
+from ddpkernel.protocol.insights import Memory
 
 _CGROUPS = Path("/sys/fs/cgroup")
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ddpkernel.host.gdb import watch_symbol
-from ddpkernel.model.stacks import Finding, Frame, Probe, Thread
+from ddpkernel.protocol.stacks import Finding, Frame, Probe, Thread
 
 
 def read_threads(pid: int, native: bool, stop: bool = True) -> dict[int, Thread]:

@@ -6,8 +6,8 @@ import subprocess
 
 import msgspec
 
-from ddpkernel.model.hosts import Probed, python_command
-from ddpkernel.model.stacks import Probe
+from ddpkernel.protocol.hosts import Probed, python_command
+from ddpkernel.protocol.stacks import Probe
 
 
 class Probes:

@@ -10,10 +10,10 @@ import termios
 
 import msgspec
 
-from ddpkernel.model.events import Warned
-from ddpkernel.model.hosts import Emitted, Exited
-from ddpkernel.model.snapshots import LAST_OP_BYTES, LAST_OP_SEQ_BYTES, LastOp
-from ddpkernel.model.torch_logs import extract_warnings
+from ddpkernel.protocol.events import Warned
+from ddpkernel.protocol.hosts import Emitted, Exited
+from ddpkernel.protocol.snapshots import LAST_OP_BYTES, LAST_OP_SEQ_BYTES, LastOp
+from ddpkernel.protocol.torch_logs import extract_warnings
 
 _F_SETPIPE_SZ = 1031
 _MFD_CLOEXEC = 1
@@ -39,7 +39,7 @@ def _memory_file() -> int:
 
 
 class RankProcess:
-    """The rank's side of this protocol is in rank/journal.py.
+    """The rank's side of this protocol is in rank/output/event_pipe.py.
 
     The agent keeps both ends of each pipe, so none ever reports end of file.
     """

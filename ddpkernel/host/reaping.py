@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 
 import psutil
 
-from ddpkernel.model.hosts import FAREWELL_SIGNAL
+from ddpkernel.protocol.hosts import FAREWELL_SIGNAL
 
 _PR_SET_CHILD_SUBREAPER = 36
 _FAREWELL_SECONDS = 1.0

@@ -17,8 +17,8 @@ from zmq.utils.monitor import recv_monitor_message
 from ddpkernel import __version__
 from ddpkernel.host import agent
 from ddpkernel.host.knocking import closed_door
-from ddpkernel.model import hosts
-from ddpkernel.model.environment import INTERFACE_VARIABLES, host_environment
+from ddpkernel.protocol import hosts
+from ddpkernel.protocol.environment import INTERFACE_VARIABLES, host_environment
 from ddpkernel.versions import installed_versions
 
 _CONNECT_MILLISECONDS = 3000

@@ -7,8 +7,8 @@ import tempfile
 
 import msgspec
 
-from ddpkernel.model.hosts import RankSpec, python_command
-from ddpkernel.model.placement import Inventory
+from ddpkernel.protocol.hosts import RankSpec, python_command
+from ddpkernel.protocol.placement import Inventory
 
 
 class ZygoteGone(Exception):

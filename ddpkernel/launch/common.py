@@ -16,8 +16,8 @@ import psutil
 from ipyparallel.cluster.launcher import LauncherError
 from traitlets.config import Config
 
-from ddpkernel.model.hosts import python_command
-from ddpkernel.model.launches import Order
+from ddpkernel.protocol.hosts import python_command
+from ddpkernel.protocol.launches import Order
 
 # For agents to notice that the kernel has gone, and ranks to flush their files.
 FAREWELL_SECONDS = 1.5

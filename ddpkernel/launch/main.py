@@ -18,7 +18,7 @@ from ddpkernel.launch.common import Refused, Site
 from ddpkernel.launch.others import Other
 from ddpkernel.launch.slurm import Slurm
 from ddpkernel.launch.ssh import Ssh
-from ddpkernel.model.launches import Order, Progress
+from ddpkernel.protocol.launches import Order, Progress
 
 
 class Launch(Protocol):

@@ -8,7 +8,7 @@ from typing import Any
 from ipyparallel.cluster.launcher import BatchSystemLauncher, find_launcher_class
 
 from ddpkernel.launch.common import Site, has_ended, last_words, log_lines, refusals, stop_processes
-from ddpkernel.model.launches import Progress
+from ddpkernel.protocol.launches import Progress
 
 
 class Other:

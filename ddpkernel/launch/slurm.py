@@ -13,8 +13,8 @@ from traitlets import CRegExp, Integer
 
 from ddpkernel.launch import common
 from ddpkernel.launch.common import Site, has_ended, last_words, log_lines, refusals
-from ddpkernel.model.launches import Progress
-from ddpkernel.model.placement import CPU_RANKS
+from ddpkernel.protocol.launches import Progress
+from ddpkernel.protocol.placement import CPU_RANKS
 
 # An agent gets its node's whole share, and the end of one must not end the others.
 _SRUN = (

@@ -6,7 +6,7 @@ from typing import Any
 from ipyparallel.cluster.launcher import LocalProcessLauncher, SSHEngineLauncher
 
 from ddpkernel.launch.common import Site, has_ended, last_words, log_lines, refusals, stop_processes
-from ddpkernel.model.launches import Progress
+from ddpkernel.protocol.launches import Progress
 
 # Nobody could answer a prompt, and the other two would get in the way of our command.
 _OPTIONS = ("-T", "-o", "BatchMode=yes", "-o", "RemoteCommand=none")

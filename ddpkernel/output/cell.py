@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable
 from itertools import groupby
 
-from ddpkernel.model.events import Display, Output, Write
-from ddpkernel.model.ranksets import Ranks
 from ddpkernel.output.displays import Displays
 from ddpkernel.output.live import HOLD, Appender, Area, open_lines_text
 from ddpkernel.output.page import Page, at_most_outputs
 from ddpkernel.output.settled import Settled, settle
 from ddpkernel.output.transcript import Transcript
 from ddpkernel.output.units import Message, Unit, wire_size
+from ddpkernel.protocol.events import Display, Output, Write
+from ddpkernel.protocol.ranksets import Ranks
 
 _REDRAWN_BYTES_PER_SECOND = 400_000
 _NOTE_SECONDS = 0.15

@@ -4,9 +4,9 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ddpkernel.model.events import Display
-from ddpkernel.model.ranksets import Ranks, format_ranks
 from ddpkernel.output.units import Message, Rich, digest_and_size
+from ddpkernel.protocol.events import Display
+from ddpkernel.protocol.ranksets import Ranks, format_ranks
 from ddpkernel.render.bundles import is_plain, labelled_plain, stacked
 from ddpkernel.render.labels import alike
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import NamedTuple
 
-from ddpkernel.model.ranksets import Ranks
 from ddpkernel.output.units import Unit
+from ddpkernel.protocol.ranksets import Ranks
 
 
 class Entry(NamedTuple):

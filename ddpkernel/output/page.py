@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ddpkernel.model.events import Bundle
-from ddpkernel.model.ranksets import Ranks
 from ddpkernel.output.displays import Displays
 from ddpkernel.output.merge import Entry
 from ddpkernel.output.units import Message, Notice, Rich, Text
+from ddpkernel.protocol.events import Bundle
+from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.render.bundles import folded, is_plain, labelled_plain
 from ddpkernel.render.labels import label, label_lines, warning_text
 

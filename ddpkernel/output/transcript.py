@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from ddpkernel.model.events import Clear, RawWrite, Warned, Write
 from ddpkernel.output.clipping import ClippedUnits
 from ddpkernel.output.lines import LONGEST_UNIT, Gatherer
 from ddpkernel.output.units import Notice, Rich, Text, Unit, texts_of
+from ddpkernel.protocol.events import Clear, RawWrite, Warned, Write
 
 _STREAMS = ("stdout", "stderr")
 _MOST_HELD = 10_000

@@ -7,7 +7,7 @@ import zmq
 from ipyparallel.engine import app as engine_app
 from traitlets.config import Config
 
-from ddpkernel.model.hosts import KEEPALIVE, Descriptors, RankSpec
+from ddpkernel.protocol.hosts import KEEPALIVE, Descriptors, RankSpec
 from ddpkernel.rank.kernel import RankKernel
 
 for _name in ("Kernel", "IPEngine.redirect_output", "IPEngine.start_heartbeat"):

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ddpkernel.model.snapshots import Site, Threads
-from ddpkernel.model.stacks import Frame, Thread
+from ddpkernel.protocol.snapshots import Site, Threads
+from ddpkernel.protocol.stacks import Frame, Thread
 
 KERNEL_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep

@@ -13,7 +13,7 @@ from IPython.core.events import EventManager
 from IPython.core.interactiveshell import InteractiveShell
 
 from ddpkernel.rank import frames
-from ddpkernel.rank.torch_private import untraced
+from ddpkernel.rank.compat.c10d import untraced
 
 # The front halts a rank, and signals it too if that is slow to work. The two are one interrupt.
 # One that comes before any halt may be the user's own, so it is forgotten sooner.

@@ -13,29 +13,30 @@ import msgspec
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 
-from ddpkernel.model import insights, requests
-from ddpkernel.model.errors import KernelError
-from ddpkernel.model.events import Mark, pack
-from ddpkernel.model.hosts import Descriptors, RankSpec
-from ddpkernel.rank import cuda, frames
-from ddpkernel.rank.by_value import send_definitions_by_value
-from ddpkernel.rank.class_sources import find_classes_in_cells
-from ddpkernel.rank.comparison import Comparison
-from ddpkernel.rank.debugger import Debugger
-from ddpkernel.rank.explorer import Explorer
+from ddpkernel.protocol import insights, requests
+from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.events import Mark, pack
+from ddpkernel.protocol.hosts import Descriptors, RankSpec
+from ddpkernel.rank import frames
+from ddpkernel.rank.compat import cuda
+from ddpkernel.rank.copy.handlers import Transfer
+from ddpkernel.rank.debug.debugpy_session import Debugger
+from ddpkernel.rank.debug.pdb_and_input import Prompts, RankPdb
+from ddpkernel.rank.debug.variables import Explorer
+from ddpkernel.rank.inspect.compare import Comparison
+from ddpkernel.rank.inspect.profile import Profiler
 from ddpkernel.rank.interrupts import Interrupts
-from ddpkernel.rank.journal import Journal
-from ddpkernel.rank.magics import register_magics
-from ddpkernel.rank.outputs import divert_iopub
-from ddpkernel.rank.profiling import Profiler
-from ddpkernel.rank.prompts import Prompts, RankPdb
-from ddpkernel.rank.shell import CellCompiler, RankShell
-from ddpkernel.rank.streams import capture_streams, mend_streams
-from ddpkernel.rank.together import Together
-from ddpkernel.rank.transfer import Transfer
-from ddpkernel.rank.warning_capture import WarningCapture
-from ddpkernel.rank.widgets import Widgets
-from ddpkernel.rank.world import World
+from ddpkernel.rank.ipython.class_sources import find_classes_in_cells
+from ddpkernel.rank.ipython.magics import register_magics
+from ddpkernel.rank.ipython.shell import CellCompiler, RankShell
+from ddpkernel.rank.ipython.shell_and_timeit import Together
+from ddpkernel.rank.ipython.spawn_pickling import send_definitions_by_value
+from ddpkernel.rank.output.event_pipe import Journal
+from ddpkernel.rank.output.iopub import divert_iopub
+from ddpkernel.rank.output.streams import capture_streams, mend_streams
+from ddpkernel.rank.output.warning_capture import WarningCapture
+from ddpkernel.rank.output.widgets import Widgets
+from ddpkernel.rank.recovery import World
 
 
 class _NoDebugger:

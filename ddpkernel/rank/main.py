@@ -16,9 +16,9 @@ import msgspec
 import numpy
 import torch
 
-from ddpkernel.model.hosts import FAREWELL_SIGNAL, Descriptors, RankSpec
+from ddpkernel.protocol.hosts import FAREWELL_SIGNAL, Descriptors, RankSpec
 from ddpkernel.rank.engine import run_engine
-from ddpkernel.rank.holdings import is_a
+from ddpkernel.rank.training.find_objects import is_a
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_PTRACER = 0x59616D61

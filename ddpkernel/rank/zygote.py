@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import msgspec
 
-from ddpkernel.model.hosts import Descriptors, RankSpec
+from ddpkernel.protocol.hosts import Descriptors, RankSpec
 
 # Imported by every engine, or by its first traceback. None starts a thread or reads RANK.
 _ALSO_PRELOADED = (
@@ -41,7 +41,7 @@ def main() -> None:
         os.dup2(nothing.fileno(), 0)  # or a child would keep the link open after we die
     gc.disable()  # imports make no garbage to speak of, and collecting takes a tenth of the time
     try:
-        from ddpkernel.rank.inventory import take_inventory
+        from ddpkernel.rank.gpus import take_inventory
         from ddpkernel.rank.main import become_rank, die_with
     except (ImportError, OSError) as error:  # a package or a library is missing
         sys.exit(f"{type(error).__name__}: {error} (in {sys.executable})")

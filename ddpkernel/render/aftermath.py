@@ -1,7 +1,7 @@
 """The end of a failed cell's error: what state is left."""
 
-from ddpkernel.model.incidents import Incident
-from ddpkernel.model.ranksets import Ranks, format_ranks, name_ranks
+from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.ranksets import Ranks, format_ranks, name_ranks
 from ddpkernel.render.hosts import unreachable
 from ddpkernel.render.labels import agree, alike, at_most
 

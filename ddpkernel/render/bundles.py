@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from html import escape
 
-from ddpkernel.model.events import Bundle
-from ddpkernel.model.ranksets import Ranks, name_ranks
+from ddpkernel.protocol.events import Bundle
+from ddpkernel.protocol.ranksets import Ranks, name_ranks
 from ddpkernel.render.labels import label, label_lines
 
 Variants = Sequence[tuple[Ranks, Bundle]]

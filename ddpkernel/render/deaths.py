@@ -3,9 +3,9 @@
 import re
 import signal
 
-from ddpkernel.model.incidents import Death
-from ddpkernel.model.ranksets import Ranks, name_ranks
-from ddpkernel.model.snapshots import Site
+from ddpkernel.protocol.incidents import Death
+from ddpkernel.protocol.ranksets import Ranks, name_ranks
+from ddpkernel.protocol.snapshots import Site
 from ddpkernel.render.labels import agree
 from ddpkernel.render.sources import Sources
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from ddpkernel.model.events import Bundle
-from ddpkernel.model.ranksets import format_ranks
-from ddpkernel.model.snapshots import Channel, Op, Snapshot
+from ddpkernel.protocol.events import Bundle
+from ddpkernel.protocol.ranksets import format_ranks
+from ddpkernel.protocol.snapshots import Channel, Op, Snapshot
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.tables import seconds_text, table
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ddpkernel.model.hosts import Hello
-from ddpkernel.model.incidents import Rift
+from ddpkernel.protocol.hosts import Hello
+from ddpkernel.protocol.incidents import Rift
 from ddpkernel.render.labels import at_most
 
 

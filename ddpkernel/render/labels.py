@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
-from ddpkernel.model.ranksets import Ranks, name_ranks
+from ddpkernel.protocol.ranksets import Ranks, name_ranks
 
 T = TypeVar("T")
 

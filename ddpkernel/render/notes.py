@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from ddpkernel.model.incidents import Death, Incident
-from ddpkernel.model.ranksets import Ranks, name_ranks
-from ddpkernel.model.requests import Failure
-from ddpkernel.model.snapshots import Site
-from ddpkernel.model.verdicts import Wait
+from ddpkernel.protocol.incidents import Death, Incident
+from ddpkernel.protocol.ranksets import Ranks, name_ranks
+from ddpkernel.protocol.requests import Failure
+from ddpkernel.protocol.snapshots import Site
+from ddpkernel.protocol.verdicts import Wait
 from ddpkernel.render import verdicts
 from ddpkernel.render.labels import agree, alike, at_most, label
 from ddpkernel.render.report import cause

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ddpkernel.model.incidents import Incident
-from ddpkernel.model.ranksets import Ranks, name_ranks
-from ddpkernel.model.requests import Failure
-from ddpkernel.model.verdicts import Deadlock, Mismatch, Wait
+from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.ranksets import Ranks, name_ranks
+from ddpkernel.protocol.requests import Failure
+from ddpkernel.protocol.verdicts import Deadlock, Mismatch, Wait
 from ddpkernel.render import deaths, verdicts
 from ddpkernel.render.aftermath import what_is_left
 from ddpkernel.render.hosts import unreachable

@@ -1,6 +1,6 @@
 """Remembers cells by file name, so that a file and line can be told as a cell and line."""
 
-from ddpkernel.model.snapshots import Site
+from ddpkernel.protocol.snapshots import Site
 
 _LONGEST_QUOTE = 100
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ddpkernel.model.ranksets import Ranks
-from ddpkernel.model.snapshots import Site
-from ddpkernel.model.stacks import Frame, Thread
+from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.protocol.snapshots import Site
+from ddpkernel.protocol.stacks import Frame, Thread
 from ddpkernel.render.labels import alike, label
 from ddpkernel.render.sources import Sources
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from ddpkernel.model.events import Bundle
+from ddpkernel.protocol.events import Bundle
 
 Rows = Sequence[Sequence[str]]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from ddpkernel.model.ranksets import Ranks, name_ranks
-from ddpkernel.model.snapshots import Channel
-from ddpkernel.model.verdicts import Activity, Deadlock, Mismatch, Wait
+from ddpkernel.protocol.ranksets import Ranks, name_ranks
+from ddpkernel.protocol.snapshots import Channel
+from ddpkernel.protocol.verdicts import Activity, Deadlock, Mismatch, Wait
 from ddpkernel.render.labels import agree, alike, at_most, label
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.tables import text_table

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.ranksets import Ranks, name_ranks, parse_ranks
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.ranksets import Ranks, name_ranks, parse_ranks
 from ddpkernel.render.labels import alike, at_most
 
 ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

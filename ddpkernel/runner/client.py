@@ -15,8 +15,8 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from traitlets.config import Config
 
-from ddpkernel.model.network import LOOPBACK
 from ddpkernel.ports import Reservations
+from ddpkernel.protocol.network import LOOPBACK
 
 _STACKS_SECONDS = 120
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ddpkernel import config
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 from ddpkernel.runner import reports
 from ddpkernel.runner.check import Tolerance
 from ddpkernel.runner.files import find_notebooks, write_atomically

@@ -19,15 +19,15 @@ from packaging.requirements import Requirement
 
 from ddpkernel import __version__, config
 from ddpkernel.host.memory import free_bytes
-from ddpkernel.model.environment import SURVIVAL
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.environment import SURVIVAL
+from ddpkernel.protocol.errors import UsageError
 from ddpkernel.render.tables import size_text
 from ddpkernel.runner.client import Client
 
 _SUM = "t = torch.ones(1, device=device); dist.all_reduce(t); assert t.item() == 2"
 _FACTS = """%%rank 0
-from ddpkernel.model.placement import count_gpus
-from ddpkernel.rank.inventory import take_inventory
+from ddpkernel.protocol.placement import count_gpus
+from ddpkernel.rank.gpus import take_inventory
 found = take_inventory()
 print((found.cuda, found.nccl, count_gpus(found), dist.get_backend()))"""
 

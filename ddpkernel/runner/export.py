@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 from ddpkernel.runner.files import name_cell, read_notebook, write_atomically
 from ddpkernel.runner.translate import WAIT, translate
 

@@ -6,7 +6,7 @@ from nbconvert.exporters.exporter import Exporter
 from nbconvert.utils.exceptions import ConversionException
 from traitlets import default
 
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 from ddpkernel.runner.export import to_script
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import nbformat
 
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 
 
 def find_notebooks(path: Path) -> Iterator[Path]:

@@ -22,7 +22,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _sizes(config: pytest.Config) -> list[int | None]:
     from ddpkernel.config import parse_sizes
-    from ddpkernel.model.errors import UsageError
+    from ddpkernel.protocol.errors import UsageError
 
     try:
         return parse_sizes(config.getoption("ddp_ranks"), "--ddp-ranks")

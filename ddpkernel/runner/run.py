@@ -12,7 +12,7 @@ import nbformat
 from nbclient.exceptions import CellExecutionError
 
 from ddpkernel.front.syntax import Command, normalise, parse_cell
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 from ddpkernel.runner.check import ANSI, Tolerance, differences
 from ddpkernel.runner.client import Client
 from ddpkernel.runner.files import name_cell, read_notebook, write_notebook

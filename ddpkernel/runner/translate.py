@@ -8,8 +8,8 @@ import tokenize
 from itertools import pairwise
 
 from ddpkernel.front.syntax import Code, Command, normalise, parse_cell, statements
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.ranksets import condition_for
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.ranksets import condition_for
 
 WAIT = "wait_for_all_ranks()"
 _MAGIC = re.compile(r"(\s*)(%%?\w+|!)\s*(.*)", re.DOTALL)

@@ -3,8 +3,8 @@
 import zlib
 from typing import NamedTuple
 
-from ddpkernel.model.snapshots import Call, Channel, Group, Op, Snapshot, Tally, chain
-from ddpkernel.model.verdicts import Activity
+from ddpkernel.protocol.snapshots import Call, Channel, Group, Op, Snapshot, Tally, chain
+from ddpkernel.protocol.verdicts import Activity
 
 
 class Step(NamedTuple):

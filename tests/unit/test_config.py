@@ -1,7 +1,7 @@
 import pytest
 
 from ddpkernel import config
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 
 
 def flags(text):

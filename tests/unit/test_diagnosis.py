@@ -8,10 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from schedules import Simulation, Step, valid_programs
 
-from ddpkernel.hang.diagnosis import diagnose
-from ddpkernel.hang.mismatch import first_mismatch
-from ddpkernel.model.snapshots import Call, Channel, Group, Op, Snapshot, Tally, Threads, balance_of
-from ddpkernel.model.verdicts import Activity, Deadlock, Misfit, Mismatch
+from ddpkernel.protocol.snapshots import (
+    Call,
+    Channel,
+    Group,
+    Op,
+    Snapshot,
+    Tally,
+    Threads,
+    balance_of,
+)
+from ddpkernel.protocol.verdicts import Activity, Deadlock, Misfit, Mismatch
+from ddpkernel.recovery.diagnosis import diagnose
+from ddpkernel.recovery.mismatch import first_mismatch
 
 seeds = st.integers(0, 10**9)
 WORLD = Channel("0", (0, 1))

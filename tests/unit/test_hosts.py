@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 
 from ddpkernel import config
 from ddpkernel.cluster.services import Services
-from ddpkernel.model.environment import carried_over, rank_environments
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.hostlists import share
-from ddpkernel.model.hosts import Hello
-from ddpkernel.model.network import address_for_collectives, choose_route
-from ddpkernel.model.placement import Gpu, Inventory, Offer, place_on_hosts
-from ddpkernel.model.store import Query, Table
+from ddpkernel.protocol.environment import carried_over, rank_environments
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.hostlists import share
+from ddpkernel.protocol.hosts import Hello
+from ddpkernel.protocol.network import address_for_collectives, choose_route
+from ddpkernel.protocol.placement import Gpu, Inventory, Offer, place_on_hosts
+from ddpkernel.protocol.store import Query, Table
 
 
 def wish(*words, weaker=()):

@@ -9,7 +9,13 @@ from harness import Cell
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpkernel.model.events import (
+from ddpkernel.output.cell import CellOutput
+from ddpkernel.output.displays import Displays
+from ddpkernel.output.merge import merge
+from ddpkernel.output.pacing import Pacer
+from ddpkernel.output.transcript import Transcript
+from ddpkernel.output.units import Message, Text
+from ddpkernel.protocol.events import (
     Clear,
     Display,
     EventReader,
@@ -18,14 +24,8 @@ from ddpkernel.model.events import (
     Write,
     encode_event,
 )
-from ddpkernel.model.ranksets import parse_ranks
-from ddpkernel.model.torch_logs import extract_warnings
-from ddpkernel.output.cell import CellOutput
-from ddpkernel.output.displays import Displays
-from ddpkernel.output.merge import merge
-from ddpkernel.output.pacing import Pacer
-from ddpkernel.output.transcript import Transcript
-from ddpkernel.output.units import Message, Text
+from ddpkernel.protocol.ranksets import parse_ranks
+from ddpkernel.protocol.torch_logs import extract_warnings
 
 
 def printed(*texts, stream="stdout"):

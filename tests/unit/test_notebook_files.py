@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 from ddpkernel.runner.files import read_notebook
 
 CELL = {"cell_type": "code", "source": "1", "id": "same"}

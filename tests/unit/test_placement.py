@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.placement import Gpu, Inventory, Seat, parse_gpu_listing, place
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.placement import Gpu, Inventory, Seat, parse_gpu_listing, place
 
 FOUR = tuple(Gpu(f"GPU-{name}") for name in ("aa11", "ab22", "cc33", "dd44"))
 SLICED = parse_gpu_listing(

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.ranksets import format_ranks, name_ranks, parse_ranks
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.ranksets import format_ranks, name_ranks, parse_ranks
 
 
 @pytest.mark.parametrize(

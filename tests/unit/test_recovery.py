@@ -1,10 +1,10 @@
 import pytest
 
-from ddpkernel.hang.plan import diverged_models, plan_repair
-from ddpkernel.hang.recovery import TABLE, Action, Cue, Phase, deadline
-from ddpkernel.model.incidents import Rift
-from ddpkernel.model.requests import Replica, Survey, home_group
-from ddpkernel.model.snapshots import Group, Snapshot
+from ddpkernel.protocol.incidents import Rift
+from ddpkernel.protocol.requests import Replica, Survey, home_group
+from ddpkernel.protocol.snapshots import Group, Snapshot
+from ddpkernel.recovery.plan import diverged_models, plan_repair
+from ddpkernel.recovery.state_machine import TABLE, Action, Cue, Phase, deadline
 
 HOME = Group(home_group(3), (0, 1, 2), "gloo")
 

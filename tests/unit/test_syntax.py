@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpkernel.front.syntax import Code, Command, normalise, parse_cell
-from ddpkernel.model.errors import UsageError
+from ddpkernel.protocol.errors import UsageError
 
 
 @pytest.mark.parametrize(

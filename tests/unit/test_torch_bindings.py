@@ -11,9 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ddpkernel.model.environment import SURVIVAL
-from ddpkernel.rank import torch_private
-from ddpkernel.rank.calls import OPERATORS
+from ddpkernel.protocol.environment import SURVIVAL
+from ddpkernel.rank.collectives.signatures import OPERATORS
+from ddpkernel.rank.compat import c10d
 
 needs_nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
 TORCH = Path(torch.__file__).parent
@@ -21,21 +21,21 @@ TORCH = Path(torch.__file__).parent
 
 def test_every_operator_that_takes_a_group_is_recorded():
     names = [n[6:] for n in torch._C._dispatch_get_all_op_names() if n.startswith("c10d::")]
-    taking = {name for name in names if "process_group" in torch_private.operator(name)[0]}
+    taking = {name for name in names if "process_group" in c10d.operator(name)[0]}
     assert len(taking) >= 20 and taking <= OPERATORS.keys()
 
 
 def test_groups_are_made_with_the_arguments_that_we_change():
     used = {"backend", "backend_options", "device_id", "global_ranks_in_group", "group_name"}
     used |= {"group_rank", "group_size", "store", "timeout"}
-    assert used <= inspect.signature(torch_private.create_group).parameters.keys()
-    assert all(hasattr(dist.ProcessGroup, name) for name in torch_private.BACKEND_METHODS)
+    assert used <= inspect.signature(c10d.create_group).parameters.keys()
+    assert all(hasattr(dist.ProcessGroup, name) for name in c10d.BACKEND_METHODS)
 
 
 def test_a_bound_device_is_hidden_and_can_still_be_set():
     code = """
 import torch, torch.distributed as dist
-from ddpkernel.rank.torch_private import hide_bound_devices
+from ddpkernel.rank.compat.c10d import hide_bound_devices
 real, group = dist.ProcessGroup.bound_device_id, dist.ProcessGroup(dist.HashStore(), 0, 1)
 hide_bound_devices(); group.bound_device_id = torch.device('cuda:1')
 print(group.bound_device_id, real.fget(group))"""
@@ -57,7 +57,7 @@ def test_every_nccl_backend_is_known_by_its_name():
     headers = (TORCH / "include/torch/csrc/distributed/c10d").rglob("*NCCL*.hpp")
     pattern = r'(?:NCCL_BACKEND_NAME|kBackendName) = "([\w-]+)"'
     names = {name for header in headers for name in re.findall(pattern, header.read_text())}
-    assert names and all(map(torch_private.is_nccl, names))
+    assert names and all(map(c10d.is_nccl, names))
 
 
 @needs_nccl

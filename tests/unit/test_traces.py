@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpkernel.insight.profile_report import find_stragglers, profile_bundle
-from ddpkernel.model.insights import Profile, Traffic
-from ddpkernel.model.traces import summarise
+from ddpkernel.analysis.profile_report import find_stragglers, profile_bundle
+from ddpkernel.protocol.insights import Profile, Traffic
+from ddpkernel.protocol.traces import summarise
 
 spans = st.lists(st.tuples(st.integers(0, 20), st.integers(1, 10)), max_size=6)
 

@@ -1,8 +1,8 @@
 import pytest
 from nbformat import v4
 
-from ddpkernel.model.errors import UsageError
-from ddpkernel.model.ranksets import condition_for, parse_ranks
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.ranksets import condition_for, parse_ranks
 from ddpkernel.runner.export import to_script
 from ddpkernel.runner.translate import translate
 

@@ -1,0 +1,231 @@
+"""Runs one cell: checks all of it, then takes its commands and code in order."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from ddpkernel.debug.native import NativeBreakpoint
+from ddpkernel.front.cell.rank_requests import Request, requests_for
+from ddpkernel.front.magics import commands, require
+from ddpkernel.front.magics.profile import Profiling
+from ddpkernel.front.session.context import Context, Run
+from ddpkernel.front.supervise.job import Job
+from ddpkernel.front.supervise.repair import regain_hosts
+from ddpkernel.front.supervise.supervisor import Audience, Supervisor
+from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
+from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.events import Relay
+from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.protocol.requests import Execute
+from ddpkernel.render.report import Error, culprit, kernel_error, report
+
+T = TypeVar("T")
+
+
+class Interrupted(Exception):
+    """While the kernel itself was at work, and no rank was running the user's code."""
+
+
+@dataclass
+class Result:
+    error: Error | None = None
+    ranks: set[int] = field(default_factory=set)  # that ran any of it
+    replaced: bool = False  # a rank was, and the user has to be told
+    payload: list[dict[str, Any]] = field(default_factory=list)
+    user_expressions: dict[str, Any] = field(default_factory=dict)
+
+
+class Execution:
+    def __init__(self, request: Request, context: Context) -> None:
+        self._request, self._context = request, context
+        self._session, self._screen = context.session, context.screen
+        self._sources, self._debugging = context.sources, context.debugging
+        self._typed = normalise(request.code)
+        self._result = Result()
+        self._profiling: Profiling | None = None
+        self._interrupted = asyncio.Event()
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+        self._session.cluster.changed.set()
+
+    def _take_interrupt(self) -> bool:
+        was_set = self._interrupted.is_set()
+        self._interrupted.clear()
+        return was_set
+
+    async def run(self) -> Result:
+        try:
+            cell = parse_cell(self._typed)
+            if cell.spec is None and self._typed.strip() == "%debug":
+                cell.spec = str(
+                    self._debugging.culprit % await self._interruptible(self._context.world_size())
+                )
+            if not cell.steps and self._request.user_expressions:
+                cell.steps.append(Code(0, len(cell.lines)))
+            for step in await self._interruptible(self._prepare(cell)):
+                await step()
+                if self._result.error:
+                    break
+            if self._profiling:
+                await self._interruptible(self._profiling.finish())
+        except KernelError as error:
+            self._result.error = self._result.error or kernel_error(
+                type(error).__name__, str(error)
+            )
+        except Interrupted:
+            self._result.error = kernel_error("KeyboardInterrupt", "")
+        return self._result
+
+    async def run_comm(self, relay: Relay, ranks: Ranks) -> Result:
+        """A widget's callbacks may communicate, fail or hang, so they are watched like a cell."""
+        request, cluster, token = self._request, self._session.cluster, uuid.uuid4().hex
+        named, check = cluster.groups_named, self._session.settings().check
+        execute = Execute(
+            token,
+            "",
+            "",
+            (0, 1),
+            "",
+            request.count,
+            named,
+            check=check,
+            parent=request.parent,
+            comm=relay,
+        )
+        self._screen.begin(ranks)
+        incident = await self._supervise(Job(cluster, token, dict.fromkeys(ranks, execute)), False)
+        if incident.failed:
+            self._fail(incident)
+        return self._result
+
+    async def _prepare(self, cell: Cell) -> list[Run]:
+        """Raises UsageError before anything has run."""
+        if self._session.cluster.failure:
+            if self._session.used:
+                return [self._check_ranks]
+            self._session.stop()
+        if not self._session.started and cell.steps:
+            self._screen.note("Starting ranks...")
+        given = [step for step in cell.steps if isinstance(step, Command)]
+        needs = [require.read_needs(c.words) for c in given if c.name == "require"]
+        options = dict(item for command in given for item in commands.options_of(command).items())
+        # First, or asking for nccl in the same cell would fail where this should skip.
+        restarts = any(c.name == "restart" and commands.options_of(c) for c in given)
+        await require.check_gpus(self._context, needs, options, restarts)
+        steps: list[Run] = []
+        for step in cell.steps:
+            if isinstance(step, Command):
+                run, needs_ranks = await commands.prepare(step, self._context)
+                steps += [self._check_ranks] if needs_ranks else []
+                steps.append(partial(self._run_command, run))
+            else:
+                await require.check_ranks(self._context, needs)
+                selected = cell.selected(await self._context.world_size())
+                steps += [partial(self._check_ranks, selected), partial(self._run_code, cell, step)]
+        await require.check_ranks(self._context, needs)
+        if cell.spec is not None:
+            cell.selected(await self._context.world_size())
+        return steps
+
+    async def _run_command(self, run: Run) -> None:
+        await self._interruptible(run())
+        self._session.say_notices()
+
+    async def _interruptible(self, work: Awaitable[T]) -> T:
+        task = asyncio.ensure_future(work)
+        interrupted = asyncio.ensure_future(self._interrupted.wait())
+        await asyncio.wait([task, interrupted], return_when=asyncio.FIRST_COMPLETED)
+        interrupted.cancel()
+        if task.done():
+            return task.result()
+        task.cancel()
+        await asyncio.wait([task])
+        raise Interrupted
+
+    async def _check_ranks(self, needed: Ranks | None = None) -> None:
+        """Starts or reconnects the ranks if need be, and owns up to any that have died."""
+        if not self._session.started:
+            await self._interruptible(self._session.start({}))
+        self._screen.note("")
+        if not self._request.silent:
+            self._session.say_notices()
+        cluster = self._session.cluster
+        vacant = {member.rank for member in cluster.members if member.vacant}
+        if not cluster.dead() and vacant.intersection(vacant if needed is None else needed):
+            await self._interruptible(regain_hosts(cluster, self._screen.note))
+        if cluster.dead() or cluster.healed:
+            incident = await self._supervise(Job(cluster, uuid.uuid4().hex, {}), keep_going=False)
+            incident.before_cell = True
+            if (
+                incident.unrepaired
+                or (incident.deaths and incident.vacant)
+                or incident.deaths.keys() - vacant
+            ):
+                self._fail(incident)
+
+    async def _run_code(self, cell: Cell, code: Code) -> None:
+        cluster, token = self._session.cluster, uuid.uuid4().hex
+        selected = cell.selected(len(cluster.members))
+        if code.once_per_host:
+            selected = tuple(m.rank for m in cluster.members if m.spec.local_rank == 0)
+        if cell.profile and not self._profiling:
+            self._profiling = Profiling(self._screen, self._request.count)
+            members = [cluster.members[rank] for rank in cell.selected(len(cluster.members))]
+            await self._interruptible(self._profiling.start(members))
+        self._screen.begin(selected)
+        self._result.ranks.update(selected)
+        async with contextlib.AsyncExitStack() as debuggers:
+            visual = self._debugging.cell(self._request.code, selected)
+            stops = await self._interruptible(debuggers.enter_async_context(visual))
+            if cell.gdb_symbol:
+                await self._attach_gdb(cell, selected[0], debuggers)
+            self._session.used |= not self._request.silent
+            parts = requests_for(self._context, self._request, cell, code, selected, token, stops)
+            job = Job(cluster, token, parts)
+            keep_going = cell.keep_going or self._session.settings().keep_going
+            incident = await self._supervise(job, keep_going)
+        self._screen.end()
+        results = [job.results[rank] for rank in sorted(job.results)]
+        codes = {cluster.members[rank].host: done.exit_code for rank, done in job.results.items()}
+        self._session.exit_codes = codes if code.once_per_host else {}
+        self._result.payload += next((result.payload for result in results if result.payload), [])
+        self._result.user_expressions = results[0].user_expressions if results else {}
+        if incident.failed:
+            self._fail(incident)
+        elif incident.interrupted and code != cell.steps[-1]:
+            raise Interrupted
+
+    async def _attach_gdb(
+        self, cell: Cell, rank: int, debuggers: contextlib.AsyncExitStack
+    ) -> None:
+        self._screen.note(f"Attaching gdb to rank {rank}...")
+        cluster, show = self._session.cluster, self._screen.add
+        gdb = NativeBreakpoint(cluster, rank, cell.gdb_symbol, cell.gdb_hits, self._sources, show)
+        debuggers.push_async_callback(gdb.close)
+        await self._interruptible(gdb.arm())
+        self._screen.note("")
+
+    async def _supervise(self, job: Job, keep_going: bool) -> Incident:
+        audience = Audience(
+            note=self._screen.note,
+            take_interrupt=self._take_interrupt,
+            sources=self._sources,
+            attended=self._request.allow_stdin,
+            paused=self._debugging.paused,
+            release=self._debugging.release,
+        )
+        return await Supervisor(self._session.cluster, job, audience, keep_going).run()
+
+    def _fail(self, incident: Incident) -> None:
+        if self._session.cluster.failure:
+            incident.unrepaired = ""  # nothing is left to repair, and the next cell starts afresh
+            self._session.stop()
+        self._result.error = report(incident, self._sources)
+        self._result.replaced = bool(incident.deaths)
+        self._debugging.culprit = culprit(incident)

@@ -1,0 +1,66 @@
+"""From the front end's request to what each rank is sent for one part of the cell."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ddpkernel.front.session.context import Context
+from ddpkernel.front.session.debugging import Stops
+from ddpkernel.front.syntax import Cell, Code, normalise
+from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.protocol.requests import Execute
+
+
+@dataclass
+class Request:
+    code: str
+    count: int
+    silent: bool = False
+    store_history: bool = True
+    allow_stdin: bool = False
+    parent: dict[str, Any] = field(default_factory=dict)
+    user_expressions: dict[str, str] = field(default_factory=dict)
+
+
+def requests_for(
+    context: Context,
+    request: Request,
+    cell: Cell,
+    code: Code,
+    selected: Ranks,
+    token: str,
+    stops: Stops,
+) -> dict[int, Execute]:
+    session, cluster, typed = context.session, context.session.cluster, normalise(request.code)
+    file = context.debugging.router.files.path(request.code)
+    context.sources.add(file, request.count, typed)
+    parts = [step for step in cell.steps if isinstance(step, Code)]
+    shared = [part for part in parts if not part.once_per_host] or parts
+    last_code = code == shared[-1]
+    size, groups_named = len(cluster.members), cluster.groups_named
+    check = session.settings().check
+    return {
+        rank: Execute(
+            token=token,
+            typed=typed,
+            source=cell.source(rank, size),
+            lines=(code.start, code.stop),
+            parent=request.parent,
+            exit_code=session.exit_codes.get(cluster.members[rank].host),
+            first=code == parts[0],
+            more=code.start < shared[-1].start,
+            chosen=cell.spec is not None or code.once_per_host,
+            chosen_lines=tuple(line.start + 1 for line in cell.rank_lines),
+            file=file,
+            count=request.count,
+            groups_named=groups_named,
+            silent=request.silent,
+            store_history=request.store_history and last_code,
+            show_result=code == cell.steps[-1],
+            check=check,
+            allow_stdin=request.allow_stdin,
+            traced=rank in stops.traced,
+            stops=rank in stops.prompting,
+            user_expressions=request.user_expressions if last_code else {},
+        )
+        for rank in selected
+    }

@@ -1,0 +1,1 @@
+"""The `%ddp` commands, one to a file."""

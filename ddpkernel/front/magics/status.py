@@ -1,0 +1,68 @@
+"""`%ddp status`."""
+
+import asyncio
+import contextlib
+
+from ddpkernel.cluster.cluster import Cluster
+from ddpkernel.cluster.member import Member
+from ddpkernel.front.supervise.watch import look
+from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.events import Bundle
+from ddpkernel.protocol.insights import AskUsage, Memory
+from ddpkernel.render import deaths
+from ddpkernel.render.groups import collectives_table, groups_table
+from ddpkernel.render.hosts import unreachable
+from ddpkernel.render.sources import Sources
+from ddpkernel.render.tables import joined, seconds_text, size_text, table
+
+
+async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -> Bundle:
+    assert cluster.placement is not None
+    memory = await cluster.memory()
+    answered = await look(cluster, deep=collectives, patience=1.0)
+    on_gpu = [m for m in cluster.members if m.spec.device != "cpu" and m.rank in answered]
+    gpu = dict(zip(on_gpu, await asyncio.gather(*map(_gpu_memory, on_gpu)), strict=True))
+    header = ["rank", "host", "pid", "device", "state", "memory (peak)", "last cell"]
+    rows = [
+        [
+            str(member.rank),
+            member.host.name,
+            str(member.pid),
+            member.spec.device,
+            _state(member, answered),
+            _memory_text(memory.get(member.rank)),
+            "" if member.seconds is None else seconds_text(member.seconds),
+            *([_memory_text(gpu.get(member))] if gpu else []),
+        ]
+        for member in cluster.members
+    ]
+    count, pid = f"{len(rows)} ranks" if rows[1:] else "1 rank", cluster.members[0].pid
+    where = f" on {cluster.members[0].host.name}" if cluster.remote else ""
+    attach = (
+        f"Attach by pid, as for rank 0{where}: gdb -p {pid} or lldb -p {pid} (sudo may be needed)."
+    )
+    caption = f"{count} on {cluster.placement.backend}. {cluster.placement.notice}".strip()
+    if rifts := cluster.rifts():
+        caption += f" At present, {unreachable(rifts)}."
+    snapshots = {member.rank: member.snapshot for member in cluster.members if not member.death}
+    return joined(
+        table(caption, header + ["GPU memory (peak)"] * bool(gpu), rows, attach),
+        groups_table(snapshots),
+        *([collectives_table(snapshots, sources)] if collectives else []),
+    )
+
+
+async def _gpu_memory(member: Member) -> Memory | None:
+    with contextlib.suppress(KernelError):
+        return await member.ask(AskUsage(), Memory)
+    return None
+
+
+def _memory_text(memory: Memory | None) -> str:
+    return f"{size_text(memory.current)} ({size_text(memory.peak)})" if memory else ""
+
+
+def _state(member: Member, answered: set[int]) -> str:
+    if member.death:
+        return f"dead: {deaths.how(member.death)}"
+    return "not answering" if member.rank not in answered else "busy" if member.busy else "idle"

@@ -1,0 +1,1 @@
+"""Sends output to the client."""

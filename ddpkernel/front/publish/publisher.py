@@ -1,0 +1,159 @@
+"""Publishes cells' output on time. What comes between cells goes to the last one."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ddpkernel.config import Settings
+from ddpkernel.front.publish.overflow_files import Spill
+from ddpkernel.front.publish.warning_log import WarningLog
+from ddpkernel.output.cell import CellOutput
+from ddpkernel.output.displays import Displays
+from ddpkernel.output.live import HOLD
+from ddpkernel.output.pacing import Pacer
+from ddpkernel.output.page import display_message
+from ddpkernel.output.units import Message
+from ddpkernel.protocol.events import Bundle, Event, Output, Prompt, Relay, Warned, Write
+from ddpkernel.protocol.ranksets import Ranks
+
+_TICK = 0.05
+
+Send = Callable[[Message, Any], None]
+
+
+class Screen:
+    def __init__(self, send: Send, relay: Callable[[int, Relay | Prompt], None]) -> None:
+        self._send, self._relay = send, relay
+        self.warnings = WarningLog()
+        self._displays = Displays()
+        self._names = itertools.count()
+        self._held = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._start(None, 0, Settings(), True)
+
+    def open(self, parent: Any, count: int, settings: Settings, numbered: bool) -> None:
+        """A cell that is not `numbered` shows its result under the number before `count`."""
+        self._flush()  # what a thread has just added to the last cell
+        for message in self._pacer.take_all():
+            self._send(message, self._parent)
+        self._start(parent, count, settings, numbered)
+
+    def _start(self, parent: Any, count: int, settings: Settings, numbered: bool) -> None:
+        self._parent, self._count, self._running = parent, count, True
+        self._displays.next_cell()
+        self._echoed: int | None = None
+        name = f"ddpkernel-{count}-{next(self._names)}"
+        shown = count if numbered else count - 1
+        self._cell = CellOutput(name, shown, settings.output_limit, settings.live, self._displays)
+        self._spill, self._pacer = Spill(count, settings.output_limit), Pacer()
+        self.apply(settings)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a request that is no cell of the user's. Afterwards, output goes where it did."""
+        before = self._cell, self._parent, self._count, self._spill, self._pacer
+        try:
+            yield
+        finally:
+            self._cell, self._parent, self._count, self._spill, self._pacer = before
+
+    def apply(self, settings: Settings) -> None:
+        """For the rest of this cell."""
+        self._cell.limit, self._cell.live = settings.output_limit, settings.live
+        self._spill.limit = settings.output_limit
+        # Whoever raises our limit has no server, or has raised that one's too.
+        self._pacer.count_bytes = settings.output_limit <= Settings.output_limit
+
+    def begin(self, selected: Ranks) -> None:
+        if self._cell.transcripts:  # a thread wrote while the cell was being prepared
+            self.end()
+        self._cell.begin(selected)
+
+    def add(self, rank: int, events: list[Event]) -> None:
+        outputs: list[Output] = []
+        for kind, group in itertools.groupby(events, type):
+            run: list[Any] = list(group)
+            if kind is Relay or kind is Prompt:
+                for event in run:
+                    self._relay(rank, event)
+                continue
+            for warning in run if kind is Warned else ():
+                self.warnings.add(rank, warning, self._count)
+            outputs += run
+        if outputs:
+            self._cell.add(rank, outputs, time.monotonic())
+            transcript = self._cell.transcripts[rank]
+            if self._running:
+                self._spill.save(rank, transcript)
+            else:
+                transcript.record.take_spill(final=False)
+            self._schedule()
+
+    def end(self) -> None:
+        self._cell.end(lambda: self._spill.explain(self._cell.transcripts))
+        self._schedule()
+
+    def show(self, data: Bundle) -> None:
+        self._cell.show(display_message(data))
+        self._schedule()
+
+    def print(self, text: str) -> None:
+        self._cell.show(Message("stream", {"name": "stdout", "text": text + "\n"}))
+        self._schedule()
+
+    def note(self, text: str) -> None:
+        if text != self._cell.note:
+            self._cell.note = text
+            self._schedule()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Shows all that has come, then nothing more: a redraw would take a prompt off the page."""
+        self._flush()
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+            self._schedule()
+
+    def echo(self, rank: int, text: str) -> None:
+        """For the settled form. While the cell runs, the front end shows its own echo."""
+        if rank != self._echoed:
+            self.end()  # a conversation reads in the order that it took place
+        self._echoed = rank
+        self._cell.add(rank, [Write("stdout", text)], time.monotonic(), live=False)
+
+    async def close(self) -> None:
+        self.end()
+        self._running = False
+        self._publish(self._cell.finish())
+        while self._pacer.waiting:
+            await asyncio.sleep(_TICK)
+            self._publish([])
+
+    def _schedule(self) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        if not self._held:
+            self._publish([])
+            # While the cell's output waits, its newer updates replace the older ones.
+            behind = self._pacer.waiting or self._pacer.strained
+            if not behind:
+                self._publish(self._cell.tick(time.monotonic()))
+            if behind or self._cell.waiting or self._pacer.waiting:
+                self._schedule()
+
+    def _flush(self) -> None:
+        self._publish(self._cell.tick(time.monotonic() + HOLD))
+
+    def _publish(self, messages: list[Message]) -> None:
+        self._pacer.add(messages)
+        for message in self._pacer.take(time.monotonic()):
+            self._send(message, self._parent)

@@ -1,0 +1,59 @@
+"""Everything that can stop a rank or ask the user something while a cell runs."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
+
+from ddpkernel.debug.listener import Listener
+from ddpkernel.debug.prompts import Prompts
+from ddpkernel.debug.router import Router
+from ddpkernel.front.publish.publisher import Screen
+from ddpkernel.front.session.session import Session
+from ddpkernel.protocol.events import Prompt
+from ddpkernel.protocol.ranksets import Ranks
+
+
+class Stops(NamedTuple):
+    traced: set[int]  # by the visual debugger
+    prompting: set[int]  # where breakpoint() opens pdb
+
+
+class Debugging:
+    def __init__(
+        self, session: Session, screen: Screen, ask: Callable[[str, bool], Awaitable[str]]
+    ) -> None:
+        self._session, self._screen, self._ask = session, screen, ask
+        self.router = Router(lambda: session.cluster)
+        self.listener = Listener(self.router)
+        self.culprit = 0  # of the last failure, for %debug
+        self._prompts: Prompts | None = None
+
+    @contextlib.asynccontextmanager
+    async def cell(self, code: str, selected: Ranks) -> AsyncIterator[Stops]:
+        router = self.router
+        self._prompts = Prompts(self._session.cluster, selected, self._put, self._screen.echo)
+        try:
+            traced = await router.begin_cell(code, selected)
+            # With the visual debugger on some ranks, the others run on.
+            yield Stops(traced, set() if traced else set(router.chosen or selected))
+        finally:
+            self.release()
+            router.end_cell()
+            self._prompts = None
+
+    def prompt(self, rank: int, prompt: Prompt) -> None:
+        if self._prompts:
+            self._prompts.add(rank, prompt)
+
+    def paused(self) -> set[int]:
+        paused = self.router.paused | (self._prompts.paused if self._prompts else set())
+        return paused - {member.rank for member in self._session.cluster.dead()}
+
+    def release(self) -> None:
+        self.router.release()
+        if self._prompts:
+            self._prompts.close()
+
+    async def _put(self, text: str, password: bool) -> str:
+        with self._screen.held():
+            return await self._ask(text, password)

@@ -1,0 +1,197 @@
+"""The notebook's ranks and settings: what `%ddp start` and `%ddp restart` act on."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+
+from ddpkernel import config
+from ddpkernel.cluster.cluster import Cluster
+from ddpkernel.cluster.fleet import Host
+from ddpkernel.cluster.services import Services
+from ddpkernel.front.publish.publisher import Screen
+from ddpkernel.front.session.cluster_choice import Hosting
+from ddpkernel.front.supervise.repair import repair
+from ddpkernel.protocol.errors import KernelError, RankDied, UsageError
+from ddpkernel.protocol.events import Warned
+from ddpkernel.protocol.hostlists import share
+from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.placement import Offer, Placement, count_gpus, place_on_hosts
+from ddpkernel.render import deaths
+from ddpkernel.render.hosts import differences, unreachable
+from ddpkernel.render.labels import alike, at_most
+from ddpkernel.versions import installed_versions
+
+
+class Session:
+    def __init__(self, services: Services, flags: Sequence[str], screen: Screen) -> None:
+        self._flags, self._screen = flags, screen
+        self.hosting = Hosting(services, screen)
+        self.chosen: config.Layer = {}  # by the notebook
+        self.used = False  # whether the ranks hold anything of the user's
+        self.exit_codes: dict[Host, int | None] = {}  # of the last once-per-host command
+        self._ambient: list[config.Layer] | None = None
+        self._resolved: tuple[config.Layer, config.Settings] | None = None
+        self._start_method = ""
+        self._unsaid: list[str] = []
+        self._starting = asyncio.Lock()
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.hosting.cluster
+
+    def settings(self, more: config.Layer | None = None) -> config.Settings:
+        if not more and self._resolved and self._resolved[0] is self.chosen:
+            return self._resolved[1]
+        # Read again after an error, so that a mended config file needs no restart.
+        ambient, self._ambient = self._ambient or config.ambient_layers(self._flags), None
+        settings = config.resolve(
+            config.forced_layer(self._flags), more or {}, self.chosen, *ambient
+        )
+        self._ambient, self._resolved = ambient, None if more else (self.chosen, settings)
+        return settings
+
+    @property
+    def started(self) -> bool:
+        return bool(self.cluster.members) and not self._starting.locked()
+
+    async def world_size(self, more: config.Layer, discard: bool) -> int:
+        """With these options. Where that can be told without launching hosts, none is."""
+        if self.cluster.members and not self.cluster.failure and not more:
+            return len(self.cluster.members)
+        wish = config.wish_of(self.settings(more))
+        if wish.ranks and not wish.target.local and wish.target != self.cluster.target:
+            return wish.ranks
+        return len(_place(await self._hosts_for(wish, discard), wish).seats)
+
+    async def count_gpus(self, more: config.Layer, discard: bool) -> int:
+        cluster = await self._hosts_for(config.wish_of(self.settings(more)), discard)
+        return sum(count_gpus(host.ready.inventory) for host in cluster.fleet.hosts if host.ready)
+
+    async def _hosts_for(self, wish: config.Wish, discard: bool) -> Cluster:
+        if self.cluster.members and not self.cluster.failure and wish.target == self.cluster.target:
+            return self.cluster  # even if a host is away: only what it has is wanted
+        if discard or not self.used:
+            return await self.hosting.reach(wish, self._make_way)
+        return await self.hosting.reach(wish)
+
+    def refuse_other_hosts(self, more: config.Layer) -> None:
+        if self.used and config.wish_of(self.settings(more)).target != self.cluster.target:
+            raise self._would_discard()
+
+    async def start(self, more: config.Layer, discard: bool = False) -> None:
+        async with self._starting:
+            settings = self.settings(more)
+            wish = config.wish_of(settings)
+            if discard or not self._already_running(wish):
+                if self.used and not discard:
+                    raise self._would_discard()
+                cluster = await self.hosting.reach(wish, self._make_way)
+                placement = _place(cluster, wish)
+                _refuse_across_rifts(cluster)  # while the old ranks are still there
+                self.cluster.stop()
+                self.used = False
+                self.hosting.adopt(cluster)
+                await self._launch(placement, wish.start_method)
+            self.chosen = {**self.chosen, **more}
+            self._screen.apply(settings)
+
+    def _already_running(self, wish: config.Wish) -> bool:
+        running = self.cluster.placement
+        if running is None or wish.target != self.cluster.target:
+            return False
+        wanted = _place(self.cluster, wish)
+        same = (running.backend, running.seats) == (wanted.backend, wanted.seats)
+        return same and self._start_method == wish.start_method
+
+    def _would_discard(self) -> UsageError:
+        running = self.cluster.placement
+        assert running is not None
+        return UsageError(
+            f"{len(running.seats)} {running.backend} rank(s) are running, and new ones would lose "
+            "their variables. If that is what you want, use `%ddp restart` with the same options."
+        )
+
+    def _make_way(self) -> None:
+        """The new job is accepted, and may be waiting for the old one's nodes."""
+        if not (self.cluster.target.local or self.cluster.target.hosts):
+            self.used = False
+            self.hosting.give_up_hosts()
+
+    def stop(self) -> None:
+        self.cluster.stop()
+        self.used = False
+        if self.cluster.failure:
+            self.hosting.give_up_hosts()
+
+    async def _launch(self, placement: Placement, start_method: str) -> None:
+        cluster = self.cluster
+        try:
+            await cluster.launch(placement, spawn=start_method == "spawn")
+            await cluster.reached()
+            await _join(cluster)
+            if cluster.known_rifts:  # so no group was made
+                raise RankDied(f"{unreachable(cluster.known_rifts)}.")
+        except KernelError as error:
+            reason = self._why_dead() or str(error)
+            cluster.stop()
+            raise RankDied(f"the ranks could not start: {reason}") from None
+        except BaseException:
+            cluster.stop()
+            raise
+        self._start_method, self._unsaid = start_method, [placement.notice]
+        if cluster.remote:
+            hellos = [host.hello for host in cluster.fleet.hosts]
+            self._unsaid += [cluster.remote.notice]
+            self._unsaid += differences(hellos, installed_versions(), os.getcwd())
+
+    def say_notices(self) -> None:
+        """Once, in a cell: the ranks may have been started for a completion."""
+        notices, self._unsaid = [Warned("UserWarning", text) for text in self._unsaid if text], []
+        if notices:
+            for member in self.cluster.members:
+                self._screen.add(member.rank, [*notices])
+            self._screen.end()
+
+    def _why_dead(self) -> str:
+        dead = {m.rank: m.death for m in self.cluster.dead() if m.death}
+        if not dead:
+            return ""
+        ranks, death = alike(dead, deaths.how)[0]
+        return f"{deaths.summary(ranks, death)}\n{death.last_words}".strip()
+
+
+def _place(cluster: Cluster, wish: config.Wish) -> Placement:
+    hosts = cluster.fleet.hosts
+    counts = share(wish.slots or [None] * len(hosts), wish.ranks)
+    offers = [
+        Offer(host.name, host.ready.inventory, count)
+        for host, count in zip(hosts, counts, strict=True)
+        if host.ready
+    ]
+    return place_on_hosts(offers, wish.backend, wish.start_method)
+
+
+def _refuse_across_rifts(cluster: Cluster) -> None:
+    if rifts := cluster.rifts():
+        raise RankDied(
+            f"new ranks could form no group, because {unreachable(rifts)}. Nothing was changed."
+        )
+
+
+async def _join(cluster: Cluster) -> None:
+    """Hosts that can't reach each other would otherwise try for ever."""
+    joining = repair(cluster, Incident(), "join", communicated=False)
+    if cluster.remote is None:
+        return await joining
+    routes = [f"{h.name} is {h.route[0]} on {h.route[1]}" for h in cluster.fleet.hosts if h.route]
+    advice = (
+        f"Each host must be able to reach the others ({', '.join(at_most(routes, 8))}). "
+        "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose another interface."
+    )
+    patience = max(cluster.target.timeout, 10) + len(cluster.members)
+    try:
+        await asyncio.wait_for(joining, patience)
+    except asyncio.TimeoutError:
+        raise RankDied(f"they formed no group in {patience:.0f} s.\n{advice}") from None
+    except KernelError as error:
+        raise RankDied(f"{error}\n{advice}") from None

@@ -1,0 +1,1 @@
+"""Watches a running cell, and repairs the ranks after it."""

@@ -1,0 +1,67 @@
+"""A piece of a cell, running on some ranks."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from msgspec.structs import replace
+
+from ddpkernel.cluster.channels import Message
+from ddpkernel.cluster.cluster import Cluster
+from ddpkernel.cluster.member import Member, RankError
+from ddpkernel.protocol.requests import Execute, Executed, Failure
+from ddpkernel.protocol.verdicts import Activity
+
+
+class Job:
+    def __init__(self, cluster: Cluster, token: str, requests: Mapping[int, Execute]) -> None:
+        self._cluster, self.token = cluster, token
+        self._members = [cluster.members[rank] for rank in requests]
+        self._issued = {member.rank: member.snapshot.issued for member in self._members}
+        self.results: dict[int, Executed] = {}
+        self.failures: dict[int, Failure] = {}
+        self.signalled: set[int] = set()  # by the kernel, which may overtake its own Halt
+        self.on_failure: Callable[[], None] = lambda: None
+        for member in self._members:
+            member.post(requests[member.rank]).add_done_callback(partial(self._returned, member))
+
+    def _returned(self, member: Member, reply: asyncio.Future[Message]) -> None:
+        if reply.exception():
+            return  # it died, and the cluster knows
+        try:
+            result = member.result(reply.result(), Executed)
+        except RankError as error:  # the cell broke something that the rank itself needs
+            result = Executed(member.snapshot, 0.0, Failure("RuntimeError", str(error)))
+            member.feed.ended = self.token
+        self.results[member.rank], member.seconds = result, result.seconds
+        if result.failure:
+            # By our own clock, since hosts' clocks may differ.
+            when = result.failure.time + (time.time() - result.sent) * bool(member.spec.store)
+            failure = replace(result.failure, time=when)
+            overtaken = member.rank in self.signalled and failure.ename == "KeyboardInterrupt"
+            if overtaken and not failure.halted:
+                failure = replace(failure, halted=True, traceback=())
+            self.failures[member.rank] = failure
+            self.on_failure()
+
+    def running(self) -> set[int]:
+        return {m.rank for m in self._members if not m.death and m.rank not in self.results}
+
+    def output_arrived(self) -> bool:
+        return all(member.death or member.feed.ended == self.token for member in self._members)
+
+    def on_device(self) -> bool:
+        """Whether a rank has left the cell with its CUDA stream still in a collective."""
+        tallies = (t for m in self._members if not m.death for t in m.snapshot.tallies)
+        return any(op.blocking for tally in tallies for op in tally.ops)
+
+    def communicated(self) -> bool:
+        return any(member.snapshot.issued != self._issued[member.rank] for member in self._members)
+
+    def activity(self) -> dict[int, Activity]:
+        activity = dict.fromkeys(range(len(self._cluster.members)), Activity.ABSENT)
+        activity.update(dict.fromkeys(self.results, Activity.LEFT))
+        activity.update(dict.fromkeys(self.running(), Activity.RUNNING))
+        activity.update({member.rank: Activity.DEAD for member in self._cluster.dead()})
+        return activity

@@ -1,0 +1,129 @@
+"""What a rank emits. Events travel as lines of JSON on a pipe, in the order they happened."""
+
+import contextlib
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ddpkernel.protocol.snapshots import Site
+
+Bundle = dict[str, Any]
+
+
+class _Event(Struct, array_like=True, frozen=True):
+    pass
+
+
+class Write(_Event, frozen=True, tag=0, gc=False):
+    """One call of sys.stdout.write or sys.stderr.write."""
+
+    stream: str
+    text: str
+
+
+class RawWrite(_Event, frozen=True, tag=1):
+    """Text from a file descriptor. Where it was cut depends on timing."""
+
+    stream: str
+    text: str
+
+
+class Display(_Event, frozen=True, tag=2):
+    kind: str  # display_data, update_display_data or execute_result
+    data: Bundle
+    metadata: Bundle = {}
+    display_id: str | None = None
+
+
+class Clear(_Event, frozen=True, tag=3):
+    wait: bool
+
+
+class Warned(_Event, frozen=True, tag=4):
+    category: str
+    message: str
+    location: str = ""
+    native: bool = False  # came by file descriptor, so its place among other such text is loose
+
+
+class Mark(_Event, frozen=True, tag=5):
+    """A point in the rank's output: ready, begin or end of a cell, mute or unmute for a repair."""
+
+    name: str
+    token: str = ""
+
+
+class Relay(_Event, frozen=True, tag=6):
+    """A Jupyter message that passes between the front end and a rank, such as a widget's."""
+
+    msg_type: str
+    content: Bundle
+    metadata: Bundle = {}
+    buffers: tuple[bytes, ...] = ()
+    parent: Bundle = {}  # the header of the front end's request
+
+
+class Prompt(_Event, frozen=True, tag=7):
+    """The rank waits for a line. Equal prompts from several ranks are one question."""
+
+    number: int  # counts the rank's prompts in this cell
+    text: str
+    password: bool
+    debugger: bool
+    site: Site | None
+
+
+Output = Write | RawWrite | Display | Clear | Warned
+Event = Output | Mark | Relay | Prompt
+
+_decoder = msgspec.json.Decoder(Event)
+_encoder = msgspec.json.Encoder(enc_hook=repr)
+
+
+def pack(value: Any) -> bytes:
+    """As JSON. Also for Jupyter's messages, since it is several times as fast as its own packer."""
+    try:
+        return _encoder.encode(value)
+    except UnicodeEncodeError:
+        return _encoder.encode(without_surrogates(msgspec.to_builtins(value, enc_hook=repr)))
+
+
+def encode_event(event: Event) -> bytes:
+    # The first newline ends any line that an interrupt cut short.
+    return b"\n%b\n" % pack(event)
+
+
+def without_surrogates(value: Any) -> Any:
+    """Python strings may hold lone surrogates, which UTF-8 can't."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {without_surrogates(k): without_surrogates(v) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_surrogates(item) for item in value]
+    return value
+
+
+class EventReader:
+    """Reassembles events from chunks that may end anywhere."""
+
+    def __init__(self) -> None:
+        self._partial: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        whole, newline, rest = chunk.rpartition(b"\n")
+        if not newline:
+            if rest:
+                self._partial.append(rest)
+            return []
+        lines = b"".join([*self._partial, whole])
+        self._partial = [rest]
+        try:
+            return _decoder.decode_lines(lines)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            events = []
+            for line in lines.splitlines():
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    events.append(_decoder.decode(line))
+            return events

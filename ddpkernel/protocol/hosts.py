@@ -1,0 +1,184 @@
+"""What the front and a host agent say to each other."""
+
+import sys
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from ddpkernel.protocol.events import Warned
+from ddpkernel.protocol.insights import Memory
+from ddpkernel.protocol.placement import Inventory
+from ddpkernel.protocol.snapshots import LastOp
+from ddpkernel.protocol.stacks import Probe
+
+# Asks a rank to flush its files and exit. Unlike SIGTERM, no library has a use for it.
+FAREWELL_SIGNAL = 40
+# So that no firewall forgets a connection while the user is away.
+KEEPALIVE = {"tcp_keepalive": 1, "tcp_keepalive_idle": 60, "tcp_keepalive_intvl": 600}
+
+
+def heartbeat_options(seconds: float) -> dict[str, int]:
+    """For both ends of a pulse. A quarter of the time is left for asking the launcher why."""
+    return {"heartbeat_ivl": int(seconds * 30), "heartbeat_timeout": int(seconds * 700)}
+
+
+class Descriptors(NamedTuple):
+    """What an agent hands to a rank."""
+
+    stdout: int
+    stderr: int
+    journal: int
+    doorbell: int
+    crash: int
+    last_op: int
+    stdout_reader: int  # only to see whether the agent has emptied the pipe
+    stderr_reader: int
+
+
+def python_command(module: str, python: str = "") -> list[str]:
+    """Runs module.main(), without letting files in the working directory shadow its imports."""
+    code = f"import sys; sys.path[:] = filter(None, sys.path); import {module} as m; m.main()"
+    return [python or sys.executable, "-c", code]
+
+
+class Bootstrap(Struct, frozen=True):
+    """What an agent starts from. It holds a key, so it never goes in argv or a variable."""
+
+    version: str  # of ddpkernel; every version must be able to read this field
+    server_key: str
+    addresses: tuple[str, ...]  # the front's, to be tried in turn
+    link_port: int
+    pulse_port: int = 0
+    timeout: float = 0.0
+    name: str = ""  # the host's, where the launcher knows it
+    directory: str = ""
+    environment: dict[str, str] = {}
+
+
+class StoreAddress(Struct, frozen=True):
+    """Of the front's store, for ranks that share no files."""
+
+    url: str
+    server_key: str
+
+
+class RankSpec(Struct, frozen=True):
+    uid: str  # names this process; a replacement gets a new one
+    rank: int
+    local_rank: int
+    world_size: int
+    device: str
+    backend: str
+    no_nccl: str
+    environment: dict[str, str]
+    connection: dict[str, Any]  # the controller's, for engines
+    rendezvous: str  # a private directory that outlives any rank, or a prefix in the store
+    store: StoreAddress | None = None
+
+    @property
+    def alone(self) -> bool:
+        """On its host."""
+        return self.environment["LOCAL_WORLD_SIZE"] == "1"
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Launch(_Message, frozen=True):
+    spec: RankSpec
+    spawn: bool
+
+
+class Signal(_Message, frozen=True):
+    uid: str
+    number: int
+    children: bool = False
+
+
+class Reset(_Message, frozen=True):
+    """End every rank, and open a new store. Answered with Ready."""
+
+    address: str
+    port: int = 0  # to keep, if it is free
+
+
+class Measure(_Message, frozen=True):
+    """Answered with Measured."""
+
+
+class Knock(_Message, frozen=True):
+    """Try to reach these hosts. Answered at once with Knocked, about the round before."""
+
+    doors: dict[str, tuple[str, int]]
+
+
+class Knocked(_Message, frozen=True):
+    answered: frozenset[str]
+
+
+class StartProbe(_Message, frozen=True):
+    name: str
+    uid: str
+    probe: Probe
+
+
+class StopProbe(_Message, frozen=True):
+    name: str
+
+
+class Probed(_Message, frozen=True):
+    name: str
+    data: bytes  # lines of Findings; empty once the probe has ended
+
+
+class Hello(_Message, frozen=True):
+    """An agent's first report."""
+
+    name: str
+    front: str  # the address at which it reached the kernel
+    address: str  # its own, on that route
+    interfaces: dict[str, str] = {}  # names, by address
+    preset: dict[str, str] = {}  # variables by which the user has chosen an interface
+    versions: dict[str, str] = {}
+    elsewhere: str = ""  # its working directory, if it lacks the kernel's
+    door: int = 0  # the port for other hosts to knock on
+
+
+class Ready(_Message, frozen=True):
+    inventory: Inventory
+    store_port: int
+
+
+class Broken(_Message, frozen=True):
+    stderr: str
+
+
+class Started(_Message, frozen=True):
+    uid: str
+    pid: int
+
+
+class Emitted(_Message, frozen=True):
+    """What a rank wrote. The journal's part came before the descriptors'."""
+
+    uid: str
+    journal: bytes
+    stdout: bytes
+    stderr: bytes
+
+
+class Exited(_Message, frozen=True):
+    uid: str
+    status: int  # the exit code, or minus the signal
+    stacks: str = ""  # faulthandler's
+    last_op: LastOp | None = None
+    warnings: tuple[Warned, ...] = ()  # from C++, which the rank never got to filter
+
+
+class Measured(_Message, frozen=True):
+    memory: dict[str, Memory]  # resident, by uid
+
+
+Command = Launch | Signal | Reset | Measure | Knock | StartProbe | StopProbe
+Report = Hello | Ready | Broken | Started | Emitted | Exited | Measured | Knocked | Probed

@@ -1,0 +1,74 @@
+"""Everything that went wrong in a cell, and what was done about it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ddpkernel.protocol.hosts import Exited
+from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.protocol.requests import Failure
+from ddpkernel.protocol.snapshots import Site
+from ddpkernel.protocol.verdicts import Activity, Verdict, Wait
+
+
+class Loss(NamedTuple):
+    """Something went missing, and ranks with it."""
+
+    what: str
+    why: str = ""
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.what} ended" + (f":\n{self.why.strip()}" if self.why else ".")
+
+
+class Rift(NamedTuple):
+    """Two hosts that can't reach each other."""
+
+    hosts: tuple[str, str]
+    ranks: tuple[Ranks, Ranks]
+
+    def divides(self, members: Ranks) -> bool:
+        return all(not set(side).isdisjoint(members) for side in self.ranks)
+
+
+@dataclass(frozen=True)
+class Death:
+    exit: Exited
+    last_words: str = ""
+    last_seen: Site | None = None
+    killed: bool = False  # by the kernel, because it would not stop
+    lost: Loss | None = None
+
+
+@dataclass
+class Incident:
+    activity: dict[int, Activity] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    deaths: dict[int, Death] = field(default_factory=dict)
+    verdict: Verdict | None = None
+    waits: tuple[Wait, ...] = ()  # operations left without a partner
+    interrupted: bool = False
+    before_cell: bool = False  # found between cells, so this one did not run
+
+    rebuilt: bool = False
+    aborted_nccl: bool = False
+    replaced: set[int] = field(default_factory=set)
+    vacant: Ranks = ()  # gone with their hosts, so nothing has taken their place
+    stalled_by: tuple[Rift, ...] = ()  # the reason that the cell was stopped, if they were
+    rifts: tuple[Rift, ...] = ()  # that are left, so the groups across them stay cut
+    lost_groups: set[Ranks] = field(default_factory=set)
+    diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
+    uneven: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)  # schedules, likewise
+    uneven_scalers: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
+    static_graphs: set[str] = field(default_factory=set)  # models that must record theirs again
+    power_sgd: set[str] = field(default_factory=set)  # models whose compression starts again
+    discarded: set[str] = field(default_factory=set)  # models whose half-done step was
+    sharded_steps: dict[int, int] = field(default_factory=dict)  # that each rank took in the cell
+    unrepaired: str = ""  # why the repair was given up
+    cell: str = ""  # its token
+
+    @property
+    def failed(self) -> bool:
+        """An interrupt that every rank caught, and that broke nothing, is no failure."""
+        trouble = self.failures or self.deaths or self.verdict or self.stalled_by or self.unrepaired
+        return bool(trouble or (self.interrupted and (self.rebuilt or self.diverged)))

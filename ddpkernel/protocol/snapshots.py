@@ -1,0 +1,128 @@
+"""What a rank knows about its own communication at one moment."""
+
+from enum import IntEnum
+from hashlib import blake2b
+
+from msgspec import Struct
+
+from ddpkernel.protocol.ranksets import Ranks
+
+
+class Site(Struct, frozen=True, array_like=True):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+
+class Channel(Struct, frozen=True, array_like=True):
+    """A sequence of operations that every member must issue alike, and in the same order.
+
+    A group's collectives are one channel. So are its messages from one rank to another with one
+    tag, whose members are (sender, receiver). Receives from any source have only the receiver.
+    """
+
+    group: str
+    members: Ranks
+    tag: int | None = None  # None for collectives
+    device: str = ""  # only where a group has a backend for each device type
+
+    def __hash__(self) -> int:
+        """Not of all members, which would make each pass over N ranks cost N squared."""
+        return hash((self.group, self.members[:2], self.tag, self.device))
+
+    @property
+    def any_source(self) -> bool:
+        return self.tag is not None and len(self.members) == 1
+
+
+class Call(Struct, frozen=True, array_like=True):
+    op: str
+    details: str  # dtype, shape and options, for people
+    code: int  # equal exactly when two calls may be paired
+    sends: tuple[int, ...] = ()  # in an all_to_all, how many elements go to each member
+    receives: tuple[int, ...] = ()
+
+
+class Op(Struct, frozen=True, array_like=True):
+    seq: int  # counts from 1 on its channel
+    call: Call
+    site: Site | None = None
+    digest: int | None = None  # call.code plus a hash of the digest before: see chain
+    done: bool = True
+    blocking: bool = False  # its thread, or its CUDA stream, can't go on until it is done
+    awaited: bool = False  # the rank needs it, but may issue other ops meanwhile
+    background: bool = False  # issued by a thread that the user started
+    age: float = 0.0
+    backward: bool = False  # issued during a backward pass, as DDP's and FSDP's are
+    on_stream: bool = False  # on NCCL's default stream: it holds up that, and not the host
+    balance: int = 0  # of this call and all before it: see balance_of
+
+
+def chain(digest: int, code: int) -> int:
+    """The digest after one more call. Taking the code away leaves a hash of the history."""
+    return (digest * 0x9E3779B97F4A7C15 + 1) % (2**61 - 1) + code
+
+
+def balance_of(call: Call, position: int) -> int:
+    """Adds up to zero over a group if each member receives what the others send it."""
+    sent = sum(_scrambled(position, peer, size) for peer, size in enumerate(call.sends))
+    return sent - sum(_scrambled(peer, position, size) for peer, size in enumerate(call.receives))
+
+
+def _scrambled(sender: int, receiver: int, size: int) -> int:
+    # Not linear, or one size too large and another too small would cancel.
+    return int.from_bytes(
+        blake2b(b"%d %d %d" % (sender, receiver, size), digest_size=4).digest(), "little"
+    )
+
+
+class Tally(Struct, frozen=True, array_like=True):
+    channel: Channel
+    ops: tuple[Op, ...]  # the most recent and the unfinished ones, in order
+    queued: int = 0  # how many of the last ones wait behind a blocking op on a CUDA stream
+    ordered: bool = True  # False once a receive from any source has overlapped with another
+
+    @property
+    def count(self) -> int:
+        return self.ops[-1].seq if self.ops else 0
+
+
+class Threads(IntEnum):
+    """What the user's background threads might still do."""
+
+    IDLE = 0
+    BUSY = 1
+    COMMUNICATING = 2
+
+
+class Group(Struct, frozen=True, array_like=True):
+    key: str
+    members: Ranks
+    backend: str
+    cut: bool = False  # its connections were closed to release a rank
+    faulted: bool = False  # an operation on it raised, so its state is unknown
+
+
+class Snapshot(Struct, frozen=True, omit_defaults=True):
+    serial: int = 0  # orders the snapshots of one rank
+    tallies: tuple[Tally, ...] = ()
+    groups: tuple[Group, ...] = ()
+    threads: Threads = Threads.IDLE
+    asleep: bool = False  # inside torch's C++, so waiting for one of its unfinished ops
+    where: Site | None = None
+    groups_named: int = 0  # torch's counter for group names
+    issued: int = 0  # operations since the rank started
+
+
+class LastOp(Struct, frozen=True, array_like=True):
+    """Kept in shared memory, so that it outlives a rank that crashes."""
+
+    channel: Channel
+    call: Call
+    site: Site | None
+    seq: int = 0
+
+
+LAST_OP_BYTES = 8192
+LAST_OP_SEQ_BYTES = 8  # the record starts with seq; JSON follows, up to a NUL

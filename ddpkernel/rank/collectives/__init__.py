@@ -1,0 +1,1 @@
+"""Records collectives, and aborts and rebuilds process groups."""

@@ -1,0 +1,134 @@
+"""Lets code that sets up and tears down its own process group run in a cell, again and again."""
+
+import functools
+import inspect
+import os
+import warnings
+from typing import Any
+
+import torch.distributed as dist
+
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.hosts import RankSpec
+from ddpkernel.rank.collectives.groups import Groups
+from ddpkernel.rank.compat import c10d
+from ddpkernel.rank.compat.c10d import untraced
+
+_real_init = dist.init_process_group
+_real_destroy = dist.destroy_process_group
+
+
+class DefaultGroup:
+    """The default group is only a pointer here: destroying it clears that, and nothing else."""
+
+    def __init__(self, spec: RankSpec, groups: Groups) -> None:
+        self._spec, self._groups = spec, groups
+        self._pid = os.getpid()
+        self._inherited: list[Any] = []
+        self._stand_in(_real_init, self._init)
+        self._stand_in(_real_destroy, self._destroy)
+        self._stand_in(c10d.create_group, self._create)
+        # torchrun says this in a variable, which would make children with their own port hang.
+        port = spec.environment["MASTER_PORT"]
+        c10d.use_agent_store_when(lambda: os.environ.get("MASTER_PORT") == port)
+        os.register_at_fork(after_in_child=groups.by_handle.clear)
+        # The device is chosen already, and passing device_id would change nothing.
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
+
+    def join(self) -> None:
+        """Makes the kernel's own group, with ranks that are new or are rebuilding theirs."""
+        c10d.set_groups_named(0)
+        self._new_default(self._spec.backend)
+
+    def restore(self) -> None:
+        """Before each cell."""
+        current = c10d.default_group()
+        group = self._groups.by_handle.get(id(current))
+        if (current is None or (group and group.retired)) and self._groups.home:
+            c10d.set_default_group(self._groups.home.handle())
+
+    def _stand_in(self, real: Any, ours: Any) -> None:
+        signature = inspect.signature(real)
+
+        @functools.wraps(real)
+        @untraced
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if os.getpid() == self._pid:
+                return ours(dict(signature.bind(*args, **kwargs).arguments))
+            if real is _real_init and not self._inherited:
+                # A forked child wants its own. Freeing ours would wait for threads it lacks.
+                self._inherited = c10d.unlist_all()
+            return real(*args, **kwargs)
+
+        c10d.replace_everywhere(real, stand_in)
+
+    def _init(self, arguments: dict[str, Any]) -> None:
+        backend = self._usable(arguments.get("backend"))
+        if not _is_followed(backend):
+            c10d.set_default_group(None)
+            _real_init(**arguments)
+            return
+        spec = self._spec
+        rank, size = arguments.get("rank", -1), arguments.get("world_size", -1)
+        if rank not in (-1, spec.rank) or size not in (-1, spec.world_size):
+            raise UsageError(
+                f"init_process_group was given rank={rank} and world_size={size}, but this is "
+                f"rank {spec.rank} of {spec.world_size}. Pass the kernel's own `rank` and "
+                "`world_size`, or choose the number of ranks with `%ddp restart -n N`."
+            )
+        for group in self._groups.live():
+            if group.backend == backend and not group.arguments["global_ranks_in_group"]:
+                c10d.set_default_group(group.handle())
+                return
+        self._new_default(backend, arguments.get("pg_options"))
+
+    def _new_default(self, backend: str, options: Any = None) -> None:
+        spec, previous = self._spec, c10d.default_group()
+        c10d.set_default_group(None)
+        try:
+            # The store is a placeholder: Groups.create brings its own.
+            store = dist.HashStore()
+            _real_init(
+                backend, store=store, rank=spec.rank, world_size=spec.world_size, pg_options=options
+            )
+        except BaseException:
+            c10d.set_default_group(previous)
+            raise
+
+    def _destroy(self, arguments: dict[str, Any]) -> None:
+        current = c10d.default_group()
+        handle = arguments.get("group") or current
+        if handle is None or handle is not current:
+            group = self._groups.by_handle.get(id(handle))
+            if group is None or group.arguments["global_ranks_in_group"]:
+                _real_destroy(handle)
+                if group is not None:
+                    self._groups.destroyed(group)
+            return
+        c10d.set_default_group(None)
+        if id(current) not in self._groups.by_handle:
+            c10d.unlist(current)
+        self._groups.destroy_unreferenced()
+
+    def _create(self, arguments: dict[str, Any]) -> Any:
+        backend = self._usable(arguments["backend"])
+        if backend != str(arguments["backend"]):
+            arguments.update(backend=dist.Backend(backend), backend_options=None)
+        members = arguments["global_ranks_in_group"]
+        followed = _is_followed(backend) and arguments["group_rank"] is not None
+        if followed and (not members or self._spec.rank in members):
+            return self._groups.create(arguments)
+        return c10d.create_group(**arguments)
+
+    def _usable(self, backend: str | None) -> str:
+        name = str(backend or "undefined").lower()
+        if name == "undefined":
+            return self._spec.backend
+        if "nccl" in name and self._spec.no_nccl:
+            warnings.warn(f"Using gloo instead of {name}: {self._spec.no_nccl}.", stacklevel=4)
+            return "gloo"
+        return name
+
+
+def _is_followed(backend: str) -> bool:
+    return all(part.rpartition(":")[2] in ("gloo", "nccl") for part in backend.split(","))

@@ -1,0 +1,213 @@
+"""The record of every operation that this rank has issued on a process group."""
+
+import mmap
+import threading
+import time
+import weakref
+from collections import deque
+from types import FrameType
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ddpkernel.protocol.snapshots import (
+    LAST_OP_BYTES,
+    LAST_OP_SEQ_BYTES,
+    Call,
+    Channel,
+    LastOp,
+    Op,
+    Site,
+    Tally,
+    balance_of,
+    chain,
+)
+from ddpkernel.rank import frames
+from ddpkernel.rank.compat import c10d
+
+_REMEMBERED = 4096
+_REPORTED = 4
+
+
+class Origin(NamedTuple):
+    """What all operations from one line with one signature share."""
+
+    call: Call
+    site: Site | None
+    last_op: bytes
+    backward: bool
+    balance: int
+
+
+class Entry:
+    __slots__ = (
+        "awaited", "background", "balance", "blocking", "blocks_after", "digest", "done", "issued",
+        "lane", "on_stream", "origin", "seq", "serial", "work",
+    )  # fmt: skip
+
+    def __init__(self, lane: "Lane", origin: Origin, serial: int, background: bool) -> None:
+        last = lane.entries[-1] if lane.entries else None
+        self.lane, self.origin, self.serial, self.background = lane, origin, serial, background
+        self.seq: int = last.seq + 1 if last else 1
+        self.digest: int = chain(last.digest if last else 0, origin.call.code)
+        self.balance: int = (last.balance if last else 0) + origin.balance
+        self.issued = time.monotonic()
+        self.work: Any = None
+        self.done = self.awaited = False
+        self.blocking = True  # until the backend has taken it, which can itself block
+        self.on_stream = False  # issued on NCCL from the default stream
+        self.blocks_after: int | None = None  # holds up that stream's later serials
+
+    def op(self, now: float) -> Op:
+        live = not self.done
+        return Op(
+            self.seq, self.origin.call, self.origin.site, self.digest, self.done,
+            live and self.blocking, live and self.awaited, self.background, now - self.issued,
+            self.origin.backward, self.on_stream, self.balance,
+        )  # fmt: skip
+
+
+class Lane:
+    """This rank's side of a channel."""
+
+    def __init__(self, channel: Channel, on_nccl: bool) -> None:
+        self.channel = channel
+        self.on_nccl = on_nccl
+        self.entries: deque[Entry] = deque(maxlen=_REMEMBERED)
+        self.unfinished: dict[Entry, None] = {}
+        self.origins: dict[object, Origin] = {}
+        self.ordered = True
+
+    def origin(self, call: Call, frame: FrameType | None, position: int = 0) -> Origin:
+        """`position` is this rank's in the group."""
+        site = frames.site_of(frame)
+        record = msgspec.json.encode(LastOp(self.channel, call, site))
+        record = record[: LAST_OP_BYTES - LAST_OP_SEQ_BYTES - 1] + b"\0"
+        return Origin(call, site, record, c10d.in_backward(), balance_of(call, position))
+
+
+class Ledger:
+    """Written by whichever thread communicates, and read by the control thread without a lock."""
+
+    def __init__(self, last_op_fd: int) -> None:
+        self.lanes: dict[Channel, Lane] = {}
+        self.issued = 0
+        self.communicators: set[int] = set()  # user threads that have issued something
+        self.abandoned: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._by_work: dict[int, list[Entry]] = {}
+        self._last_op = mmap.mmap(last_op_fd, LAST_OP_BYTES)
+        self._last_origin: Origin | None = None
+
+    def lane(self, channel: Channel, on_nccl: bool) -> Lane:
+        return self.lanes.get(channel) or self.lanes.setdefault(channel, Lane(channel, on_nccl))
+
+    def begin(self, lane: Lane, origin: Origin, background: bool) -> Entry:
+        self.issued += 1
+        entry = Entry(lane, origin, self.issued, background)
+        lane.unfinished[entry] = None
+        lane.entries.append(entry)
+        if background:
+            self.communicators.add(threading.get_ident())
+        if origin is not self._last_origin:
+            self._last_origin = origin
+            self._last_op[LAST_OP_SEQ_BYTES : LAST_OP_SEQ_BYTES + len(origin.last_op)] = (
+                origin.last_op
+            )
+        self._last_op[:LAST_OP_SEQ_BYTES] = entry.seq.to_bytes(LAST_OP_SEQ_BYTES, "little")
+        return entry
+
+    def attach(self, entry: Entry, work: Any) -> None:
+        entry.work = work
+        self._by_work.setdefault(id(work), []).append(entry)
+
+    def entries_of(self, work: Any) -> list[Entry] | None:
+        return self._by_work.get(id(work))
+
+    def finish(self, entry: Entry) -> None:
+        # A Work keeps its tensors alive, so it is let go as early as possible.
+        self._by_work.pop(id(entry.work), None)
+        entry.done, entry.work = True, None
+        entry.lane.unfinished.pop(entry, None)
+
+    def withdraw(self, entry: Entry) -> None:
+        """The backend refused the operation, or it turned out to belong to another channel."""
+        self.finish(entry)
+        self._erase_last_op()
+        if entry.lane.entries and entry.lane.entries[-1] is entry:
+            entry.lane.entries.pop()
+        elif entry in entry.lane.entries:
+            entry.lane.entries.remove(entry)
+            for later in entry.lane.entries:
+                later.seq -= later.seq > entry.seq
+
+    def prune(self, lane: Lane, oldest_only: bool = False) -> None:
+        for entry in list(lane.unfinished):
+            if (work := entry.work) is not None and _is_completed(work):
+                self.finish(entry)
+            elif oldest_only:
+                return
+
+    def has_unfinished(self, group: str, foreground_only: bool) -> bool:
+        lanes = [lane for lane in list(self.lanes.values()) if lane.channel.group == group]
+        for lane in lanes:
+            self.prune(lane)
+        unfinished = (entry for lane in lanes for entry in list(lane.unfinished))
+        return any(not (foreground_only and entry.background) for entry in unfinished)
+
+    def has_running(self, group: str) -> bool:
+        """Whether gloo's threads are at work on a collective. A message has no thread."""
+        lanes = [lane for lane in list(self.lanes.values()) if lane.channel.group == group]
+        entries = (e for lane in lanes if lane.channel.tag is None for e in list(lane.unfinished))
+        works = (entry.work for entry in entries if not entry.lane.on_nccl)
+        return any(work is not None and not _is_completed(work) for work in works)
+
+    def oldest_on_nccl(self, blocking_only: bool = False) -> Entry | None:
+        lanes = [lane for lane in list(self.lanes.values()) if lane.on_nccl]
+        for lane in lanes:
+            self.prune(lane)
+        entries = (
+            e for lane in lanes for e in list(lane.unfinished) if e.blocking or not blocking_only
+        )
+        return min(entries, key=lambda entry: entry.serial, default=None)
+
+    def abandon(self, group: str) -> None:
+        """The group is being cut: what is unfinished now will hold no result."""
+        for lane in list(self.lanes.values()):
+            if lane.channel.group == group:  # no pruning: a peer's cut completes them too
+                self.abandoned.update(e.work for e in list(lane.unfinished) if e.work is not None)
+
+    def _erase_last_op(self) -> None:
+        self._last_origin = None
+        self._last_op[LAST_OP_SEQ_BYTES] = 0
+
+    def forget(self, group: str) -> None:
+        self._erase_last_op()
+        for channel in [channel for channel in self.lanes if channel.group == group]:
+            for entry in list(self.lanes.pop(channel).unfinished):
+                self.finish(entry)
+
+    def tallies(self, deep: bool) -> tuple[Tally, ...]:
+        lanes = list(self.lanes.values())
+        for lane in lanes:
+            self.prune(lane)
+        unfinished = [entry for lane in lanes for entry in list(lane.unfinished)]
+        held_after = min((e.blocks_after for e in unfinished if e.blocks_after), default=None)
+        now = time.monotonic()
+        return tuple(_tally(lane, deep, held_after, now) for lane in lanes if lane.entries)
+
+
+def _tally(lane: Lane, deep: bool, held_after: int | None, now: float) -> Tally:
+    entries, unfinished = list(lane.entries), list(lane.unfinished)
+    shown = {*(entries if deep else entries[-_REPORTED:]), *unfinished[:64]}
+    shown.update(entry for entry in unfinished if entry.blocking and not lane.on_nccl)
+    queued = sum(e.on_stream and e.serial > held_after for e in unfinished) if held_after else 0
+    ops = tuple(entry.op(now) for entry in sorted(shown, key=lambda entry: entry.seq))
+    return Tally(lane.channel, ops, queued, lane.ordered)
+
+
+def _is_completed(work: Any) -> bool:
+    try:
+        # The original, which the intercept does not take for the user's polling.
+        return bool(getattr(type(work).is_completed, "__wrapped__", type(work).is_completed)(work))
+    except RuntimeError:  # a poisoned CUDA context: the op will never run
+        return True

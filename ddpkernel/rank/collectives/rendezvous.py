@@ -1,0 +1,83 @@
+"""Where ranks meet to make a group. Every wait here can be called off."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from ddpkernel.protocol.hosts import RankSpec
+from ddpkernel.rank.collectives.remote_store import RemoteStore
+from ddpkernel.rank.frames import start_service_thread
+
+T = TypeVar("T")
+
+# Never a reason to fail: a slow or paused rank is waited for, and a deadlock is diagnosed.
+PATIENCE = timedelta(days=20)
+
+
+class Rendezvous:
+    """Uses files in a private directory, or the front's store. Anyone could write to a TCPStore."""
+
+    def __init__(self, spec: RankSpec, give_up_if_halted: Callable[[], None]) -> None:
+        self._directory = spec.rendezvous
+        self._remote = RemoteStore(spec.store) if spec.store else None
+        self._give_up_if_halted = give_up_if_halted
+        self.epoch = -1
+        self.enter(0)
+
+    def enter(self, epoch: int) -> None:
+        """Each repair starts afresh, so that nothing is left of a meeting that failed."""
+        if epoch != self.epoch:
+            self.epoch = epoch
+            self._store = self._open(os.path.join(self._directory, str(epoch)))
+            self._store.set_timeout(PATIENCE)
+
+    def _open(self, path: str) -> dist.Store:
+        if self._remote is None:
+            return dist.FileStore(path, -1)
+        self._remote.epoch = self.epoch
+        return dist.PrefixStore(path, self._remote)
+
+    def store(self, key: str) -> Any:
+        return dist.PrefixStore(key, self._store)
+
+    def meet(self, key: str, size: int) -> None:
+        """Waits here, because a rank that waits inside the backend can't be released."""
+        store = self._store
+        if store.add(f"arrived/{key}", 1) >= size:
+            store.set(f"met/{key}", "")
+        self.wait_until(lambda: store.check([f"met/{key}"]))
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        pause = 0.0005
+        while not condition():
+            self._give_up_if_halted()
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.02)
+
+    def run_apart(self, function: Callable[[], T]) -> T:
+        """Runs it on a thread that can be left behind, should a peer die in the middle."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(function())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        thread = start_service_thread("apart", run)
+        while not outcome.done():
+            self._give_up_if_halted()
+            thread.join(0.02)
+        return outcome.result()
+
+    def agrees(self, key: str, code: int) -> bool:
+        """Whether the first rank to reach this operation gave the same code. It never waits."""
+        return bool(self._store.compare_set(f"check/{key}", "", str(code)) == str(code).encode())
+
+    def retract(self, key: str) -> None:
+        self._store.delete_key(f"check/{key}")

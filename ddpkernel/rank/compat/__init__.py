@@ -1,0 +1,1 @@
+"""Every private name of torch and gloo that the kernel uses."""

@@ -1,0 +1,219 @@
+"""Checks for torch's private names, and holds all but those in models.py."""
+
+import ctypes
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+c10d: Any = getattr(dist, "distributed_c10d", None)
+
+_NEEDED = {
+    "distributed.distributed_c10d._new_process_group_helper": "process groups can't be followed",
+    "distributed.distributed_c10d._update_default_pg": "init_process_group can't be repeated",
+    "distributed.distributed_c10d._world.pg_map": "process groups can't be rebuilt",
+    "distributed.distributed_c10d._register_process_group": "process groups can't be rebuilt",
+    "distributed.distributed_c10d._unregister_process_group": "process groups can't be rebuilt",
+    "distributed.ProcessGroup.unbox": "collectives can't be recorded",
+    "distributed.Work.unbox": "collectives can't be recorded",
+    "_C._dispatch_keyset_full_after": "collectives can't be recorded",
+    "_C._dynamo.eval_frame.set_code_exec_strategy": "torch.compile would trace the kernel",
+    "distributed.Reducer._check_reducer_finalized": "DDP models can't be repaired",
+    "distributed.Reducer.get_backward_stats": "DDP models can't be repaired",
+    "nn.parallel.DistributedDataParallel._ddp_init_helper": "DDP models can't be repaired",
+}
+
+
+def _check() -> None:
+    if not dist.is_available():
+        raise ImportError(f"torch {torch.__version__} was built without torch.distributed.")
+    for path, loss in _NEEDED.items():
+        found: Any = torch
+        for name in path.split("."):
+            found = getattr(found, name, None)
+        if found is None:
+            raise ImportError(
+                f"torch {torch.__version__} has no torch.{path}, so {loss}. "
+                "Install a version of torch that this ddpkernel supports."
+            )
+
+
+_check()
+
+
+def untraced(function: F) -> F:
+    """Keeps torch.compile out of the function and all that it calls, without importing dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def native_library() -> ctypes.CDLL:
+    """Finds the symbols of torch's C++, of gloo, and of the C++ runtime."""
+    return ctypes.CDLL(_C.__file__, mode=os.RTLD_NOLOAD)
+
+
+# Collectives
+
+BELOW_INTERCEPT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+unbox_group = dist.ProcessGroup.unbox
+unbox_work = dist.Work.unbox
+
+
+def operator(name: str) -> tuple[list[str], Callable[..., Any]] | None:
+    """A c10d operator's argument names, and a function that runs it below a key set."""
+    packet = getattr(torch.ops.c10d, name, None)
+    if packet is None:
+        return None
+    names = [argument.name for argument in packet.default._schema.arguments]
+    return names, packet.default._handle.redispatch_boxed
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def wrap_future_wait(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    _C.Future.wait = wrapper(_C.Future.wait)
+
+
+def source_of(work: Any) -> int:
+    return int(work._source_rank())
+
+
+# Process groups
+
+create_group = c10d._new_process_group_helper
+CREATE_GROUP_SIGNATURE = inspect.signature(create_group)
+# Methods that reach a group's backend without passing the dispatcher.
+BACKEND_METHODS = (
+    "_get_backend",
+    "_get_sequence_number_for_group",
+    "_start_coalescing",
+    "_end_coalescing",
+    "abort",
+    "set_timeout",
+    "shutdown",
+)
+_TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
+
+
+def replace_everywhere(original: object, replacement: object) -> None:
+    """Also where one of torch.distributed's modules has imported the name."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.distributed"):
+            for attribute, value in list(vars(module).items()):
+                if value is original:
+                    setattr(module, attribute, replacement)
+
+
+def use_agent_store_when(condition: Callable[[], bool]) -> None:
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    rendezvous._torchelastic_use_agent_store = condition
+
+
+def default_group() -> Any:
+    return c10d._world.default_pg
+
+
+def set_default_group(group: Any) -> None:
+    c10d._update_default_pg(group)
+
+
+def groups_named() -> int:
+    return int(c10d._world.group_count)
+
+
+def set_groups_named(count: int) -> None:
+    c10d._world.group_count = count
+
+
+def drop_open_batches() -> None:
+    c10d._world.pg_coalesce_state.clear()
+
+
+def close_batch(group: Any, device: torch.device) -> None:
+    group._end_coalescing(device)
+
+
+def nccl_backends_of(group: Any) -> list[Any]:
+    backends = (group._get_backend(device) for device in group._device_types)
+    return [backend for backend in backends if is_nccl(backend.name())]
+
+
+def is_nccl(backend_name: str) -> bool:
+    return backend_name.startswith("nccl")  # "nccl2", from torch 2.15
+
+
+def hide_bound_devices() -> None:
+    """From torch 2.15, NCCL binds a group to its device unasked. Torch would then split later
+    groups off it, which non-members must join, and DeviceMesh would do so out of our sight."""
+    group_type: Any = dist.ProcessGroup
+    group_type.bound_device_id = property(lambda _: None, group_type.bound_device_id.fset)
+
+
+def unlist(group: Any) -> dict[str, Any]:
+    """Takes a group out of torch's tables without shutting it down. Returns its rows."""
+    world = c10d._world
+    rows = {name: getattr(world, name).pop(group, None) for name in _TABLES}
+    world.pg_coalesce_state.pop(group, None)
+    rows["tags"] = [tag for tag, groups in world.tags_to_pg.items() if group in groups]
+    for tag in rows["tags"]:
+        world.tags_to_pg[tag].remove(group)
+        if not world.tags_to_pg[tag]:
+            del world.tags_to_pg[tag]
+    c10d._unregister_process_group(group.group_name)
+    return rows
+
+
+def unlist_name(name: str) -> None:
+    for group, its_name in list(c10d._world.pg_names.items()):
+        if its_name == name:
+            unlist(group)
+
+
+def relist(group: Any, rows: dict[str, Any]) -> None:
+    world = c10d._world
+    for name in _TABLES:
+        if rows[name] is not None:
+            getattr(world, name)[group] = rows[name]
+    for tag in rows["tags"]:
+        world.tags_to_pg.setdefault(tag, []).append(group)
+    c10d._register_process_group(group.group_name, group)
+
+
+@contextmanager
+def set_aside(group: Any) -> Iterator[dict[str, Any]]:
+    """Frees the group's name for a while. Changes to the rows are kept."""
+    rows = unlist(group)
+    try:
+        yield rows
+    finally:
+        relist(group, rows)
+
+
+def unlist_all() -> list[Any]:
+    groups = list(c10d._world.pg_map)
+    for group in groups:
+        unlist(group)
+    set_default_group(None)
+    set_groups_named(0)
+    return groups
+
+
+# Tensors
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """A DTensor's shard, without communicating, or the tensor itself."""
+    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part

@@ -1,0 +1,64 @@
+"""The little that a rank asks of CUDA. None of it waits for the GPU."""
+
+import contextlib
+import ctypes
+import threading
+from functools import partial
+from typing import Any
+
+import torch
+
+from ddpkernel.protocol.insights import Memory
+from ddpkernel.rank.frames import start_service_thread
+
+_RELAXED_CAPTURE = 2
+_thread = threading.local()
+
+
+class StreamMark:
+    """Stands in for the Work of a synchronous NCCL call, which has none."""
+
+    def __init__(self) -> None:
+        self._event = torch.cuda.Event()
+        self._event.record()
+
+    def is_completed(self) -> bool:
+        return bool(self._event.query())
+
+
+def memory(device: torch.device) -> Memory:
+    return Memory(torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device))
+
+
+def capturing() -> bool:
+    return bool(torch.cuda.is_current_stream_capturing())
+
+
+def on_default_stream() -> bool:
+    return bool(torch.cuda.current_stream() == torch.cuda.default_stream())
+
+
+def prepare_thread(device: torch.device) -> None:
+    """For the kernel's own threads, which would otherwise open a context on GPU 0."""
+    if device.type != "cuda" or getattr(_thread, "prepared", False):
+        return
+    _thread.prepared = True
+    torch.cuda.set_device(device)
+    # Or asking about an event here would void a CUDA graph that the cell is capturing.
+    with contextlib.suppress(OSError, AttributeError):
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def abort_together(backends: list[Any], device: torch.device, seconds: float) -> bool:
+    """Aborts NCCL backends at once, since one abort can wait for another. False if any hangs."""
+
+    def abort(backend: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # a poisoned context; rebuilding will say so
+            prepare_thread(device)
+            backend.abort()
+
+    threads = [start_service_thread("abort", partial(abort, backend)) for backend in backends]
+    for thread in threads:
+        thread.join(seconds / len(threads))
+    return not any(thread.is_alive() for thread in threads)

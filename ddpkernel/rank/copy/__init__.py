@@ -1,0 +1,1 @@
+"""`%ddp copy` on the sending and the receiving rank."""

@@ -1,0 +1,67 @@
+"""Variables packed for another rank. They go in one pickle, which keeps the ties between them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.rank.compat import models
+from ddpkernel.rank.copy import pickling
+from ddpkernel.rank.training.find_objects import everything, identities, is_parameter, variables
+
+
+class Place(NamedTuple):
+    rank: int
+    local_rank: int
+    world_size: int
+
+
+class Parcel(NamedTuple):
+    data: bytes  # the values by name, the gradients by path, and what the pickler met
+    source: Place
+    ties: dict[str, int]  # how much each other variable shares with these
+    hooks: dict[str, int]  # how many each parameter has. No pickle holds them
+
+
+def pack(namespace: dict[str, Any], names: Sequence[str], source: Place) -> tuple[Parcel, set[str]]:
+    """Also gives the keys of the DDP models in it."""
+    values = {name: namespace[name] for name in names}
+    held = {id(item) for value in values.values() for _, item in everything(value)}
+    others = {n: v for n, v in variables(namespace).items() if n not in values} if held else {}
+    # What an optimizer trains is not copied with it, if some other variable has it.
+    trained = all_identities(values) - held
+    anchors: dict[int, list[Any]] = {}
+    for name, value in others.items() if trained else ():
+        for path, item in everything(value):
+            if id(item) in trained:
+                anchors.setdefault(id(item), []).append((name, path))
+    parameters, met = parameters_of(values), pickling.Met()
+    gradients = {path: parameter.grad for path, parameter in parameters.items()}
+    try:
+        data = pickling.dumps((values, gradients, met), anchors, met)
+    except Exception as error:
+        culprit = next((name for name in names if _fails(values[name], anchors)), names[0])
+        raise UsageError(f"`{culprit}` can't be copied: {error}") from None
+    hooks = {path: models.hook_count(one) for path, one in parameters.items()}
+    return Parcel(data, source, ties(values, others), hooks), met.replicas
+
+
+def _fails(value: Any, anchors: pickling.Anchors) -> bool:
+    try:
+        pickling.dumps(value, anchors, pickling.Met())
+    except Exception:
+        return True
+    return False
+
+
+def parameters_of(values: Mapping[str, Any]) -> dict[str, Any]:
+    found = ((name + path, item) for name in values for path, item in everything(values[name]))
+    return {path: item for path, item in found if is_parameter(item)}
+
+
+def all_identities(values: Mapping[str, Any]) -> set[int]:
+    return {identity for value in values.values() for identity in identities(value)}
+
+
+def ties(values: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, int]:
+    copied = all_identities(values)
+    return {name: len(copied & identities(value)) for name, value in others.items()}

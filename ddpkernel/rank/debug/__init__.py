@@ -1,0 +1,1 @@
+"""debugpy, pdb and input() on a rank."""

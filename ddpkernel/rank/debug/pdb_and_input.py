@@ -1,0 +1,149 @@
+"""input() and pdb on a rank, which ask through the front."""
+
+import bdb
+import os
+import pdb
+import pkgutil
+import queue
+import sys
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+from IPython.core.debugger import InterruptiblePdb
+
+from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.events import Prompt
+from ddpkernel.protocol.requests import Answer, Execute
+from ddpkernel.rank import frames
+from ddpkernel.rank.debug.debugpy_session import Debugger
+from ddpkernel.rank.output.event_pipe import Journal
+
+
+class RankPdb(InterruptiblePdb):  # type: ignore[misc]
+    """Stops only in the user's code, and shows none of the kernel's."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.nosigint = True
+        self.starting = False
+
+    def stop_here(self, frame: FrameType) -> bool:
+        if self.starting:
+            return True
+        stack = frames.users_stack(frame)
+        return (
+            bool(stack)
+            and not any(map(frames.is_kernels, stack))
+            and bool(super().stop_here(frame))
+        )
+
+    # IPython runs each statement of a cell as a module of its own, and a step should not show it.
+
+    def user_call(self, frame: FrameType, arguments: Any) -> None:
+        if not _is_statement(frame):
+            super().user_call(frame, arguments)
+
+    def user_return(self, frame: FrameType, value: Any) -> None:
+        if _is_statement(frame):
+            self.set_step()
+        else:
+            super().user_return(frame, value)
+
+    def get_stack(self, frame: FrameType | None, traceback: Any) -> tuple[list[Any], int]:
+        stack, index = super().get_stack(frame, traceback)
+        first = next(
+            (at for at, (f, _) in enumerate(stack) if f.f_code.co_filename in frames.cell_files), 0
+        )
+        return stack[first:], max(index - first, 0)
+
+    def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+        self.starting = False
+        caller = next((f for f in frames.walk(frame) if not frames.is_kernels(f)), None)
+        super().interaction(caller, traceback)
+
+    def cmdloop(self, intro: str | None = None) -> None:
+        try:
+            super().cmdloop(intro)
+        except KeyboardInterrupt:
+            raise bdb.BdbQuit from None  # IPython would swallow the interrupt, and run on
+
+
+def _is_statement(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_code.co_filename in frames.cell_files
+
+
+class Prompts:
+    def __init__(self, journal: Journal, debugger: Debugger) -> None:
+        self._journal, self._debugger = journal, debugger
+        self._request: Execute | None = None
+        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        self._count = 0
+        self._skipped: dict[Any, int] = {}
+        pdb.Pdb = RankPdb  # type: ignore[misc]
+        pdb.set_trace = self._set_trace
+        sys.breakpointhook = self._breakpoint  # importing debugpy put a silent one there
+        dist.breakpoint = self._distributed_breakpoint
+
+    def begin(self, request: Execute) -> None:
+        self._request, self._count, self._answers = request, 0, queue.SimpleQueue()
+
+    def end(self) -> None:
+        self._request = None
+        if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+            sys.settrace(None)  # a step off the last line would go on into the next cell
+
+    def answer(self, answer: Answer) -> None:
+        self._answers.put(answer)
+
+    def ask(self, text: str, password: bool) -> str:
+        if self._journal.forked or self._request is None:
+            raise EOFError("Only a running cell can ask for input.")
+        stack = list(frames.walk(sys._getframe()))
+        debugging = any(frame.f_code.co_name == "cmdloop" for frame in stack)
+        self._count += 1
+        number, site = self._count, frames.site_of(frames.cell_frame(stack[0]))
+        self._journal.emit(Prompt(number, text, password, debugging, site))
+        while (answer := self._answers.get()).number != number:
+            pass
+        if answer.text == "\x04":
+            raise EOFError
+        return answer.text
+
+    def _breakpoint(self, *args: Any, **kwargs: Any) -> Any:
+        hook = os.environ.get("PYTHONBREAKPOINT") or "pdb.set_trace"
+        return None if hook == "0" else pkgutil.resolve_name(hook)(*args, **kwargs)
+
+    def _set_trace(self, frame: Any = None, *, header: str | None = None, **_: Any) -> None:
+        if self._debugger.tracing or self._request is None or self._request.stops:
+            self._stop(header)
+
+    def _distributed_breakpoint(self, rank: int = 0, skip: int = 0, timeout_s: Any = None) -> None:
+        """Torch's own reads /dev/stdin, and gives every group a timeout."""
+        site = frames.site_of(sys._getframe(1))
+        self._skipped[site] = self._skipped.get(site, 0) + 1
+        if self._skipped[site] > skip:
+            if dist.get_rank() == rank:
+                self._stop()
+            dist.barrier()
+
+    def _stop(self, header: str | None = None) -> None:
+        if self._debugger.tracing:
+            self._debugger.stop_here()
+        elif self._request and self._request.allow_stdin and not self._journal.forked:
+            _stop_now(header)
+        else:
+            raise UsageError(
+                "A breakpoint was reached where nobody can answer its prompt: in a run without "
+                "a front end, in a worker process, or outside a cell."
+            )
+
+
+def _stop_now(header: str | None) -> None:
+    """At the caller's line and not its next, which may be past a barrier or the cell's end."""
+    debugger = RankPdb()
+    if header:
+        debugger.message(header)
+    debugger.starting = True
+    debugger.set_trace(sys._getframe())
+    debugger.starting = False  # the line that the trace function is called for

@@ -1,0 +1,1 @@
+"""`%ddp compare` and `%%ddp profile` on a rank."""

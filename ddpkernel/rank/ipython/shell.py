@@ -1,0 +1,243 @@
+"""A rank's IPython: runs part of a cell under the front's numbering, and keeps errors to itself."""
+
+import asyncio
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+from ipykernel.compiler import XCachingCompiler
+from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core.error import UsageError as MagicUsageError
+
+from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.requests import Execute, Failure
+from ddpkernel.rank import frames
+from ddpkernel.rank.interrupts import Interrupts
+from ddpkernel.rank.ipython import tracebacks
+from ddpkernel.rank.output.widgets import Widgets
+
+
+class CellCompiler(XCachingCompiler):  # type: ignore[misc]
+    """Gives a cell the same file name on every rank, and the lines that the user typed."""
+
+    cell: tuple[str, str] | None = None  # the file and text for the next code to be compiled
+
+    def get_code_name(self, raw_code: str, code: str, number: int) -> str:
+        return self.cell[0] if self.cell else str(super().get_code_name(raw_code, code, number))
+
+    def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
+        name: str = super().cache(self.cell[1] if self.cell else transformed_code, number, raw_code)
+        self.cell = None
+        return name
+
+
+class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
+    interrupts: Interrupts
+    widgets: Widgets
+    own_variables: dict[str, Any] = {}  # noqa: RUF012
+    ast_node_interactivity: str
+    after_statement: Callable[[], None]
+    _request: Execute | None = None
+    # Tracebacks shown during a cell. The one that fails it becomes the error, the rest are text.
+    _shown: list[tuple[BaseException, Failure]] | None = None
+    _fatal: BaseException | None = None
+
+    async def run_part(self, request: Execute) -> tuple[BaseException, Failure] | None:
+        if (
+            request.first
+            and request.lines[1] <= request.source.count("\n")
+            and self._is_malformed(request)
+        ):
+            # As in one piece, a cell with a syntax error runs none of its lines.
+            request = msgspec.structs.replace(
+                request, lines=(request.lines[0], len(request.source))
+            )
+        self._number(request)
+        frames.cell_files[request.file] = frames.cell_files.pop(request.file, None)
+        self._request, self._shown, self._fatal = request, [], None
+        interactivity = self.ast_node_interactivity
+        if not request.show_result:
+            self.ast_node_interactivity = "none"
+        try:
+            with self._holding_back_post_events(request.more):
+                error = await self._run(request) or self._fatal
+        except BaseException as escaped:  # an interrupt, in one of IPython's own handlers
+            error = escaped
+        finally:
+            if not request.show_result:
+                self.ast_node_interactivity = interactivity
+            shown, self._shown, self._request = self._shown, None, None
+        for other, failure in shown:
+            if other is not error:
+                _print_traceback(failure)
+        if error is None:
+            return None
+        known = (failure for other, failure in reversed(shown) if other is error)
+        tracebacks.hide_kernel_frames(error)
+        # IPython shows no traceback for quitting pdb, and none is wanted.
+        unshown = tracebacks.describe(error, self.interrupts.halted)
+        return error, next(known, msgspec.structs.replace(unshown, traceback=()))
+
+    def _is_malformed(self, request: Execute) -> bool:
+        try:
+            self.compile.ast_parse(super().transform_cell(request.source))
+        except SyntaxError:
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def _holding_back_post_events(self, more: bool) -> Iterator[None]:
+        """Or matplotlib would finish a figure in the middle of the cell."""
+        trigger = self.events.trigger
+
+        def unless_midway(event: str, *args: Any) -> None:
+            if not (more and event.startswith("post_") and self.last_execution_succeeded):
+                trigger(event, *args)
+
+        self.events.trigger = unless_midway
+        try:
+            yield
+        finally:
+            del self.events.trigger
+
+    async def _run(self, request: Execute) -> BaseException | None:
+        if comm := request.comm:
+            message = {"header": request.parent, "content": comm.content, "metadata": comm.metadata}
+            message["buffers"] = [memoryview(buffer) for buffer in comm.buffers]  # type: ignore[assignment]
+            self._request = None
+            self.kernel.shell_handlers[comm.msg_type](None, None, message)
+            return None
+        options: dict[str, Any] = {"store_history": request.store_history, "silent": request.silent}
+        code = None
+        if "await" in request.source or "async" in request.source:
+            with contextlib.suppress(Exception):  # run_cell will report it
+                code = self._transform_part(request)
+        if code is None or not self.should_run_async(request.typed, transformed_cell=code):
+            result = self.run_cell(request.typed, **options)
+        else:
+            self._request, result = None, None
+            running = self.run_cell_async(request.typed, transformed_cell=code, **options)
+            self.interrupts.task = asyncio.ensure_future(running)
+            try:
+                result = await self.interrupts.task
+            finally:
+                self.interrupts.task = None
+                self.events.trigger("post_execute")
+                if not request.silent:
+                    self.events.trigger("post_run_cell", result)
+        error: BaseException | None = result.error_before_exec or result.error_in_exec
+        return error
+
+    def _number(self, request: Execute) -> None:
+        """Keeps In[n] true on a rank that sat out some cells."""
+        self.execution_count = request.count
+        history: Any = self.history_manager
+        for inputs in (history.input_hist_parsed, history.input_hist_raw):
+            inputs += [""] * (request.count - len(inputs))
+
+    def transform_cell(self, raw_cell: str) -> str:
+        request, self._request = self._request, None  # magics transform code of their own
+        return self._transform_part(request) if request else str(super().transform_cell(raw_cell))
+
+    def _transform_part(self, request: Execute) -> str:
+        lines = request.source.split("\n")
+        start, stop = request.lines
+        while start < stop - 1 and not lines[start].strip():
+            start += 1  # IPython would drop these, and shift every line number
+        code = str(super().transform_cell("\n".join(lines[start:stop])))
+        text = "\n".join([*lines[:start], code.removesuffix("\n"), *lines[stop:]])
+        compiler: Any = self.compile
+        compiler.cell = (request.file, text)
+        return "\n" * start + code
+
+    async def run_code(self, code_obj: Any, result: Any = None, *, async_: bool = False) -> bool:
+        try:
+            self.interrupts.raise_pending()
+            if await super().run_code(code_obj, result, async_=async_):
+                return True
+            self.after_statement()
+        except (KeyboardInterrupt, Warning) as error:
+            if result is not None:
+                result.error_in_exec = error
+            self.showtraceback()
+            return True
+        return False
+
+    def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        error = exc_tuple[1] if exc_tuple else sys.exc_info()[1]
+        if error is None:  # %tb
+            super().showtraceback(exc_tuple, *args, **kwargs)
+            return
+        tracebacks.hide_kernel_frames(error)
+        exc_tuple = (type(error), error, error.__traceback__)
+        tracebacks.let_go_of_previous(error)
+        sys.last_type, sys.last_value, sys.last_traceback = exc_tuple
+        vars(sys)["last_exc"] = error
+        failure = tracebacks.describe(error, self.interrupts.halted)
+        if isinstance(error, KernelError | MagicUsageError) or not error.__traceback__:
+            self._record(error, msgspec.structs.replace(failure, traceback=()))
+        elif failure.halted or failure.transport:
+            self._record(error, failure)
+        elif any(
+            type(link).__name__.endswith("ExceptionGroup") for link in tracebacks.chain_of(error)
+        ):
+            lines = "".join(traceback.format_exception(error)).splitlines()
+            self._record(error, msgspec.structs.replace(failure, traceback=tuple(lines)))
+        else:
+            self._described = failure
+            shortened, self._omission = tracebacks.shortened(error.__traceback__)
+            super().showtraceback((*exc_tuple[:2], shortened), *args, **kwargs)
+            sys.last_traceback = error.__traceback__
+
+    _described: Failure | None = None  # from before the slow formatting, so that its time is true
+    _omission: tuple[str, ...] = ()
+
+    def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
+        failure, self._described = self._described, None
+        lines = (*stb, *self._omission) if failure else tuple(stb)
+        failure = failure or tracebacks.describe(evalue, halted=False)
+        self._record(evalue, msgspec.structs.replace(failure, traceback=lines))
+
+    def _record(self, error: BaseException, failure: Failure) -> None:
+        if self._shown is None or self.widgets.capturing:
+            _print_traceback(failure)
+            return
+        self._shown.append((error, failure))
+        if getattr(self.displayhook, "msg", None) is not None:
+            self._fatal = error  # the result's repr raised
+
+    def define_own_variables(self) -> None:
+        """Again after %reset or del, but never over a value of the user's."""
+        missing = {k: v for k, v in self.own_variables.items() if k not in self.user_ns}
+        self.push(missing, interactive=False)
+
+    def reset(self, *args: Any, **kwargs: Any) -> None:
+        super().reset(*args, **kwargs)
+        self.define_own_variables()
+
+    def init_prompts(self) -> None:
+        """Lightning refuses strategy="ddp" if sys.ps1 exists."""
+
+    def ask_exit(self) -> None:
+        """exit() ends the cell, as sys.exit() does, and not the rank."""
+        raise SystemExit
+
+    def _tee(self, channel: str) -> Any:
+        """IPython would keep a copy of everything that is ever printed."""
+        return contextlib.nullcontext()
+
+    def _format_exception_for_storage(self, exception: BaseException, *args: Any) -> dict[str, Any]:
+        """IPython would format every traceback a second time, while other ranks wait."""
+        return {"ename": type(exception).__name__, "evalue": "", "traceback": []}
+
+
+# Rich and others look for a notebook by this name.
+RankShell.__name__ = ZMQInteractiveShell.__name__
+
+
+def _print_traceback(failure: Failure) -> None:
+    lines = failure.traceback or (f"{failure.ename}: {failure.evalue}",)
+    print("\n".join(lines), file=sys.stderr)

@@ -1,0 +1,81 @@
+"""IPython's commands that go wrong if every rank acts alone: shell commands and %timeit."""
+
+import os
+import sys
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ipykernel import zmqshell
+from IPython.core.magics.execution import Timer
+
+from ddpkernel.protocol.requests import Execute
+from ddpkernel.protocol.snapshots import Site
+from ddpkernel.rank import frames
+from ddpkernel.rank.recovery import World
+
+_LEADER_SECONDS = 1.0
+_TIMEIT_ENOUGH = 0.2  # %timeit grows its loop until a run takes this long
+
+
+class Together:
+    def __init__(self, world: World, local_rank: int) -> None:
+        self._world, self._leads = world, local_rank == 0
+        self._request: Execute | None = None
+        self._seen: Counter[tuple[str, Site | None]] = Counter()
+        self._pid = os.getpid()
+        system, timeit = zmqshell.system, Timer.timeit
+        zmqshell.system = lambda command: self._once_per_host(command, lambda: system(command))
+
+        def agreed_timeit(timer: Any, *args: Any, **kwargs: Any) -> float:
+            issued = world.ledger.issued
+            seconds: float = timeit(timer, *args, **kwargs)
+            tuning = sys._getframe(1).f_code.co_name == "timeit"
+            return self._agree(seconds) if tuning and world.ledger.issued != issued else seconds
+
+        Timer.timeit = agreed_timeit
+
+    def begin(self, request: Execute) -> None:
+        self._request, self._seen = request, Counter()
+
+    def _key(self, kind: str) -> str | None:
+        """Equal on ranks that reach the same line for the same time."""
+        if self._request is None or frames.in_user_thread() or os.getpid() != self._pid:
+            return None
+        site = frames.site_of(frames.cell_frame(sys._getframe()))
+        self._seen[kind, site] += 1
+        return f"{kind}/{self._request.token}/{site}/{self._seen[kind, site]}"
+
+    def _agree(self, seconds: float) -> float:
+        """The first rank to finish a trial decides for all whether the loop is long enough."""
+        key, enough = self._key("timeit"), seconds >= _TIMEIT_ENOUGH
+        if key is None or self._world.rendezvous.agrees(key, enough):
+            return seconds
+        return _TIMEIT_ENOUGH * (0.99 if enough else 1)
+
+    def _once_per_host(self, command: str, run: Callable[[], int | None]) -> int | None:
+        """For a command inside a block. The front gives one at the top level to a single rank."""
+        request, rendezvous = self._request, self._world.rendezvous
+        if request is None or request.chosen:
+            return run()
+        callers = (f for f in frames.walk(sys._getframe()) if f.f_code.co_filename == request.file)
+        if any(frame.f_lineno in request.chosen_lines for frame in callers):
+            return run()
+        # One that a rank has filled in with its own values is that rank's own.
+        text = zlib.crc32(command.encode(errors="replace"))
+        if (key := self._key(f"shell{os.environ.get('GROUP_RANK')}-{text}")) is None:
+            return run()
+        store, deadline = rendezvous.store(key), time.monotonic() + _LEADER_SECONDS
+        if not self._leads:  # so that runs repeat, the first rank goes if it comes at all
+            rendezvous.wait_until(lambda: store.check(["claimed"]) or time.monotonic() > deadline)
+        if store.add("claimed", 1) > 1:
+            rendezvous.wait_until(lambda: store.check(["status"]))
+            return int(store.get("status"))
+        status: int | None = 1
+        try:
+            status = run()
+        finally:
+            store.set("status", str(status or 0))
+        return status

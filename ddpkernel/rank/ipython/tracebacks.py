@@ -1,0 +1,112 @@
+"""Describes an exception for the front, without the kernel's own frames."""
+
+import asyncio
+import contextlib
+import inspect
+import re
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from types import TracebackType
+
+from ddpkernel.protocol.requests import Failure
+from ddpkernel.protocol.snapshots import Site
+from ddpkernel.rank import frames
+
+_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MOST_FRAMES, _FRAMES_AT_EACH_END = 200, 20
+_TRANSPORT = re.compile(
+    r"gloo/transport/|Connection (closed|reset) by peer|NCCL communicator was aborted"
+    r"|ncclRemoteError|remote process exited"
+)
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def let_go_of_previous(error: BaseException) -> None:
+    """Its frames are in a cycle, and hold tensors and a cut group's threads until it is found."""
+    current = list(chain_of(error))
+    for link in chain_of(getattr(sys, "last_value", None)):
+        if not any(link is other for other in current):
+            for frame, _ in traceback.walk_tb(link.__traceback__):
+                # Clearing a generator's frame would close the generator.
+                if not frame.f_code.co_flags & _SUSPENDABLE:
+                    with contextlib.suppress(RuntimeError):  # still running
+                        frame.clear()
+                        frame.f_locals  # noqa: B018  (reading it refreshes the cached copy)
+
+
+def hide_kernel_frames(error: BaseException) -> None:
+    for link in chain_of(error):
+        first = kept = None
+        entry: TracebackType | None = link.__traceback__
+        while entry is not None:
+            if not (frames.is_kernels(entry.tb_frame) or frames.is_debuggers(entry.tb_frame)):
+                if kept is not None:
+                    kept.tb_next = entry
+                first, kept = first or entry, entry
+            entry = entry.tb_next
+        if kept is not None:
+            kept.tb_next = None
+        link.__traceback__ = first
+
+
+def shortened(first: TracebackType) -> tuple[TracebackType | None, tuple[str, ...]]:
+    """IPython takes seconds over a runaway recursion. Also gives a line on what is gone."""
+    entries = [first]
+    while entries[-1].tb_next:
+        entries.append(entries[-1].tb_next)
+    if len(entries) <= _MOST_FRAMES:
+        return first, ()
+    copy = entries[-_FRAMES_AT_EACH_END]
+    for entry in reversed(entries[:_FRAMES_AT_EACH_END]):
+        copy = TracebackType(copy, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    left_out = len(entries) - 2 * _FRAMES_AT_EACH_END
+    return copy, (f"({left_out} frames from the middle are left out.)",)
+
+
+def _is_transport(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_TRANSPORT.search(_text(error)))
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<the exception could not be printed>"
+
+
+def describe(error: BaseException, halted: bool) -> Failure:
+    """Everything but IPython's traceback, which is slow to make and is often not needed."""
+    chain = list(chain_of(error))
+    stops = [e for e in chain if isinstance(e, KeyboardInterrupt | asyncio.CancelledError)]
+    broken = [e for e in chain if _is_transport(e)]
+    knock_on = (stops if halted else []) + broken
+    # A library may answer an interrupt with sys.exit. The place that matters is the interrupt's.
+    origin = next((e for e in reversed(chain) if e in knock_on and e.__traceback__), error)
+    stack = [
+        entry
+        for entry in traceback.extract_tb(error.__traceback__ if broken else origin.__traceback__)
+        if "/IPython/" not in entry.filename
+    ]
+    path = tuple(Site(entry.filename, entry.lineno or 0) for entry in stack)
+    handling = chain[-1] if knock_on and chain[-1] not in knock_on else None
+    library = [entry for entry in stack[-8:] if entry.filename not in frames.cell_files]
+    return Failure(
+        ename=type(error).__name__,
+        evalue=_text(error),
+        traceback=tuple("".join(traceback.format_list(library)).splitlines()),
+        path=path,
+        where=next((site for site in reversed(path) if site.file in frames.cell_files), None),
+        time=time.time(),
+        halted=halted and bool(knock_on),
+        transport=bool(broken),
+        handling=f"{type(handling).__name__}: {_text(handling)}" if handling else "",
+    )

@@ -1,0 +1,1 @@
+"""Captures what a rank prints, displays and warns."""

@@ -1,0 +1,89 @@
+"""Sends a rank's events to its agent, in step with what it writes to descriptors 1 and 2.
+
+Each event is in the pipe before the call returns, so a crash loses nothing, and output keeps
+flowing while C code holds the GIL. The agent's side is in host/ranks.py.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from ddpkernel.protocol.events import Event, Warned, encode_event
+from ddpkernel.protocol.hosts import Descriptors
+from ddpkernel.rank.frames import start_service_thread
+
+_libc = ctypes.CDLL(None)
+
+
+class Journal:
+    def __init__(self, descriptors: Descriptors) -> None:
+        self._pipe = descriptors.journal
+        self._doorbell = socket.socket(fileno=descriptors.doorbell)
+        self._lock = threading.RLock()
+        self._syncing = False
+        self._received = b""
+        self._unread = select.poll()
+        # The doorbell goes last: the agent rings it before it empties stderr.
+        for fd in (descriptors.stdout_reader, descriptors.stderr_reader, descriptors.doorbell):
+            self._unread.register(fd, select.POLLIN)
+        self.on_native_warning: Callable[[Warned], None] = self.emit
+        self.divert: Callable[[Event], bool] = lambda event: False
+        self.forked = False  # a child of the rank writes to the descriptors instead
+        os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
+        start_service_thread("bell", self._answer_doorbell)
+
+    def emit(self, event: Event) -> None:
+        if self.forked or self.divert(event):
+            return
+        data = encode_event(event)
+        with self._lock:
+            if not self._syncing and self._unread.poll(0):
+                self._sync()
+            while data:
+                data = data[os.write(self._pipe, data) :]
+
+    def catch_up(self) -> None:
+        """Returns once the agent has taken all descriptor text, and handed back its warnings."""
+        if self.forked:
+            return
+        with self._lock:
+            if not self._syncing and self._unread.poll(0):
+                self._sync()
+
+    def flush_descriptors(self) -> None:
+        for stream in (sys.__stdout__, sys.__stderr__):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()  # type: ignore[union-attr]
+        _libc.fflush(None)
+        self.catch_up()
+
+    def _sync(self) -> None:
+        self._syncing = True  # a signal handler or finaliser may print meanwhile
+        try:
+            with contextlib.suppress(BlockingIOError):  # an answer that an interrupt left behind
+                self._received += self._doorbell.recv(1 << 20, socket.MSG_DONTWAIT)
+            answered = self._received.count(b"]\n")
+            self._doorbell.sendall(b"?")
+            while self._received.count(b"]\n") == answered:
+                self._received += self._doorbell.recv(1 << 16)
+            *answers, self._received = self._received.split(b"\n")
+            for answer in filter(None, answers):
+                for warning in msgspec.json.decode(answer, type=list[Warned]):
+                    self.on_native_warning(warning)
+        finally:
+            self._syncing = False
+
+    def _answer_doorbell(self) -> None:
+        bell = select.poll()
+        bell.register(self._doorbell, select.POLLIN)
+        while bell.poll()[0][1] == select.POLLIN:
+            self.catch_up()
+            time.sleep(0.05)

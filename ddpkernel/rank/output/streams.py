@@ -1,0 +1,87 @@
+"""sys.stdout and sys.stderr on a rank."""
+
+import ctypes
+import io
+import os
+import sys
+from typing import Any
+
+from ddpkernel.protocol.events import Write
+from ddpkernel.rank.compat.c10d import untraced
+from ddpkernel.rank.output.event_pipe import Journal
+
+_PIECE = 1 << 16
+_LINE_BUFFERED = 1
+
+
+class JournalStream(io.TextIOBase):
+    encoding = "UTF-8"
+    errors = "backslashreplace"
+
+    def __init__(self, name: str, fd: int, journal: Journal) -> None:
+        self.name = name
+        self._fd = fd
+        self._journal = journal
+        self._forked_text = ""
+        self.buffer = _SharedFile(fd, "wb", closefd=False)
+
+    @untraced
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if self._journal.forked:
+            # Whole lines, so that those of several workers don't mix.
+            self._forked_text += text
+            if "\n" in text or "\r" in text:
+                self.flush()
+        elif type(text) is str and len(text) <= _PIECE:
+            self._journal.emit(Write(self.name, text))
+        else:
+            for start in range(0, len(text), _PIECE):
+                self._journal.emit(Write(self.name, str.__str__(text[start : start + _PIECE])))
+        return len(text)
+
+    def flush(self) -> None:
+        data, self._forked_text = self._forked_text.encode(errors=self.errors), ""
+        while data:
+            data = data[os.write(self._fd, data) :]
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def writable(self) -> bool:
+        return True
+
+    def reconfigure(self, **options: Any) -> None:
+        """Scripts ask for line buffering or UTF-8, and have both already."""
+
+    def close(self) -> None:
+        """Later cells need the stream."""
+
+
+class _SharedFile(io.FileIO):
+    def close(self) -> None:
+        """A TextIOWrapper that the user put around it would close it when collected."""
+
+
+def capture_streams(journal: Journal) -> None:
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream is not None:
+            stream.reconfigure(line_buffering=True)
+    libc = ctypes.CDLL(None)
+    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
+    sys.stdout = JournalStream("stdout", 1, journal)
+    sys.stderr = JournalStream("stderr", 2, journal)
+
+
+def mend_streams(ours: tuple[Any, ...]) -> None:
+    """After a cell. A wrapper such as colorama's stays, and a stream that leads nowhere goes."""
+    for name, stream in zip(("stdout", "stderr"), ours, strict=True):
+        current = getattr(sys, name)
+        try:
+            current.flush()  # ipykernel does after each request, and stops serving if it raises
+            if type(current).__module__ != "_io" or current.fileno() in (1, 2):
+                continue
+        except Exception:
+            pass
+        setattr(sys, name, stream)

@@ -1,0 +1,97 @@
+"""Sends warnings to the front as warnings, and puts those from C++ through Python's filters."""
+
+import functools
+import linecache
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from ddpkernel.protocol.events import Warned
+from ddpkernel.rank.compat.c10d import untraced
+from ddpkernel.rank.output.event_pipe import Journal
+from ddpkernel.rank.output.streams import JournalStream
+
+
+class WarningCapture:
+    def __init__(self, journal: Journal, describe_file: Callable[[str], str]) -> None:
+        self._journal = journal
+        self._describe_file = describe_file
+        self._native: Warned | None = None
+        # A C++ warning has no Python frame to raise in, so `error` takes effect a little later.
+        self._errors: list[Warning] = []
+        journal.on_native_warning = self._filter_native
+        warnings.showwarning = self._show
+        self._catch_up_before_filters_change()
+
+    def raise_pending(self, since: int = 0) -> None:
+        """Raises the first C++ warning that a filter turned into an error."""
+        self._journal.catch_up()
+        errors, self._errors[since:] = self._errors[since:], []
+        if errors:
+            raise errors[0].with_traceback(None)
+
+    def _filter_native(self, warning: Warned) -> None:
+        file, _, line = warning.location.rpartition(":")
+        self._native = warning
+        try:
+            warnings.warn_explicit(warning.message, UserWarning, file, int(line), module="torch")
+        except Warning as error:
+            self._errors.append(error)
+        finally:
+            self._native = None
+
+    @untraced
+    def _show(
+        self,
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
+        stream = file or sys.stderr
+        if self._journal.forked or not isinstance(stream, JournalStream):
+            if stream is not None:
+                stream.write(warnings.formatwarning(message, category, filename, lineno, line))
+        elif self._native and self._native.message == str(message):
+            self._journal.emit(self._native)
+        else:
+            code = (line or linecache.getline(filename, lineno)).strip()
+            location = f"{self._describe_file(filename)}line {lineno}" + (code and f": {code}")
+            self._journal.emit(Warned(category.__name__, str(message), location))
+
+    def _catch_up_before_filters_change(self) -> None:
+        """A C++ warning must meet the filters that were in force when it was written."""
+        manager: Any = warnings.catch_warnings
+        enter, leave = manager.__enter__, manager.__exit__
+
+        @untraced
+        def __enter__(block: Any) -> Any:
+            self._journal.catch_up()
+            block._errors_before = len(self._errors)
+            return enter(block)
+
+        @untraced
+        def __exit__(block: Any, *error: Any) -> None:
+            try:
+                self._journal.catch_up()
+            finally:
+                leave(block, *error)
+            if not any(error) and threading.current_thread() is threading.main_thread():
+                self.raise_pending(getattr(block, "_errors_before", len(self._errors)))
+
+        manager.__enter__, manager.__exit__ = __enter__, __exit__
+        for name in ("filterwarnings", "simplefilter", "resetwarnings"):
+            setattr(warnings, name, self._after_catching_up(getattr(warnings, name)))
+
+    def _after_catching_up(self, function: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(function)
+        @untraced
+        def wrapper(*args: Any, **kwargs: Any) -> None:
+            self._journal.catch_up()
+            function(*args, **kwargs)
+
+        return wrapper

@@ -1,0 +1,1 @@
+"""Models, optimizers and schedulers after a failure."""
