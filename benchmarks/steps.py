@@ -21,7 +21,7 @@ if torch.distributed.get_rank() == 0: print(*results)
 """
 OVERHEAD = """
 import statistics, time, torch
-intercept = get_ipython().kernel._world.intercept
+intercept = get_ipython().kernel._recovery.intercept
 for name, width, depth, steps, rounds in (("small", 64, 3, 20, 400), ("large", 1024, 8, 2, 100)):
     net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth)))
     model = torch.nn.parallel.DistributedDataParallel(net)

@@ -1,3 +1,3 @@
 """A Jupyter kernel that runs a notebook on N PyTorch ranks."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -9,7 +9,15 @@ from ddpkernel.protocol.events import Display, Warned, Write
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.insights import Gap, Leaf, Profile
 from ddpkernel.protocol.requests import Failure
-from ddpkernel.protocol.snapshots import Call, Channel, Group, Op, Site, Snapshot, Tally
+from ddpkernel.protocol.snapshots import (
+    Call,
+    Channel,
+    ChannelSummary,
+    GroupStatus,
+    Op,
+    Site,
+    Snapshot,
+)
 from ddpkernel.protocol.stacks import Frame, Thread
 from ddpkernel.protocol.verdicts import Activity
 from ddpkernel.recovery.diagnosis import diagnose
@@ -40,8 +48,8 @@ def _world(size, op_of):
     snapshots, everyone = {}, list(range(size))
     for rank in range(size):
         members, op = tuple(everyone), op_of(rank)
-        tallies = (Tally(Channel("0", members), (op,)),) if op else ()
-        snapshots[rank] = Snapshot(1, tallies, (Group("0", members, "gloo"),))
+        summaries = (ChannelSummary(Channel("0", members), (op,)),) if op else ()
+        snapshots[rank] = Snapshot(1, summaries, (GroupStatus("0", members, "gloo"),))
     return snapshots
 
 
@@ -76,7 +84,7 @@ def mismatch(size):
 def ring(size):
     def receiving(rank):
         channel = Channel("0", ((rank + 1) % size, rank), 0)
-        return Snapshot(1, (Tally(channel, (_waiting(Call("recv", "", 3)),)),))
+        return Snapshot(1, (ChannelSummary(channel, (_waiting(Call("recv", "", 3)),)),))
 
     return _explained({rank: receiving(rank) for rank in range(size)})
 

@@ -14,16 +14,16 @@ import msgspec
 from ddpkernel.cluster.channels import Channels
 from ddpkernel.cluster.child import Child
 from ddpkernel.cluster.fleet import Fleet, Host
-from ddpkernel.cluster.member import Member
 from ddpkernel.cluster.probing import RunningProbe
+from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.cluster.remote import Note, Remote
 from ddpkernel.cluster.services import Services
 from ddpkernel.cluster.specs import rank_specs, reaching
 from ddpkernel.cluster.tasks import Tasks
 from ddpkernel.protocol import hosts
 from ddpkernel.protocol.errors import RankDied
-from ddpkernel.protocol.events import Event
-from ddpkernel.protocol.incidents import Loss, Rift
+from ddpkernel.protocol.events import RankEvent
+from ddpkernel.protocol.incidents import Loss, Partition
 from ddpkernel.protocol.insights import Memory
 from ddpkernel.protocol.placement import Placement
 from ddpkernel.protocol.ranksets import Ranks
@@ -36,19 +36,19 @@ class Cluster:
     def __init__(
         self,
         services: Services,
-        on_events: Callable[[int, list[Event]], None],
+        on_events: Callable[[int, list[RankEvent]], None],
         ranks: int | None = None,
     ) -> None:
         self.services, self.target, self._on_events = services, services.target, on_events
         self.fleet = Fleet(services, self._note, self._lost)
         self.changed = self.fleet.changed
-        self.members: list[Member] = []
+        self.members: list[RankHandle] = []
         self.placement: Placement | None = None
         self.epoch = 0
         self.unrepaired: set[str] = set()  # keys of groups that the last repair gave up on
         self.unreset: set[str] = set()  # and keys of models
-        self.known_rifts: tuple[Rift, ...] = ()  # those that it left groups cut for
-        self._by_uid: dict[str, Member] = {}
+        self.known_partitions: tuple[Partition, ...] = ()  # that it left groups disabled for
+        self._by_uid: dict[str, RankHandle] = {}
         self._probes: dict[str, tuple[Host, RunningProbe]] = {}
         self._spawn = False
         self._connections: dict[str, Any] = {}
@@ -106,50 +106,52 @@ class Cluster:
         """Ends all ranks, and keeps the hosts for the next ones."""
         if self.members:
             members, self.members, self.placement = self.members, [], None
-            self._by_uid, self.unrepaired, self.known_rifts = {}, set(), ()
+            self._by_uid, self.unrepaired, self.known_partitions = {}, set(), ()
             self.unreset = set()
             for member in members:
                 member.die(hosts.Exited(member.spec.uid, 0))
             self.fleet.reset(self.fleet.present)
 
     @property
-    def present(self) -> list[Member]:
-        return [member for member in self.members if not member.vacant]
+    def present(self) -> list[RankHandle]:
+        return [member for member in self.members if not member.host_lost]
 
-    def dead(self) -> list[Member]:
+    def dead(self) -> list[RankHandle]:
         """Those that are yet to be reported and replaced."""
-        return [member for member in self.members if member.death and not member.vacant]
+        return [member for member in self.members if member.death and not member.host_lost]
 
-    def rifts(self) -> tuple[Rift, ...]:
+    def partitions(self) -> tuple[Partition, ...]:
         def ranks(host: Host) -> Ranks:
             return tuple(member.rank for member in self.members if member.host is host)
 
         pairs = self.remote.links.severed if self.remote else []
-        rifts = (Rift((one.name, other.name), (ranks(one), ranks(other))) for one, other in pairs)
-        return tuple(rift for rift in rifts if all(rift.ranks))
+        partitions = (
+            Partition((one.name, other.name), (ranks(one), ranks(other))) for one, other in pairs
+        )
+        return tuple(partition for partition in partitions if all(partition.ranks))
 
     @property
     def healed(self) -> bool:
-        """Whether groups that were left cut can be rebuilt now."""
-        return bool(set(self.known_rifts).difference(self.rifts()))
+        """Whether groups that were left aborted can be rebuilt now."""
+        return bool(set(self.known_partitions).difference(self.partitions()))
 
     def snapshots(self) -> dict[int, Snapshot]:
         snapshots = {member.rank: member.snapshot for member in self.members}
         for rank, snapshot in snapshots.items() if self.unrepaired else ():
-            kept = tuple(t for t in snapshot.tallies if t.channel.group not in self.unrepaired)
+            kept = tuple(t for t in snapshot.summaries if t.channel.group not in self.unrepaired)
             groups = tuple(g for g in snapshot.groups if g.key not in self.unrepaired)
-            snapshots[rank] = msgspec.structs.replace(snapshot, tallies=kept, groups=groups)
+            snapshots[rank] = msgspec.structs.replace(snapshot, summaries=kept, groups=groups)
         return snapshots
 
     @property
     def groups_named(self) -> int:
         return max(member.snapshot.groups_named for member in self.members)
 
-    def interrupt(self, members: Iterable[Member]) -> None:
+    def interrupt(self, members: Iterable[RankHandle]) -> None:
         for member in members:
             self.fleet.tell(member.host, hosts.Signal(member.spec.uid, int(signal.SIGINT), True))
 
-    def kill(self, members: Iterable[Member]) -> None:
+    def kill(self, members: Iterable[RankHandle]) -> None:
         for member in members:
             member.killed = True
             self.fleet.tell(member.host, hosts.Signal(member.spec.uid, int(signal.SIGKILL)))
@@ -158,7 +160,7 @@ class Cluster:
         memory = await self.fleet.memory()
         return {m.rank: memory[m.spec.uid] for m in self.members if m.spec.uid in memory}
 
-    def probe(self, member: Member, probe: Probe) -> RunningProbe:
+    def probe(self, member: RankHandle, probe: Probe) -> RunningProbe:
         name, host = uuid.uuid4().hex, member.host
         running = RunningProbe(lambda: self.fleet.tell(host, hosts.StopProbe(name)))
         self._probes[name] = host, running
@@ -176,11 +178,11 @@ class Cluster:
         self.services.release()
         return asyncio.get_running_loop().run_in_executor(None, self.services.wait)
 
-    def _launch(self, spec: hosts.RankSpec, host: Host) -> Member:
+    def _launch(self, spec: hosts.RankSpec, host: Host) -> RankHandle:
         assert self._channels is not None
         store = self.remote.store_address(host) if self.remote else None
         spec = reaching(spec, host, self._connections["engine"], store)
-        member = self._by_uid[spec.uid] = Member(spec, host, self._channels, self.changed.set)
+        member = self._by_uid[spec.uid] = RankHandle(spec, host, self._channels, self.changed.set)
         self.fleet.tell(host, hosts.Launch(spec, self._spawn))
         self._tasks.run(member.reach())
         return member

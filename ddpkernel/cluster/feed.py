@@ -4,7 +4,7 @@ import asyncio
 import codecs
 from collections.abc import Callable
 
-from ddpkernel.protocol.events import Event, EventReader, Mark, RawWrite, Relay, Write
+from ddpkernel.protocol.events import EventReader, Mark, RankEvent, RawWrite, Relay, Write
 from ddpkernel.protocol.hosts import Emitted
 
 _LAST_WORDS = 4000
@@ -21,25 +21,25 @@ class Feed:
         self._events = EventReader()
         self._decoders = {name: _Decoder("replace") for name in ("stdout", "stderr")}
 
-    def read(self, emitted: Emitted) -> list[Event]:
+    def read(self, emitted: Emitted) -> list[RankEvent]:
         """The events to show, from a piece of its output."""
-        events = self._events.feed(emitted.journal)
+        events = self._events.feed(emitted.event_pipe)
         for stream, data in (("stdout", emitted.stdout), ("stderr", emitted.stderr)):
             if data:
                 events.append(RawWrite(stream, self._decoders[stream].decode(data)))
-        shown: list[Event] = []
+        shown: list[RankEvent] = []
         start = 0
         for at in [at for at, event in enumerate(events) if type(event) is Mark]:
             shown += self._audible(events[start:at]) + self._passed(events[at])  # type: ignore[arg-type]
             start = at + 1
         return shown + self._audible(events[start:])
 
-    def _audible(self, events: list[Event]) -> list[Event]:
+    def _audible(self, events: list[RankEvent]) -> list[RankEvent]:
         texts = (event.text for event in events[-64:] if isinstance(event, Write | RawWrite))
         self.last_words = (self.last_words + "".join(texts))[-_LAST_WORDS:]
         return [event for event in events if type(event) is Relay] if self._muted else events
 
-    def _passed(self, mark: Mark) -> list[Event]:
+    def _passed(self, mark: Mark) -> list[RankEvent]:
         if mark.name == "ready":
             self.announced.set()
         elif mark.name == "begin":

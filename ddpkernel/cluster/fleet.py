@@ -26,7 +26,7 @@ class Host:
     ready: hosts.Ready | None = None
     resets: int = 0  # that it has not yet answered
     memory: dict[str, Memory] | None = None
-    answered: frozenset[str] | None = frozenset()  # its last knocks; None until it reports
+    answered: frozenset[str] | None = frozenset()  # hosts that it reached; None until it reports
     loss: Loss | None = None
 
 
@@ -119,14 +119,14 @@ class Fleet:
             host.ready, host.resets = report, host.resets - 1
         elif isinstance(report, hosts.Measured):
             host.memory = report.memory
-        elif isinstance(report, hosts.Knocked):
+        elif isinstance(report, hosts.Reachability):
             host.answered = report.answered
         elif isinstance(report, hosts.Broken):
             where = f" on host {host.name}" if host.hello.versions else ""
             self.lose(host, Loss(f"the process that imports torch{where}", report.stderr))
         else:
             self._on_report(report)
-        if not isinstance(report, hosts.Emitted | hosts.Knocked):
+        if not isinstance(report, hosts.Emitted | hosts.Reachability):
             self.changed.set()
 
     def _admit(self, identity: bytes, hello: hosts.Hello) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from ddpkernel.cluster.fleet import Fleet, Host
-from ddpkernel.protocol.hosts import Knock
+from ddpkernel.protocol.hosts import CheckReachability
 from ddpkernel.protocol.network import address_for_collectives
 
 # Of the host timeout. The rest is for the first miss to be noticed, and the cell to be stopped.
@@ -32,21 +32,21 @@ class Links:
         while True:
             pause = min(self._timeout * _ROUND, _ROUND_WHILE_SEVERED if self.severed else 3)
             await asyncio.sleep(pause)
-            doors = {
+            addresses = {
                 host: (
                     address_for_collectives(host.hello, host.route, self._backend),
-                    host.hello.door,
+                    host.hello.closed_port,
                 )
                 for host in self._fleet.present
                 if host.route
             }
-            for host in doors:
-                self._count(host, doors, pause)
-            self._find_severed(list(doors))
+            for host in addresses:
+                self._count(host, addresses, pause)
+            self._find_severed(list(addresses))
 
-    def _count(self, host: Host, doors: dict[Host, tuple[str, int]], seconds: float) -> None:
+    def _count(self, host: Host, addresses: dict[Host, tuple[str, int]], seconds: float) -> None:
         """A host that has not reported adds no silence, since it may only be slow."""
-        others = [other for other in doors if other is not host]
+        others = [other for other in addresses if other is not host]
         if host.answered is None or not others:
             return
         for other in others:
@@ -55,7 +55,9 @@ class Links:
             elif (host, other) in self._silence:
                 self._silence[host, other] += seconds
         host.answered = None
-        self._fleet.tell(host, Knock({other.name: doors[other] for other in others}))
+        self._fleet.tell(
+            host, CheckReachability({other.name: addresses[other] for other in others})
+        )
 
     def _find_severed(self, hosts: list[Host]) -> None:
         """Both must say so. One that has lost the kernel too is a lost host."""

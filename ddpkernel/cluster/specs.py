@@ -16,24 +16,26 @@ def rank_specs(
     placement: Placement, hosts: Sequence[Host], rendezvous: str, run_id: str, launcher: str
 ) -> Iterator[tuple[RankSpec, Host]]:
     """What stays the same for a rank and any that takes its place."""
-    first = hosts[placement.seats[0].host]
+    first = hosts[placement.rank_slots[0].host]
     assert first.route is not None and first.ready is not None
     master = (first.route.address, first.ready.store_port)
     environments = rank_environments(placement, master, run_id, launcher == "slurm")
-    for rank, (seat, environment) in enumerate(zip(placement.seats, environments, strict=True)):
+    for rank, (slot, environment) in enumerate(
+        zip(placement.rank_slots, environments, strict=True)
+    ):
         spec = RankSpec(
             uid="",
             rank=rank,
             local_rank=int(environment["LOCAL_RANK"]),
-            world_size=len(placement.seats),
-            device=seat.device,
+            world_size=len(placement.rank_slots),
+            device=slot.device,
             backend=placement.backend,
             no_nccl=placement.no_nccl,
             environment=environment,
             connection={},
             rendezvous=rendezvous,
         )
-        yield spec, hosts[seat.host]
+        yield spec, hosts[slot.host]
 
 
 def reaching(

@@ -1,5 +1,11 @@
 """The settings, where they come from, and what they ask for."""
 
+from ddpkernel.config.cluster_request import (
+    ClusterRequest,
+    check_options,
+    cluster_request_of,
+    launcher_of,
+)
 from ddpkernel.config.settings import ABOUT, FLAGS, Settings
 from ddpkernel.config.sources import (
     Layer,
@@ -12,16 +18,16 @@ from ddpkernel.config.sources import (
     parse_sizes,
     resolve,
 )
-from ddpkernel.config.wishes import Wish, check_options, launcher_of, wish_of
 
 __all__ = [
     "ABOUT",
     "FLAGS",
+    "ClusterRequest",
     "Layer",
     "Settings",
-    "Wish",
     "ambient_layers",
     "check_options",
+    "cluster_request_of",
     "config_files",
     "environment_layer",
     "file_layer",
@@ -30,5 +36,4 @@ __all__ = [
     "launcher_of",
     "parse_sizes",
     "resolve",
-    "wish_of",
 ]

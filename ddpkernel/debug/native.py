@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.protocol.events import Event, Warned, Write
+from ddpkernel.protocol.events import RankEvent, Warned, Write
 from ddpkernel.protocol.stacks import Probe
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.stacks import lines_of
@@ -14,7 +14,7 @@ from ddpkernel.render.stacks import lines_of
 class NativeBreakpoint:
     def __init__(
         self, cluster: Cluster, rank: int, symbol: str, hits: int, sources: Sources,
-        show: Callable[[int, list[Event]], None],
+        show: Callable[[int, list[RankEvent]], None],
     ) -> None:  # fmt: skip
         self._rank, self._symbol, self._most = rank, symbol, hits
         self._sources, self._show = sources, show

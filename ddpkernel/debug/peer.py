@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ddpkernel.cluster.member import Member
+from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.requests import Dap
 
@@ -33,7 +33,7 @@ class Stop:
 
 
 class Peer:
-    def __init__(self, member: Member, cells: str, on_stop: Callable[["Peer"], None]) -> None:
+    def __init__(self, member: RankHandle, cells: str, on_stop: Callable[["Peer"], None]) -> None:
         self.member, self.rank = member, member.rank
         self._cells, self._on_stop = cells, on_stop
         self.stop: Stop | None = None

@@ -18,7 +18,7 @@ _FLOOR_SECONDS_IF_RUNNING, _FLOOR_SECONDS = 0.7, 5.0
 _RUNS_ON = re.compile(r"\s*(n|next|s|step|r|return|c|cont|continue|(unt|until)\b.*)?\s*")
 
 
-class Prompts:
+class PromptQueue:
     """For one run of code on the `selected` ranks."""
 
     def __init__(

@@ -33,7 +33,7 @@ _NO_EXCEPTIONS: Json = {"filters": []}
 _RESUMES = ("continue", "next", "stepIn", "stepOut")
 
 
-class Client(Protocol):
+class DebugClient(Protocol):
     one_thread: bool  # it follows only the thread that stopped, as JupyterLab does
 
     def send_event(self, event: Json) -> None: ...
@@ -43,7 +43,7 @@ class Router:
     def __init__(self, cluster: Callable[[], Cluster]) -> None:
         self._cluster = cluster
         self.chosen: Ranks | None = None  # by `%ddp debug`
-        self.client: Client | None = None
+        self.client: DebugClient | None = None
         self._selected: Ranks = ()  # the ranks that are running a cell
         self._peers: dict[str, Peer] = {}
         self._breakpoints: dict[str, Json] = {}
@@ -102,7 +102,7 @@ class Router:
             message = {"seq": next(self._numbers), "type": "event", "event": event, "body": body}
             self.client.send_event(message)
 
-    async def handle(self, client: Client, request: Json) -> Json:
+    async def handle(self, client: DebugClient, request: Json) -> Json:
         command = str(request.get("command"))
         response = {"type": "response", "request_seq": request.get("seq", 0), "command": command}
         try:
@@ -117,7 +117,7 @@ class Router:
             response.update(success=False, message=text, body={})
         return {**response, "seq": next(self._numbers)}
 
-    async def _serve(self, client: Client, command: str, arguments: Json) -> Json:
+    async def _serve(self, client: DebugClient, command: str, arguments: Json) -> Json:
         if command == "debugInfo":
             return self._info(client)
         if command == "dumpCell":
@@ -160,7 +160,7 @@ class Router:
         view = self._stepping.view
         return view.rank if view and self._stepping.shown else min(self.chosen or (0,))
 
-    def _info(self, client: Client) -> Json:
+    def _info(self, client: DebugClient) -> Json:
         ours = client is self.client
         breakpoints = self._breakpoints.items() if ours else ()
         return {

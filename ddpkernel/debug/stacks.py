@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.cluster.member import Member
+from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.requests import Stacks
 from ddpkernel.protocol.stacks import Probe, Thread
@@ -26,14 +26,14 @@ async def describe_stacks(
     problems: dict[int, str] = {}
     turns = asyncio.Semaphore(_PROBES_AT_ONCE)
 
-    async def from_inside(member: Member) -> bool:
+    async def from_inside(member: RankHandle) -> bool:
         with contextlib.suppress(KernelError, asyncio.TimeoutError):
             asking = member.ask(Stacks(), tuple[Thread, ...])
             patience = _ANSWER_SECONDS + 0.02 * len(cluster.members)
             threads[member.rank] = await asyncio.wait_for(asking, patience)
         return member.rank in threads
 
-    async def from_outside(member: Member) -> bool:
+    async def from_outside(member: RankHandle) -> bool:
         async with turns:
             finding = None
             with contextlib.suppress(asyncio.TimeoutError):
@@ -46,7 +46,7 @@ async def describe_stacks(
             problems[member.rank] = f"could not be read from outside: {problem}."
         return member.rank in threads
 
-    async def read(member: Member) -> None:
+    async def read(member: RankHandle) -> None:
         if member.death:
             problems[member.rank] = "dead."
             return

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddpkernel.cluster.member import Member
+from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.protocol.events import Relay
 
 # Refused, so that a reloaded page asks each widget for its state, and not one rank for all.
@@ -14,13 +14,13 @@ _WIDGET_CONTROL = "jupyter.widget.control"
 @dataclass
 class _Comm:
     target: str
-    holders: list[Member] = field(default_factory=list)
+    holders: list[RankHandle] = field(default_factory=list)
     speaker: tuple[str, int] | None = None  # a request's id, and the rank heard during it
 
 
 class Comms:
     def __init__(
-        self, members: Callable[[], list[Member]], publish: Callable[[Relay], None]
+        self, members: Callable[[], list[RankHandle]], publish: Callable[[Relay], None]
     ) -> None:
         self._members, self._publish = members, publish
         self._comms: dict[str, _Comm] = {}
@@ -43,7 +43,7 @@ class Comms:
         if passes:
             self._publish(relay)
 
-    def audience(self, relay: Relay) -> list[Member]:
+    def recipients(self, relay: Relay) -> list[RankHandle]:
         """The ranks that a message from the front end is for."""
         comm_id, target = relay.content.get("comm_id", ""), relay.content.get("target_name", "")
         if relay.msg_type == "comm_open":

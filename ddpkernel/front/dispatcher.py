@@ -11,7 +11,7 @@ from ddpkernel.front.cell.execution import Execution, Result
 from ddpkernel.front.cell.rank_requests import Request
 from ddpkernel.front.comms import Comms
 from ddpkernel.front.completion import History
-from ddpkernel.front.publish.publisher import Screen
+from ddpkernel.front.publish.publisher import Publisher
 from ddpkernel.front.session.context import Context
 from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
@@ -22,7 +22,7 @@ from ddpkernel.render.report import Error
 from ddpkernel.render.sources import Sources
 
 
-class Notebook:
+class Dispatcher:
     def __init__(
         self,
         services: Services,
@@ -32,15 +32,15 @@ class Notebook:
     ) -> None:
         self._publish = publish
         self.sources, self.history = Sources(), History()
-        self._screen = Screen(self._send, self._from_rank)
-        self.session = Session(services, flags, self._screen)
-        self.debugging = Debugging(self.session, self._screen, ask)
+        self._publisher = Publisher(self._send, self._from_rank)
+        self.session = Session(services, flags, self._publisher)
+        self.debugging = Debugging(self.session, self._publisher, ask)
         self.comms = Comms(lambda: self.session.cluster.members, publish)
         self._execution: Execution | None = None
         self.awaiting = False  # the running cell may be waiting for a widget
         self.about_last_cell: dict[str, Any] = {}  # for `ddpkernel run`
         self._last_result: str | None = None
-        self._untold: Error | None = None
+        self._pending_error: Error | None = None
 
     def interrupt(self) -> None:
         if self._execution:
@@ -48,17 +48,17 @@ class Notebook:
 
     async def execute(self, request: Request) -> Result:
         self._last_result, self.awaiting = None, "await " in request.code
-        if self._untold and not request.silent:
-            untold, self._untold = self._untold, None
-            lines = ["Before this cell, which was not run:", *untold.traceback]
-            result = Result(untold._replace(traceback=lines))
+        if self._pending_error and not request.silent:
+            pending, self._pending_error = self._pending_error, None
+            lines = ["Before this cell, which was not run:", *pending.traceback]
+            result = Result(pending._replace(traceback=lines))
         else:
             result = await self._serve(request, Execution.run, aside=request.silent)
         self.awaiting = False
         self.about_last_cell = {
             "world_size": len(self.session.cluster.members),
             "ranks": sorted(result.ranks),
-            "warnings": self._screen.warnings.of_cell(request.count),
+            "warnings": self._publisher.warnings.of_cell(request.count),
         }
         if request.store_history:
             self.history.add(request.count, request.code, self._last_result)
@@ -67,11 +67,11 @@ class Notebook:
         return result
 
     def tell_running_cell(self, relay: Relay) -> None:
-        for member in self.comms.audience(relay):
+        for member in self.comms.recipients(relay):
             member.tell(relay)
 
     async def handle_comm(self, relay: Relay, count: int) -> None:
-        members = self.comms.audience(relay)
+        members = self.comms.recipients(relay)
         if members and not self.session.cluster.dead():  # a death is for the next cell to report
             ranks = tuple(sorted(member.rank for member in members))
             request = Request("", count, parent=relay.parent)
@@ -86,22 +86,22 @@ class Notebook:
             settings = self.session.settings()
         except UsageError:
             settings = Settings()  # the cell will report it, unless it overrides the setting
-        with self._screen.aside() if aside else contextlib.nullcontext():
-            self._screen.open(request.parent, request.count, settings, request.store_history)
-            context = Context(self.session, self._screen, self.sources, self.debugging)
+        with self._publisher.aside() if aside else contextlib.nullcontext():
+            self._publisher.open(request.parent, request.count, settings, request.store_history)
+            context = Context(self.session, self._publisher, self.sources, self.debugging)
             self._execution = Execution(request, context)
             try:
                 try:
                     result = await work(self._execution)
                 finally:
                     self._execution = None
-                    self.session.hosting.forget_candidate()
-                    await self._screen.close()
+                    self.session.cluster_choice.forget_candidate()
+                    await self._publisher.close()
             except Exception as error:  # a bug of ours must still end the cell
                 lines = ["This is a fault in ddpkernel.", *traceback.format_exc().splitlines()]
                 return Result(Error(type(error).__name__, str(error), lines))
         if aside and result.replaced:
-            self._untold = result.error
+            self._pending_error = result.error
         return result
 
     def _send(self, message: Message, parent: Any) -> None:

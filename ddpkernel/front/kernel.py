@@ -17,7 +17,7 @@ from ddpkernel.cluster.services import Services
 from ddpkernel.debug.stacks import describe_stacks
 from ddpkernel.front import completion, stdin
 from ddpkernel.front.cell.rank_requests import Request
-from ddpkernel.front.dispatcher import Notebook
+from ddpkernel.front.dispatcher import Dispatcher
 from ddpkernel.front.shell_queue import Frames, ShellQueue
 from ddpkernel.protocol.events import Relay, pack
 
@@ -38,14 +38,14 @@ class FrontKernel(Kernel):  # type: ignore[misc]
 
     async def attach(self, services: Services, flags: Sequence[str]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._notebook = Notebook(services, flags, self._publish, partial(stdin.ask, self))
+        self._dispatcher = Dispatcher(services, flags, self._publish, partial(stdin.ask, self))
         self.current_request: tuple[Any, Any] = (None, None)  # the cell's message, and its sender
         self._execute_sleep = 0.0
         self.session.pack = pack
         self.control_handlers["ddp_stacks_request"] = self._stacks_request
         for kind in ("comm_open", "comm_msg", "comm_close"):
             self.shell_handlers[kind] = self._comm_message
-        self._loop.add_signal_handler(signal.SIGINT, self._notebook.interrupt)
+        self._loop.add_signal_handler(signal.SIGINT, self._dispatcher.interrupt)
 
     @property
     def kernel_info(self) -> dict[str, Any]:
@@ -68,11 +68,11 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         pass
 
     async def interrupt_request(self, stream: Any, ident: Any, parent: Any) -> None:
-        self._loop.call_soon_threadsafe(self._notebook.interrupt)
+        self._loop.call_soon_threadsafe(self._dispatcher.interrupt)
         self.session.send(stream, "interrupt_reply", {"status": "ok"}, parent, ident=ident)
 
     async def debug_request(self, stream: Any, ident: Any, parent: Any) -> None:
-        response = self._notebook.debugging.router.handle(self, parent["content"])
+        response = self._dispatcher.debugging.router.handle(self, parent["content"])
         self._reply_later(response, stream, "debug_reply", parent, ident)
 
     one_thread = True
@@ -87,7 +87,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
             )
             return {
                 "text": await describe_stacks(
-                    self._notebook.session.cluster, self._notebook.sources, native, all_threads
+                    self._dispatcher.session.cluster, self._dispatcher.sources, native, all_threads
                 )
             }
 
@@ -119,14 +119,14 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         self.current_request = (self.get_parent("shell"), self._parent_ident["shell"])
         header, expressions = _header(self.current_request[0]), user_expressions or {}
         request = Request(code, count + silent, silent, stored, allow_stdin, header, expressions)
-        result = await self._notebook.execute(request)
+        result = await self._dispatcher.execute(request)
         reply: dict[str, Any] = {"execution_count": self.execution_count, "payload": result.payload}
         if result.error is None:
             return {**reply, "status": "ok", "user_expressions": result.user_expressions}
         return {**reply, "status": "error", "user_expressions": {}, **result.error._asdict()}
 
     def finish_metadata(self, parent: Any, metadata: dict[str, Any], reply: Any) -> dict[str, Any]:
-        return {**metadata, "ddpkernel": self._notebook.about_last_cell}
+        return {**metadata, "ddpkernel": self._dispatcher.about_last_cell}
 
     def start(self) -> None:
         super().start()
@@ -138,36 +138,36 @@ class FrontKernel(Kernel):  # type: ignore[misc]
 
     def _overtakes(self, frames: Frames) -> bool:
         """Passes a widget's message straight to a cell that may be awaiting it."""
-        if not self._notebook.awaiting:
+        if not self._dispatcher.awaiting:
             return False
         with contextlib.suppress(ValueError):  # not a message: ipykernel logs it in its turn
             parts = self.session.feed_identities(frames, copy=False)[1]
             if b'"comm_msg"' in parts[1].bytes:
-                self._notebook.tell_running_cell(
+                self._dispatcher.tell_running_cell(
                     _relay(self.session.deserialize(parts, copy=False))
                 )
                 return True
         return False
 
     async def _comm_message(self, stream: Any, ident: Any, message: dict[str, Any]) -> None:
-        await self._notebook.handle_comm(_relay(message), self.execution_count + 1)
+        await self._dispatcher.handle_comm(_relay(message), self.execution_count + 1)
 
     async def comm_info_request(self, stream: Any, ident: Any, parent: Any) -> None:
-        comms = self._notebook.comms.info(parent["content"].get("target_name"))
+        comms = self._dispatcher.comms.info(parent["content"].get("target_name"))
         self.session.send(
             stream, "comm_info_reply", {"status": "ok", "comms": comms}, parent, ident
         )
 
     async def do_complete(self, code: str, cursor_pos: int | None) -> dict[str, Any]:
         cursor = len(code) if cursor_pos is None else cursor_pos
-        return await completion.complete(self._notebook.session, code, cursor)
+        return await completion.complete(self._dispatcher.session, code, cursor)
 
     async def do_inspect(
         self, code: str, cursor_pos: int, detail_level: int = 0, omit_sections: Any = ()
     ) -> dict[str, Any]:
         more = {"detail_level": detail_level, "omit_sections": list(omit_sections)}
         reply = await completion.ask(
-            self._notebook.session, "inspect_request", code, cursor_pos, **more
+            self._dispatcher.session, "inspect_request", code, cursor_pos, **more
         )
         return reply or {"status": "ok", "found": False, "data": {}, "metadata": {}}
 
@@ -175,7 +175,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         return completion.is_complete(code)
 
     async def do_history(self, **query: Any) -> dict[str, Any]:
-        return {"status": "ok", "history": self._notebook.history.find(**query)}
+        return {"status": "ok", "history": self._dispatcher.history.find(**query)}
 
     def _publish(self, message: Relay) -> None:
         self.session.send(
@@ -190,7 +190,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
 
     async def do_shutdown(self, restart: bool) -> dict[str, Any]:
         closing = asyncio.run_coroutine_threadsafe(
-            self._notebook.session.hosting.close(), self._loop
+            self._dispatcher.session.cluster_choice.close(), self._loop
         )
         await asyncio.wrap_future(closing)
         return {"status": "ok", "restart": restart}

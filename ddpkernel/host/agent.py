@@ -19,10 +19,10 @@ import zmq
 
 from ddpkernel import curve
 from ddpkernel.host import reaping
-from ddpkernel.host.knocking import Knocker
 from ddpkernel.host.memory import free_bytes, resident
 from ddpkernel.host.probes import Probes
 from ddpkernel.host.ranks import RankProcess, read_available
+from ddpkernel.host.reachability import ReachabilityCheck
 from ddpkernel.host.zygote import Zygote, ZygoteGone, spawn_rank
 from ddpkernel.protocol import hosts
 from ddpkernel.protocol.network import LOOPBACK
@@ -50,7 +50,7 @@ class Agent:
         self._outputs = select.epoll()
         self._outbox: deque[bytes] = deque()
         self._burst = 0
-        self._probes, self._knocker = Probes(), Knocker()
+        self._probes, self._reachability = Probes(), ReachabilityCheck()
         identity = uuid.uuid4().hex.encode()
         bootstrap, hello = greet(identity)
         # Small buffers: a flood then slows the ranks that cause it, and delays no interrupt.
@@ -109,8 +109,8 @@ class Agent:
             self._reset(command)
         elif isinstance(command, hosts.Measure):
             self._report(hosts.Measured({u: resident(r.pid) for u, r in self._ranks.items()}))
-        elif isinstance(command, hosts.Knock):
-            self._report(hosts.Knocked(self._knocker.knock(command.doors)))
+        elif isinstance(command, hosts.CheckReachability):
+            self._report(hosts.Reachability(self._reachability.attempt(command.addresses)))
         elif isinstance(command, hosts.StopProbe):
             self._probes.stop(command.name)
         elif isinstance(command, hosts.StartProbe):

@@ -48,8 +48,8 @@ class RankProcess:
         self.uid = uid
         self.pid = 0
         self._pipes = [os.pipe() for _ in range(4)]
-        self._stdout, self._stderr, self._journal, self._crash = (r for r, _ in self._pipes)
-        for fd in (self._stdout, self._stderr, self._journal):
+        self._stdout, self._stderr, self._event_pipe, self._crash = (r for r, _ in self._pipes)
+        for fd in (self._stdout, self._stderr, self._event_pipe):
             with contextlib.suppress(OSError):  # past the user's quota, pipes keep their size
                 fcntl.fcntl(fd, _F_SETPIPE_SZ, _PIPE_BYTES)
         os.set_blocking(self._pipes[3][1], False)  # a crashing rank must never wait for us
@@ -62,21 +62,30 @@ class RankProcess:
     @property
     def far_ends(self) -> list[int]:
         """In the order of model.hosts.Descriptors."""
-        stdout, stderr, journal, crash = (w for _, w in self._pipes)
+        stdout, stderr, event_pipe, crash = (w for _, w in self._pipes)
         doorbell = self._far_doorbell.fileno()
-        return [stdout, stderr, journal, doorbell, crash, self._last_op, self._stdout, self._stderr]
+        return [
+            stdout,
+            stderr,
+            event_pipe,
+            doorbell,
+            crash,
+            self._last_op,
+            self._stdout,
+            self._stderr,
+        ]
 
     @property
     def watched(self) -> list[int]:
-        return [self._stdout, self._stderr, self._journal, self._doorbell.fileno()]
+        return [self._stdout, self._stderr, self._event_pipe, self._doorbell.fileno()]
 
     def collect(self) -> tuple[Emitted | None, bool]:
         """What the rank has written, and whether it was waiting for us to take that."""
         asked = bool(read_available(self._doorbell.fileno()))
-        # Sizes first: the rank journals nothing while a descriptor holds text, so whatever is
-        # in the journal now was written before these bytes.
+        # Sizes first: the rank emits nothing while a descriptor holds text, so whatever is
+        # in the event pipe now was written before these bytes.
         stdout_size, stderr_size = _available(self._stdout), _available(self._stderr)
-        journal = read_available(self._journal)
+        event_pipe = read_available(self._event_pipe)
         if stderr_size and not (self._rung or asked):
             # Before the pipe empties, or the rank could miss a warning that is in our hands.
             self._doorbell.sendall(b"\n")
@@ -87,8 +96,8 @@ class RankProcess:
             self._warnings.update(dict.fromkeys(warnings))
         if asked:
             self._answer()
-        emitted = Emitted(self.uid, journal, stdout, stderr)
-        return emitted if journal or stdout or stderr else None, asked
+        emitted = Emitted(self.uid, event_pipe, stdout, stderr)
+        return emitted if event_pipe or stdout or stderr else None, asked
 
     def _answer(self) -> None:
         # Cut to fit the socket's buffer, so that a stopped rank can't block the agent.

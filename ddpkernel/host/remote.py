@@ -16,7 +16,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ddpkernel import __version__
 from ddpkernel.host import agent
-from ddpkernel.host.knocking import closed_door
+from ddpkernel.host.reachability import bind_closed_port
 from ddpkernel.protocol import hosts
 from ddpkernel.protocol.environment import INTERFACE_VARIABLES, host_environment
 from ddpkernel.versions import installed_versions
@@ -78,7 +78,7 @@ def _end_with(pulse: Any, events: Any) -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def _hello(bootstrap: hosts.Bootstrap, front: str, door: int) -> hosts.Hello:
+def _hello(bootstrap: hosts.Bootstrap, front: str, closed_port: int) -> hosts.Hello:
     with socket.socket(type=socket.SOCK_DGRAM) as unused:
         unused.connect((front, bootstrap.pulse_port))  # only looks up the route
         address = unused.getsockname()[0]
@@ -96,7 +96,7 @@ def _hello(bootstrap: hosts.Bootstrap, front: str, door: int) -> hosts.Hello:
         preset={name: os.environ[name] for name in INTERFACE_VARIABLES if os.environ.get(name)},
         versions=installed_versions(),
         elsewhere="" if _is_here(bootstrap.directory) else os.getcwd(),
-        door=door,
+        closed_port=closed_port,
     )
 
 
@@ -109,7 +109,9 @@ def main() -> None:
     _settle_in(bootstrap)
 
     def greet(identity: bytes) -> tuple[hosts.Bootstrap, hosts.Hello]:
-        return bootstrap, _hello(bootstrap, _find_front(bootstrap, identity), door.getsockname()[1])
+        return bootstrap, _hello(
+            bootstrap, _find_front(bootstrap, identity), closed_port.getsockname()[1]
+        )
 
-    with closed_door() as door:
+    with bind_closed_port() as closed_port:
         agent.serve(greet, lifeline=None)

@@ -28,7 +28,7 @@ class Refused(Exception):
     """Its message is the launcher's own."""
 
 
-class Site:
+class LaunchContext:
     def __init__(self, order: Order, config: Config) -> None:
         self.order, self.target, self.config = order, order.target, config
         # A scheduler's nodes share the home directory, and rarely the temporary one.

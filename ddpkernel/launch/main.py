@@ -14,24 +14,24 @@ import msgspec
 from traitlets.config import Config
 
 from ddpkernel.config import config_files
-from ddpkernel.launch.common import Refused, Site
+from ddpkernel.launch.common import LaunchContext, Refused
 from ddpkernel.launch.others import Other
 from ddpkernel.launch.slurm import Slurm
 from ddpkernel.launch.ssh import Ssh
 from ddpkernel.protocol.launches import Order, Progress
 
 
-class Launch(Protocol):
+class Launcher(Protocol):
     def start(self) -> None: ...
     def start_again(self, hosts: list[str]) -> None: ...
     def poll(self) -> Progress: ...
     def stop(self) -> None: ...
 
 
-_OWN: dict[str, Callable[[Site], Launch]] = {"ssh": Ssh, "slurm": Slurm}
+_OWN: dict[str, Callable[[LaunchContext], Launcher]] = {"ssh": Ssh, "slurm": Slurm}
 
 
-def _serve(launch: Launch, answers: int) -> None:
+def _serve(launch: Launcher, answers: int) -> None:
     again: list[str] | None = None
     while True:
         try:
@@ -56,12 +56,12 @@ def main() -> None:
     order, config = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order), Config()
     for _, part in config_files():
         config.merge(part)
-    site = Site(order, config)
-    launch = _OWN.get(order.target.launcher, Other)(site)
+    context = LaunchContext(order, config)
+    launch = _OWN.get(order.target.launcher, Other)(context)
     try:
         _serve(launch, answers)
     finally:
         try:
             launch.stop()
         finally:
-            shutil.rmtree(site.directory, ignore_errors=True)
+            shutil.rmtree(context.directory, ignore_errors=True)

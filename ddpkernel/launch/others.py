@@ -7,22 +7,29 @@ from typing import Any
 
 from ipyparallel.cluster.launcher import BatchSystemLauncher, find_launcher_class
 
-from ddpkernel.launch.common import Site, has_ended, last_words, log_lines, refusals, stop_processes
+from ddpkernel.launch.common import (
+    LaunchContext,
+    has_ended,
+    last_words,
+    log_lines,
+    refusals,
+    stop_processes,
+)
 from ddpkernel.protocol.launches import Progress
 
 
 class Other:
-    def __init__(self, site: Site) -> None:
-        self._site, self._nodes = site, site.target.nodes or 1
+    def __init__(self, context: LaunchContext) -> None:
+        self._context, self._nodes = context, context.target.nodes or 1
         self._launcher: Any = None
         self._beyond_reach: list[str] = []
 
     def start(self) -> None:
-        site = self._site
-        os.chdir(site.directory)  # LSF's launcher puts the script's path in a shell command
-        kind = find_launcher_class(site.target.launcher, "engine")
-        traits = {**site.traits(), "work_dir": "."}
-        launcher = kind(engine_cmd=site.agent_command(site.bootstrap_file()), **traits)
+        context = self._context
+        os.chdir(context.directory)  # LSF's launcher puts the script's path in a shell command
+        kind = find_launcher_class(context.target.launcher, "engine")
+        traits = {**context.traits(), "work_dir": "."}
+        launcher = kind(engine_cmd=context.agent_command(context.bootstrap_file()), **traits)
         with refusals():
             launcher.start(self._nodes)
         self._launcher = launcher
@@ -31,7 +38,7 @@ class Other:
         self._beyond_reach = hosts
 
     def poll(self) -> Progress:
-        name, words = self._site.target.launcher, last_words(log_lines(self._launcher))
+        name, words = self._context.target.launcher, last_words(log_lines(self._launcher))
         refusal = f"The {name} launcher can't start one host again."
         ended = dict.fromkeys(self._beyond_reach, refusal)
         if isinstance(self._launcher, BatchSystemLauncher):  # ipyparallel can't poll these

@@ -12,7 +12,7 @@ from ipyparallel.cluster.launcher import LocalProcessLauncher, SlurmEngineSetLau
 from traitlets import CRegExp, Integer
 
 from ddpkernel.launch import common
-from ddpkernel.launch.common import Site, has_ended, last_words, log_lines, refusals
+from ddpkernel.launch.common import LaunchContext, has_ended, last_words, log_lines, refusals
 from ddpkernel.protocol.launches import Progress
 from ddpkernel.protocol.placement import CPU_RANKS
 
@@ -58,8 +58,8 @@ def _log(launcher: Any) -> list[str]:
 
 
 class Slurm:
-    def __init__(self, site: Site) -> None:
-        self._site, self._target = site, site.target
+    def __init__(self, context: LaunchContext) -> None:
+        self._context, self._target = context, context.target
         self._job = os.environ.get("SLURM_JOB_ID", "")
         self._batch: Any = None  # if the job is ours
         self._first: Any = None  # whatever started all agents
@@ -80,12 +80,12 @@ class Slurm:
             self._submit()
 
     def _submit(self) -> None:
-        site, self._job = self._site, ""
+        context, self._job = self._context, ""
         batch = _Sbatch(
-            engine_cmd=site.agent_command(site.bootstrap_file()),
+            engine_cmd=context.agent_command(context.bootstrap_file()),
             default_template=_SCRIPT,
             output_template="",
-            **site.traits(),
+            **context.traits(),
         )
         # The user's words go as arguments, never into the script.
         output = "--output=" + batch.output_file.replace("%", "%%")
@@ -97,13 +97,13 @@ class Slurm:
 
     def _cpus(self) -> int:
         """One for each rank. Slurm's default would be one for all of a node's ranks."""
-        if ranks := self._site.order.ranks:
+        if ranks := self._context.order.ranks:
             return -(-ranks // self._nodes)
         gpus = re.search(r"--gpus-per-node=(?:\S*:)?([0-9]+)", " ".join(self._target.job_options))
         return int(gpus[1]) if gpus and int(gpus[1]) else CPU_RANKS
 
     def _step(self, nodes: int, *options: str) -> Any:
-        site = self._site
+        context = self._context
         command = [
             *_SRUN,
             f"--jobid={self._job}",
@@ -111,8 +111,8 @@ class Slurm:
             f"--ntasks={nodes}",
             *options,
         ]
-        command += site.agent_command(site.bootstrap_file())
-        step = LocalProcessLauncher(cmd_and_args=command, **site.traits())
+        command += context.agent_command(context.bootstrap_file())
+        step = LocalProcessLauncher(cmd_and_args=command, **context.traits())
         with refusals():
             step.start()
         return step

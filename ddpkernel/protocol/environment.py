@@ -66,16 +66,16 @@ def rank_environments(
     placement: Placement, master: tuple[str, int], run_id: str, slurm: bool
 ) -> Iterator[dict[str, str]]:
     """What torchrun would give each rank."""
-    size, counts = len(placement.seats), placement.counts
-    for rank, seat in enumerate(placement.seats):
-        local_rank = rank - sum(count for host, count in counts.items() if host < seat.host)
+    size, counts = len(placement.rank_slots), placement.counts
+    for rank, slot in enumerate(placement.rank_slots):
+        local_rank = rank - sum(count for host, count in counts.items() if host < slot.host)
         values = {
             "RANK": rank,
             "LOCAL_RANK": local_rank,
             "ROLE_RANK": rank,
-            "GROUP_RANK": list(counts).index(seat.host),
+            "GROUP_RANK": list(counts).index(slot.host),
             "WORLD_SIZE": size,
-            "LOCAL_WORLD_SIZE": counts[seat.host],
+            "LOCAL_WORLD_SIZE": counts[slot.host],
             "ROLE_WORLD_SIZE": size,
             "GROUP_WORLD_SIZE": len(counts),
             "ROLE_NAME": "default",
@@ -87,9 +87,9 @@ def rank_environments(
         }
         if slurm:  # Slurm's own describe the agent, and scripts take them for the rank
             values.update(SLURM_PROCID=rank, SLURM_LOCALID=local_rank, SLURM_NTASKS=size)
-        if seat.visible is not None:
-            values["CUDA_VISIBLE_DEVICES"] = seat.visible
-        if seat.device == "cpu":
+        if slot.visible is not None:
+            values["CUDA_VISIBLE_DEVICES"] = slot.visible
+        if slot.device == "cpu":
             # Without it, accelerate and transformers quietly train each rank alone.
             values["ACCELERATE_USE_CPU"] = "true"
         yield {name: str(value) for name, value in values.items()}

@@ -75,9 +75,9 @@ class Prompt(_Event, frozen=True, tag=7):
 
 
 Output = Write | RawWrite | Display | Clear | Warned
-Event = Output | Mark | Relay | Prompt
+RankEvent = Output | Mark | Relay | Prompt
 
-_decoder = msgspec.json.Decoder(Event)
+_decoder = msgspec.json.Decoder(RankEvent)
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 
 
@@ -89,7 +89,7 @@ def pack(value: Any) -> bytes:
         return _encoder.encode(without_surrogates(msgspec.to_builtins(value, enc_hook=repr)))
 
 
-def encode_event(event: Event) -> bytes:
+def encode_event(event: RankEvent) -> bytes:
     # The first newline ends any line that an interrupt cut short.
     return b"\n%b\n" % pack(event)
 
@@ -111,7 +111,7 @@ class EventReader:
     def __init__(self) -> None:
         self._partial: list[bytes] = []
 
-    def feed(self, chunk: bytes) -> list[Event]:
+    def feed(self, chunk: bytes) -> list[RankEvent]:
         whole, newline, rest = chunk.rpartition(b"\n")
         if not newline:
             if rest:

@@ -27,7 +27,7 @@ class Descriptors(NamedTuple):
 
     stdout: int
     stderr: int
-    journal: int
+    event_pipe: int
     doorbell: int
     crash: int
     last_op: int
@@ -107,13 +107,13 @@ class Measure(_Message, frozen=True):
     """Answered with Measured."""
 
 
-class Knock(_Message, frozen=True):
-    """Try to reach these hosts. Answered at once with Knocked, about the round before."""
+class CheckReachability(_Message, frozen=True):
+    """Try to reach these hosts. Answered at once with Reachability, about the round before."""
 
-    doors: dict[str, tuple[str, int]]
+    addresses: dict[str, tuple[str, int]]
 
 
-class Knocked(_Message, frozen=True):
+class Reachability(_Message, frozen=True):
     answered: frozenset[str]
 
 
@@ -142,7 +142,7 @@ class Hello(_Message, frozen=True):
     preset: dict[str, str] = {}  # variables by which the user has chosen an interface
     versions: dict[str, str] = {}
     elsewhere: str = ""  # its working directory, if it lacks the kernel's
-    door: int = 0  # the port for other hosts to knock on
+    closed_port: int = 0  # refuses connections, which shows other hosts that this one is there
 
 
 class Ready(_Message, frozen=True):
@@ -160,10 +160,10 @@ class Started(_Message, frozen=True):
 
 
 class Emitted(_Message, frozen=True):
-    """What a rank wrote. The journal's part came before the descriptors'."""
+    """What a rank wrote. The event pipe's part came before the descriptors'."""
 
     uid: str
-    journal: bytes
+    event_pipe: bytes
     stdout: bytes
     stderr: bytes
 
@@ -180,5 +180,5 @@ class Measured(_Message, frozen=True):
     memory: dict[str, Memory]  # resident, by uid
 
 
-Command = Launch | Signal | Reset | Measure | Knock | StartProbe | StopProbe
-Report = Hello | Ready | Broken | Started | Emitted | Exited | Measured | Knocked | Probed
+Command = Launch | Signal | Reset | Measure | CheckReachability | StartProbe | StopProbe
+Report = Hello | Ready | Broken | Started | Emitted | Exited | Measured | Reachability | Probed

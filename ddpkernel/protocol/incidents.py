@@ -21,7 +21,7 @@ class Loss(NamedTuple):
         return f"{self.what} ended" + (f":\n{self.why.strip()}" if self.why else ".")
 
 
-class Rift(NamedTuple):
+class Partition(NamedTuple):
     """Two hosts that can't reach each other."""
 
     hosts: tuple[str, str]
@@ -53,9 +53,9 @@ class Incident:
     rebuilt: bool = False
     aborted_nccl: bool = False
     replaced: set[int] = field(default_factory=set)
-    vacant: Ranks = ()  # gone with their hosts, so nothing has taken their place
-    stalled_by: tuple[Rift, ...] = ()  # the reason that the cell was stopped, if they were
-    rifts: tuple[Rift, ...] = ()  # that are left, so the groups across them stay cut
+    host_lost: Ranks = ()  # gone with their hosts, so nothing has taken their place
+    stalled_by: tuple[Partition, ...] = ()  # the reason that the cell was stopped, if they were
+    partitions: tuple[Partition, ...] = ()  # that are left, with the groups across them disabled
     lost_groups: set[Ranks] = field(default_factory=set)
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
     uneven: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)  # schedules, likewise

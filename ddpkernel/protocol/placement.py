@@ -29,7 +29,7 @@ class Inventory(Struct, frozen=True):
     free_bytes: int = 1 << 40
 
 
-class Seat(Struct, frozen=True):
+class RankSlot(Struct, frozen=True):
     device: str
     visible: str | None = None  # this rank's own CUDA_VISIBLE_DEVICES, where it needs one
     host: int = 0
@@ -37,14 +37,14 @@ class Seat(Struct, frozen=True):
 
 class Placement(Struct, frozen=True):
     backend: str
-    seats: tuple[Seat, ...]
+    rank_slots: tuple[RankSlot, ...]
     no_nccl: str = ""  # why these ranks can't use NCCL, if they can't
     notice: str = ""
 
     @property
     def counts(self) -> dict[int, int]:
         """Of ranks, for each host that has any."""
-        return Counter(seat.host for seat in self.seats)
+        return Counter(slot.host for slot in self.rank_slots)
 
 
 class Offer(NamedTuple):
@@ -108,7 +108,7 @@ def count_gpus(inventory: Inventory) -> int:
 
 
 def place(inventory: Inventory, ranks: int | None, backend: str, start_method: str) -> Placement:
-    """Seats the ranks, or refuses with the counts and the ways out."""
+    """Places the ranks, or refuses with the counts and the ways out."""
     devices = _visible_devices(inventory)
     if backend == "nccl" or len({d.gpu for d in devices}) >= (ranks or len(devices)):
         devices = list({device.gpu: device for device in reversed(devices)}.values())[::-1]
@@ -122,17 +122,17 @@ def place(inventory: Inventory, ranks: int | None, backend: str, start_method: s
             f"The nccl backend can't run here: {no_nccl}. "
             f"You can {fewer}use --backend gloo or auto, or make more GPUs visible."
         )
-    seats = tuple(_seat(devices, rank) for rank in range(count))
+    rank_slots = tuple(_rank_slot(devices, rank) for rank in range(count))
     if backend == "auto" and no_nccl and devices:
-        return Placement("gloo", seats, no_nccl, _gloo_notice(no_nccl))
-    return Placement("gloo" if no_nccl or backend == "gloo" else "nccl", seats, no_nccl)
+        return Placement("gloo", rank_slots, no_nccl, _gloo_notice(no_nccl))
+    return Placement("gloo" if no_nccl or backend == "gloo" else "nccl", rank_slots, no_nccl)
 
 
 def place_on_hosts(offers: Sequence[Offer], backend: str, start_method: str) -> Placement:
     """Ranks are contiguous by host, and NCCL is used only if every host can."""
     if len(offers) == 1:
         return place(offers[0].inventory, offers[0].ranks, backend, start_method)
-    seats: list[Seat] = []
+    rank_slots: list[RankSlot] = []
     no_nccl, owners = "", dict[str, str]()
     for index, (host, inventory, ranks) in enumerate(offers):
         if ranks == 0:
@@ -141,7 +141,7 @@ def place_on_hosts(offers: Sequence[Offer], backend: str, start_method: str) -> 
             part = place(inventory, ranks, backend, start_method)
         except UsageError as error:
             raise UsageError(f"On host {host}: {error}") from None
-        seats += [replace(seat, host=index) for seat in part.seats]
+        rank_slots += [replace(slot, host=index) for slot in part.rank_slots]
         no_nccl = no_nccl or (part.no_nccl and f"on host {host}, {part.no_nccl}")
         for device in _visible_devices(inventory):
             if (owner := owners.setdefault(device.gpu, host)) != host:
@@ -150,7 +150,7 @@ def place_on_hosts(offers: Sequence[Offer], backend: str, start_method: str) -> 
         raise UsageError(f"The nccl backend can't run here: {no_nccl}. Name it once, or use gloo.")
     notice = _gloo_notice(no_nccl) if backend == "auto" and no_nccl and owners else ""
     chosen = "gloo" if no_nccl or backend == "gloo" else "nccl"
-    return Placement(chosen, tuple(seats), no_nccl, notice)
+    return Placement(chosen, tuple(rank_slots), no_nccl, notice)
 
 
 def _gloo_notice(no_nccl: str) -> str:
@@ -160,14 +160,14 @@ def _gloo_notice(no_nccl: str) -> str:
     )
 
 
-def _seat(devices: list[_Device], rank: int) -> Seat:
+def _rank_slot(devices: list[_Device], rank: int) -> RankSlot:
     if not devices:
-        return Seat("cpu")
+        return RankSlot("cpu")
     index = rank % len(devices)
     if any(device.mig for device in devices):
         # CUDA shows a process only one MIG instance.
-        return Seat("cuda:0", devices[index].mig or devices[index].gpu)
-    return Seat(f"cuda:{index}")
+        return RankSlot("cuda:0", devices[index].mig or devices[index].gpu)
+    return RankSlot(f"cuda:{index}")
 
 
 def _why_not_nccl(inventory: Inventory, ranks: int) -> str:

@@ -59,7 +59,7 @@ class Executed(Struct, frozen=True):
     sent: float = 0.0  # by the same clock as the failure's time
 
 
-class Look(Struct, frozen=True):
+class GetSnapshot(Struct, frozen=True):
     """Ask for a snapshot."""
 
     deep: bool = False  # with every operation on record
@@ -91,7 +91,7 @@ class Shard(Struct, frozen=True):
 
     key: str
     name: str
-    half_done: bool  # it awaits a backward, or holds gradients that are not yet reduced
+    mid_step: bool  # it awaits a backward, or holds gradients that are not yet reduced
     touched: bool  # this cell changed that
     torn: bool  # the cell's failure passed through some module
 
@@ -103,13 +103,13 @@ class Schedule(Struct, frozen=True):
     changed: bool  # in this cell
 
 
-class Examine(Struct, frozen=True):
-    """Ask an idle rank for a Survey."""
+class GetState(Struct, frozen=True):
+    """Ask an idle rank for its RankState."""
 
     cell: str  # the token of the one that has just ended
 
 
-class Survey(Struct, frozen=True):
+class RankState(Struct, frozen=True):
     snapshot: Snapshot
     replicas: tuple[Replica, ...] = ()
     shards: tuple[Shard, ...] = ()
@@ -117,14 +117,14 @@ class Survey(Struct, frozen=True):
     scalers: dict[str, str] = {}  # each GradScaler's state, likewise. Only with checksums
 
 
-class Mend(Struct, frozen=True):
+class Repair(Struct, frozen=True):
     """Bring groups and models back in step. A rank with no group yet joins the default one."""
 
     token: str
     epoch: int = 0
     rebuild: tuple[str, ...] = ()
-    retire: tuple[str, ...] = ()
-    suspend: tuple[str, ...] = ()  # cut, until a lost host or link is back
+    discard: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()  # aborted, until a lost host or link is back
     groups_named: int = 0
     reset: tuple[str, ...] = ()  # keys of DDP and FSDP models
     checksums: bool = False
@@ -188,7 +188,7 @@ class Stacks(Struct, frozen=True):
     """Ask for every thread's Python stack."""
 
 
-def home_group(world_size: int) -> str:
+def default_group_key(world_size: int) -> str:
     """The key of the default group that the kernel makes."""
     return group_key("0", tuple(range(world_size)), 0)
 
@@ -201,7 +201,7 @@ def group_key(name: str, members: tuple[int, ...], generation: int) -> str:
 # Any of the requests here or in insights.py.
 Request = Struct
 # Served by a thread of its own, even while a cell is blocked.
-ON_CONTROL = (Look, Halt, Answer, Dap, Explore, Stacks, AskUsage, AskTime)
+ON_CONTROL = (GetSnapshot, Halt, Answer, Dap, Explore, Stacks, AskUsage, AskTime)
 PUSH = "ddp_push"  # the type of a message that a rank sends unasked
 
 

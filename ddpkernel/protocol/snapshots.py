@@ -77,7 +77,7 @@ def _scrambled(sender: int, receiver: int, size: int) -> int:
     )
 
 
-class Tally(Struct, frozen=True, array_like=True):
+class ChannelSummary(Struct, frozen=True, array_like=True):
     channel: Channel
     ops: tuple[Op, ...]  # the most recent and the unfinished ones, in order
     queued: int = 0  # how many of the last ones wait behind a blocking op on a CUDA stream
@@ -96,18 +96,18 @@ class Threads(IntEnum):
     COMMUNICATING = 2
 
 
-class Group(Struct, frozen=True, array_like=True):
+class GroupStatus(Struct, frozen=True, array_like=True):
     key: str
     members: Ranks
     backend: str
-    cut: bool = False  # its connections were closed to release a rank
+    aborted: bool = False  # its connections were closed to release a rank
     faulted: bool = False  # an operation on it raised, so its state is unknown
 
 
 class Snapshot(Struct, frozen=True, omit_defaults=True):
     serial: int = 0  # orders the snapshots of one rank
-    tallies: tuple[Tally, ...] = ()
-    groups: tuple[Group, ...] = ()
+    summaries: tuple[ChannelSummary, ...] = ()
+    groups: tuple[GroupStatus, ...] = ()
     threads: Threads = Threads.IDLE
     asleep: bool = False  # inside torch's C++, so waiting for one of its unfinished ops
     where: Site | None = None

@@ -13,11 +13,11 @@ _WIDTHS = {
     8: ("double", "long", "complex<float>"),
 }
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 Span = tuple[float, float]
 
 
-def summarise(events: Sequence[Event], start: float, end: float) -> Profile:
+def summarise(events: Sequence[TraceEvent], start: float, end: float) -> Profile:
     """A rank waits while a collective is under way and no operator of its own is running.
 
     Times in events are microseconds, and `start` and `end` are seconds, from one origin.
@@ -41,11 +41,11 @@ def summarise(events: Sequence[Event], start: float, end: float) -> Profile:
     return Profile(start, end, _slice(waits, start, end), collectives)
 
 
-def _is_nccl(event: Event) -> bool:
+def _is_nccl(event: TraceEvent) -> bool:
     return event.get("cat") == "kernel" and str(event["name"]).lower().startswith("nccl")
 
 
-def _bytes(event: Event) -> int:
+def _bytes(event: TraceEvent) -> int:
     args = event.get("args", {})
     if "In msg nelems" in args:
         return int(args["In msg nelems"]) * _width(args.get("dtype", ""))
@@ -58,7 +58,7 @@ def _width(kind: str) -> int:
     return next((width for width, names in _WIDTHS.items() if any(n in kind for n in names)), 4)
 
 
-def _union(events: Iterable[Event]) -> list[Span]:
+def _union(events: Iterable[TraceEvent]) -> list[Span]:
     merged: list[Span] = []
     for start, end in sorted((e["ts"] / 1e6, (e["ts"] + e["dur"]) / 1e6) for e in events):
         if merged and start <= merged[-1][1]:

@@ -36,7 +36,7 @@ class Row(Struct, frozen=True):
     site: Site | None
 
 
-class Misfit(Struct, frozen=True):
+class SizeMismatch(Struct, frozen=True):
     """One pair of ranks in an all_to_all, and the elements that each counts on."""
 
     sender: int
@@ -49,7 +49,7 @@ class Mismatch(Struct, frozen=True):
     channel: Channel
     seq: int
     rows: tuple[Row, ...]  # empty if it happened at or before seq, and is no longer on record
-    pair: Misfit | None = None  # where the calls are alike, but their sizes don't fit
+    pair: SizeMismatch | None = None  # where the calls are alike, but their sizes don't fit
 
 
 Verdict = Deadlock | Mismatch

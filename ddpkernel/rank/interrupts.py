@@ -27,7 +27,7 @@ class Interrupts:
         self.halted = False
         self.task: asyncio.Task[Any] | None = None  # of a cell that awaits
         self._halted_token: str | None = None
-        self._pending = self._put_off = False
+        self._pending = self._deferred = False
         self._same_until = 0.0
         self._lock = threading.Lock()
 
@@ -58,9 +58,9 @@ class Interrupts:
                 _signal_main()
             return True
 
-    def signal_again_if_put_off(self) -> None:
-        put_off, self._put_off = self._put_off, False
-        if put_off and self._pending:
+    def signal_again_if_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, False
+        if deferred and self._pending:
             _signal_main()
 
     def raise_pending(self) -> None:
@@ -86,8 +86,8 @@ class Interrupts:
         if self.halted and self._just_raised():
             return
         # Raising inside the debugger would leave it half way through a stop.
-        self._put_off = any(map(frames.is_debuggers, frames.walk(frame)))
-        if _in_user_code(frame) and not self._put_off:
+        self._deferred = any(map(frames.is_debuggers, frames.walk(frame)))
+        if _in_user_code(frame) and not self._deferred:
             self._pending = False
             self._note_raised()
             raise KeyboardInterrupt

@@ -19,9 +19,9 @@ from ddpkernel.protocol.events import Mark, pack
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda
-from ddpkernel.rank.copy.handlers import Transfer
+from ddpkernel.rank.copy.handlers import CopyHandlers
 from ddpkernel.rank.debug.debugpy_session import Debugger
-from ddpkernel.rank.debug.pdb_and_input import Prompts, RankPdb
+from ddpkernel.rank.debug.pdb_and_input import RankPdb, RankPrompts
 from ddpkernel.rank.debug.variables import Explorer
 from ddpkernel.rank.inspect.compare import Comparison
 from ddpkernel.rank.inspect.profile import Profiler
@@ -29,14 +29,14 @@ from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython.class_sources import find_classes_in_cells
 from ddpkernel.rank.ipython.magics import register_magics
 from ddpkernel.rank.ipython.shell import CellCompiler, RankShell
-from ddpkernel.rank.ipython.shell_and_timeit import Together
+from ddpkernel.rank.ipython.shell_and_timeit import ShellAndTimeit
 from ddpkernel.rank.ipython.spawn_pickling import send_definitions_by_value
-from ddpkernel.rank.output.event_pipe import Journal
+from ddpkernel.rank.output.event_pipe import EventPipe
 from ddpkernel.rank.output.iopub import divert_iopub
-from ddpkernel.rank.output.streams import capture_streams, mend_streams
+from ddpkernel.rank.output.streams import capture_streams, restore_streams
 from ddpkernel.rank.output.warning_capture import WarningCapture
 from ddpkernel.rank.output.widgets import Widgets
-from ddpkernel.rank.recovery import World
+from ddpkernel.rank.recovery import RankRecovery
 
 
 class _NoDebugger:
@@ -54,51 +54,51 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     def become(self, spec: RankSpec, descriptors: Descriptors) -> None:
         self.session.pack = pack
         self.log.setLevel(logging.ERROR)
-        self._journal = Journal(descriptors)
+        self._event_pipe = EventPipe(descriptors)
         self._interrupts = Interrupts()
         self._interrupts.install()
-        self._world = World(spec, descriptors.last_op, self._interrupts)
-        self._transfer = Transfer(self.shell.user_ns, self._world, spec)
-        capture_streams(self._journal)
+        self._recovery = RankRecovery(spec, descriptors.last_op, self._interrupts)
+        self._copy = CopyHandlers(self.shell.user_ns, self._recovery, spec)
+        capture_streams(self._event_pipe)
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts
         self.shell.after_statement = WarningCapture(
-            self._journal, self._describe_file
+            self._event_pipe, self._describe_file
         ).raise_pending
         self._debugger = Debugger(self._interrupts, self._push)
-        self._prompts = Prompts(self._journal, self._debugger)
+        self._prompts = RankPrompts(self._event_pipe, self._debugger)
         self.shell.InteractiveTB.debugger_cls = RankPdb
         register_magics(self.shell)
         self._running_file = ""
-        comparison = Comparison(self.shell.user_ns, self._world, self._interrupts)
-        self._profiler = Profiler(spec.rank, self._world.groups.device)
+        comparison = Comparison(self.shell.user_ns, self._recovery, self._interrupts)
+        self._profiler = Profiler(spec.rank, self._recovery.groups.device)
         self._widgets = self.shell.widgets = Widgets()
-        self._journal.divert = self._widgets.capture
-        divert_iopub(self, self._journal, self._widgets)
-        self._together = Together(self._world, spec.local_rank)
+        self._event_pipe.divert = self._widgets.capture
+        divert_iopub(self, self._event_pipe, self._widgets)
+        self._shell_and_timeit = ShellAndTimeit(self._recovery, spec.local_rank)
         send_definitions_by_value()
         find_classes_in_cells()
         self.shell.own_variables = {
             "rank": spec.rank,
             "local_rank": spec.local_rank,
             "world_size": spec.world_size,
-            "device": self._world.groups.device,
+            "device": self._recovery.groups.device,
         }
         self.shell.define_own_variables()
         for kind, handler in (
             (requests.Execute, self._execute),
-            (requests.Examine, lambda ask: self._world.examine(self.shell.user_ns, ask.cell)),
-            (requests.Mend, self._mend),
-            (requests.Dump, self._transfer.dump),
-            (requests.Chunk, self._transfer.chunk),
-            (requests.Load, self._transfer.load),
-            (requests.Look, lambda request: self._world.snapshot(request.deep)),
+            (requests.GetState, lambda ask: self._recovery.get_state(self.shell.user_ns, ask.cell)),
+            (requests.Repair, self._repair),
+            (requests.Dump, self._copy.dump),
+            (requests.Chunk, self._copy.chunk),
+            (requests.Load, self._copy.load),
+            (requests.GetSnapshot, lambda request: self._recovery.snapshot(request.deep)),
             (insights.Fingerprint, comparison.fingerprint),
             (insights.Piece, comparison.piece),
             (insights.Release, lambda _: comparison.release()),
             (insights.StartProfile, self._start_profile),
             (insights.StopProfile, self._stop_profile),
-            (insights.AskUsage, lambda _: cuda.memory(self._world.groups.device)),
+            (insights.AskUsage, lambda _: cuda.memory(self._recovery.groups.device)),
             (insights.AskTime, lambda _: time.time_ns()),
             (requests.Halt, self._halt),
             (requests.Answer, self._prompts.answer),
@@ -111,7 +111,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
 
     def announce(self) -> None:
         frames.note_service_threads()
-        self._journal.emit(Mark("ready"))
+        self._event_pipe.emit(Mark("ready"))
 
     def pre_handler_hook(self) -> None:
         """The handler is put back after each request, in case a cell has changed it."""
@@ -142,59 +142,59 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         return serve
 
     async def _execute(self, request: requests.Execute) -> requests.Executed:
-        self._journal.flush_descriptors()
-        self._journal.emit(Mark("begin", request.token))
+        self._event_pipe.flush_descriptors()
+        self._event_pipe.emit(Mark("begin", request.token))
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
         with self._interrupts.serving(request.token):
-            self._world.begin_cell(request, self.shell.user_ns)
+            self._recovery.begin_cell(request, self.shell.user_ns)
             self.shell.define_own_variables()
             self._forward_input(request.allow_stdin)
             self.set_parent(self._parent_ident["shell"], {"header": request.parent, "content": {}})
             if request.exit_code is not None:
                 self.shell.user_ns["_exit_code"] = request.exit_code
             self._widgets.begin(request.token)
-            self._together.begin(request)
+            self._shell_and_timeit.begin(request)
             self._prompts.begin(request)
             try:
                 with self._debugger.cell(request.traced):
                     failed = await self.shell.run_part(request)
             finally:
-                self._world.end_cell()
+                self._recovery.end_cell()
                 self._prompts.end()
                 self._restore_input()
         seconds = time.perf_counter() - started
         self._profiler.note_time()
         if failed:
-            self._world.note_failure(failed[0].__traceback__)
+            self._recovery.note_failure(failed[0].__traceback__)
         expressions = {} if failed else self.shell.user_expressions(request.user_expressions)
         payload = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()
-        mend_streams(self._streams)
-        self._journal.flush_descriptors()
-        self._journal.emit(Mark("end", request.token))
+        restore_streams(self._streams)
+        self._event_pipe.flush_descriptors()
+        self._event_pipe.emit(Mark("end", request.token))
         failure = failed[1] if failed else None
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
-        snapshot, steps = self._world.snapshot(), self._world.sharded.steps
+        snapshot, steps = self._recovery.snapshot(), self._recovery.sharded.steps
         outcome = (failure, payload, expressions, status, steps)
         return requests.Executed(snapshot, seconds, *outcome, sent=time.time())
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:
         """What torch prints for the kernel's own work is no cell's output."""
-        self._journal.emit(Mark("mute"))
+        self._event_pipe.emit(Mark("mute"))
         try:
             yield
         finally:
-            self._journal.flush_descriptors()
-            self._journal.emit(Mark("unmute"))
+            self._event_pipe.flush_descriptors()
+            self._event_pipe.emit(Mark("unmute"))
 
-    def _mend(self, request: requests.Mend) -> requests.Survey:
+    def _repair(self, request: requests.Repair) -> requests.RankState:
         with self._muted():
             with self._interrupts.serving(request.token):
-                self._world.mend(request)
-            return self._world.survey(self.shell.user_ns, checksums=request.checksums)
+                self._recovery.repair(request)
+            return self._recovery.rank_state(self.shell.user_ns, checksums=request.checksums)
 
     def _start_profile(self, request: insights.StartProfile) -> None:
         with self._muted():
@@ -203,11 +203,11 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     def _stop_profile(self, request: insights.StopProfile) -> insights.Profile:
         with self._muted():
             profile, trace = self._profiler.stop(request.origin_ns)
-        self._transfer.offer(trace)
+        self._copy.offer(trace)
         return profile
 
     def _halt(self, request: requests.Halt) -> None:
-        self._world.halt(request.token)
+        self._recovery.halt(request.token)
         self._debugger.resume()
 
     def _input_request(self, prompt: str, ident: Any, parent: Any, password: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""A rank's place in torch.distributed: watching it, releasing it and mending it."""
+"""A rank's place in torch.distributed: watching it, releasing it and repairing it."""
 
 import contextlib
 import itertools
@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from ddpkernel.protocol.hosts import RankSpec
-from ddpkernel.protocol.requests import Execute, Mend, Survey, home_group
+from ddpkernel.protocol.requests import Execute, RankState, Repair, default_group_key
 from ddpkernel.protocol.snapshots import Channel, Snapshot
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.default_group import DefaultGroup
 from ddpkernel.rank.collectives.groups import Groups
 from ddpkernel.rank.collectives.intercept import Intercept
-from ddpkernel.rank.collectives.op_log import Entry, Ledger
+from ddpkernel.rank.collectives.op_log import OpLog, OpRecord
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
 from ddpkernel.rank.compat import c10d, cuda
 from ddpkernel.rank.interrupts import Interrupts
@@ -25,19 +25,19 @@ from ddpkernel.rank.training.ddp import Replicas
 from ddpkernel.rank.training.fsdp import Sharded
 from ddpkernel.rank.training.schedulers import Schedules, read_scalers
 
-# Long enough for a rank that is not blocked to leave the cell, so that nothing is cut needlessly.
+# Long enough for a rank that is not blocked to leave the cell, and be spared an abort.
 _RELEASE_SECONDS = 0.02
 # Aborting NCCL spoils what queued kernels compute, so a stream that is moving is left to finish.
 _STALLED_SECONDS = 0.4
 
 
-class World:
+class RankRecovery:
     def __init__(self, spec: RankSpec, last_op_fd: int, interrupts: Interrupts) -> None:
         self._spec, self._interrupts = spec, interrupts
-        self.ledger = Ledger(last_op_fd)
+        self.op_log = OpLog(last_op_fd)
         self.rendezvous = Rendezvous(spec, interrupts.give_up_if_halted)
-        self.groups = Groups(spec, self.ledger, self.rendezvous)
-        self.intercept = Intercept(self.groups, self.ledger, self.rendezvous, interrupts)
+        self.groups = Groups(spec, self.op_log, self.rendezvous)
+        self.intercept = Intercept(self.groups, self.op_log, self.rendezvous, interrupts)
         self._default = DefaultGroup(spec, self.groups)
         self.replicas, self.sharded = Replicas(self._position), Sharded()
         self._schedules = Schedules()
@@ -68,16 +68,18 @@ class World:
         if not on_main:
             cuda.prepare_thread(self.groups.device)
         # Threads before counts: one that ends in between has then been seen, or its ops have.
-        serial, threads = next(self._serials), frames.user_threads(self.ledger.communicators)
-        issued, tallies = self.ledger.issued, self.ledger.tallies(deep)
-        pending = [op for tally in tallies for op in tally.ops if not (op.done or op.background)]
+        serial, threads = next(self._serials), frames.user_threads(self.op_log.communicators)
+        issued, summaries = self.op_log.issued, self.op_log.summaries(deep)
+        pending = [
+            op for summary in summaries for op in summary.ops if not (op.done or op.background)
+        ]
         asleep = bool(pending) and not (on_main or any(op.blocking for op in pending))
         return Snapshot(
             serial=serial,
-            tallies=tallies,
+            summaries=summaries,
             groups=self.groups.describe(),
             threads=threads,
-            asleep=asleep and frames.main_asleep_in_torch() and self.ledger.issued == issued,
+            asleep=asleep and frames.main_asleep_in_torch() and self.op_log.issued == issued,
             where=None if on_main else frames.site_of(frames.cell_frame(frames.main_frame())),
             groups_named=c10d.groups_named(),
             issued=issued,
@@ -93,16 +95,16 @@ class World:
         while True:
             time.sleep(_RELEASE_SECONDS)
             self._stalled_on_nccl(blocking_only=False)
-            with self.groups.lock, contextlib.suppress(RuntimeError):  # mending will report it
+            with self.groups.lock, contextlib.suppress(RuntimeError):  # repairing will report it
                 if self._interrupts.token != token:
                     return
-                self._interrupts.signal_again_if_put_off()
-                self.groups.cut_waiting()
+                self._interrupts.signal_again_if_deferred()
+                self.groups.abort_waiting()
 
-    def _stalled_on_nccl(self, blocking_only: bool) -> Entry | None:
+    def _stalled_on_nccl(self, blocking_only: bool) -> OpRecord | None:
         """Waits until all operations have finished, or one has made no way for a while."""
         watched, since = None, 0.0
-        while oldest := self.ledger.oldest_on_nccl(blocking_only):
+        while oldest := self.op_log.oldest_on_nccl(blocking_only):
             if oldest is not watched:
                 watched, since = oldest, time.monotonic()
             elif time.monotonic() - since > _STALLED_SECONDS:
@@ -116,35 +118,38 @@ class World:
         for group in self.groups.live():
             if group.batch is not None:
                 with contextlib.suppress(RuntimeError):
-                    self.groups.cut([group])  # first, since closing the batch may wait
+                    self.groups.abort([group])  # first, since closing the batch may wait
                     c10d.close_batch(group.handle(), self.groups.device)
                 group.batch = None
 
-    def examine(self, namespace: Mapping[str, Any], cell: str) -> Survey:
+    def get_state(self, namespace: Mapping[str, Any], cell: str) -> RankState:
         """NCCL can be stuck with every count in step, as when both sides send first."""
         if stalled := self._stalled_on_nccl(blocking_only=True):
-            self.groups.fault(stalled.lane.channel.group)
-        return self.survey(namespace, cell)
+            self.groups.fault(stalled.channel_log.channel.group)
+        return self.rank_state(namespace, cell)
 
-    def survey(
+    def rank_state(
         self, namespace: Mapping[str, Any], cell: str = "", checksums: bool = False
-    ) -> Survey:
+    ) -> RankState:
         in_cell = cell == self._last_cell  # or this rank sat it out
-        with self.groups.lock:  # a cut may still be under way
-            replicas = self.replicas.survey(namespace, in_cell, checksums)
-            shards = self.sharded.survey(namespace, in_cell)
-            schedules = self._schedules.survey(namespace, in_cell)
+        with self.groups.lock:  # an abort may still be under way
+            replicas = self.replicas.rank_state(namespace, in_cell, checksums)
+            shards = self.sharded.rank_state(namespace, in_cell)
+            schedules = self._schedules.rank_state(namespace, in_cell)
             scalers = read_scalers(namespace) if checksums else {}
-            return Survey(self.snapshot(), replicas, shards, schedules, scalers)
+            return RankState(self.snapshot(), replicas, shards, schedules, scalers)
 
-    def mend(self, request: Mend) -> None:
+    def repair(self, request: Repair) -> None:
         self.rendezvous.enter(request.epoch)
         rebuild = list(request.rebuild)
-        if self.groups.home is None and (home := home_group(self._spec.world_size)) in rebuild:
-            rebuild.remove(home)
+        if (
+            self.groups.default is None
+            and (default := default_group_key(self._spec.world_size)) in rebuild
+        ):
+            rebuild.remove(default)
             self._default.join()
         self._default.restore()  # torch can't make a subgroup without it
-        self.groups.mend(rebuild, request.retire, request.suspend)
+        self.groups.repair(rebuild, request.discard, request.disable)
         self._prepare_groups(request.groups_named)
         self.replicas.reset(request.reset)
         self.sharded.reset(request.reset)
@@ -153,8 +158,13 @@ class World:
         group = self.groups.by_handle.get(id(handle))
         if group is None:
             return "", f"rank {self._spec.rank}"
-        lanes = [
-            self.ledger.lanes.get(Channel(group.key, group.members, None, d)) for d in ("", "cuda")
+        channel_logs = [
+            self.op_log.channel_logs.get(Channel(group.key, group.members, None, d))
+            for d in ("", "cuda")
         ]
-        count = sum(lane.entries[-1].seq for lane in lanes if lane and lane.entries)
+        count = sum(
+            channel_log.entries[-1].seq
+            for channel_log in channel_logs
+            if channel_log and channel_log.entries
+        )
         return group.key, f"{self.rendezvous.epoch}:{count}"

@@ -29,9 +29,9 @@ class _Block(NamedTuple):
 
 
 def diagnose(snapshots: Mapping[int, Snapshot], activity: Mapping[int, Activity]) -> Diagnosis:
-    tallies = by_channel(snapshots)
+    summaries = by_channel(snapshots)
     dead = {rank for rank, state in activity.items() if state is Activity.DEAD}
-    matching = Matching(snapshots, tallies, dead)
+    matching = Matching(snapshots, summaries, dead)
     blocks = {
         rank: found
         for rank, snapshot in snapshots.items()
@@ -45,7 +45,7 @@ def diagnose(snapshots: Mapping[int, Snapshot], activity: Mapping[int, Activity]
     # A rank may be joining its own thread, whose partner will never come.
     abandoned = tuple(w for w in unmatched if w.op.background and graph.needs_gone(w))
 
-    verdict: Verdict | None = find_mismatch(tallies)
+    verdict: Verdict | None = find_mismatch(summaries)
     if verdict is None and graph.stuck:
         verdict = Deadlock(tuple(w for w in waits if w.rank in graph.stuck), graph.cycle())
     elif verdict is None and (left_over := abandoned if running else unmatched):
@@ -63,10 +63,10 @@ def diagnose(snapshots: Mapping[int, Snapshot], activity: Mapping[int, Activity]
 
 def _blocks(rank: int, snapshot: Snapshot, matching: Matching) -> list[_Block]:
     unfinished = [
-        (tally.channel, op, matching.wait(rank, tally.channel, op, queued_too=True))
-        for tally in snapshot.tallies
-        for op in tally.ops
-        if not (op.done or op.background) and op.seq <= tally.count - tally.queued
+        (summary.channel, op, matching.wait(rank, summary.channel, op, queued_too=True))
+        for summary in snapshot.summaries
+        for op in summary.ops
+        if not (op.done or op.background) and op.seq <= summary.count - summary.queued
     ]
     blocks = [
         _Block((wait,), total=op.blocking)
@@ -143,8 +143,8 @@ class _WaitGraph:
             return False
         # On NCCL a rank can leave the cell with the op issued, but queued behind another.
         return state is Activity.DEAD or not any(
-            tally.channel == wait.channel and tally.count >= wait.op.seq
-            for tally in self._snapshots.get(rank, Snapshot()).tallies
+            summary.channel == wait.channel and summary.count >= wait.op.seq
+            for summary in self._snapshots.get(rank, Snapshot()).summaries
         )
 
     def _thread_may_issue(self, rank: int, wait: Wait) -> bool:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.snapshots import Channel, Op, Snapshot, Tally
+from ddpkernel.protocol.snapshots import Channel, ChannelSummary, Op, Snapshot
 from ddpkernel.protocol.verdicts import Wait
-from ddpkernel.recovery.mismatch import Tallies
+from ddpkernel.recovery.mismatch import Summaries
 
 _Inbox = tuple[str, int, int | None]  # group, receiver, tag
 
@@ -14,15 +14,17 @@ _Inbox = tuple[str, int, int | None]  # group, receiver, tag
 class Matching:
     """Compares the members' counts on every channel."""
 
-    def __init__(self, snapshots: Mapping[int, Snapshot], tallies: Tallies, dead: set[int]) -> None:
-        self._tallies = tallies
+    def __init__(
+        self, snapshots: Mapping[int, Snapshot], summaries: Summaries, dead: set[int]
+    ) -> None:
+        self._summaries = summaries
         self._dead = dead
         self._members = {g.key: g.members for s in snapshots.values() for g in s.groups}
         self._missing: dict[tuple[Channel, int, bool], Ranks] = {}
         # Receives from any source can't be paired one by one, so they are paired by number.
         self._surplus: Counter[_Inbox] = Counter()
         self._wildcards: Counter[_Inbox] = Counter()
-        for channel in tallies:
+        for channel in summaries:
             if channel.any_source:
                 self._wildcards[_inbox(channel)] += self.count(channel, channel.members[0])
             elif channel.tag is not None:
@@ -31,8 +33,8 @@ class Matching:
                 self._surplus[_inbox(channel)] += max(sent, 0)
 
     def count(self, channel: Channel, rank: int) -> int:
-        tally = self._tallies[channel].get(rank)
-        return tally.count if tally else 0
+        summary = self._summaries[channel].get(rank)
+        return summary.count if summary else 0
 
     def wait(self, rank: int, channel: Channel, op: Op, queued_too: bool = False) -> Wait | None:
         """Whom the op needs. With queued_too, that includes ranks that issued it behind another."""
@@ -60,18 +62,18 @@ class Matching:
     def unmatched(self) -> list[Wait]:
         """For each rank and channel, the first op on record that some member has not issued."""
         waits = []
-        for channel, tallies in self._tallies.items():
+        for channel, summaries in self._summaries.items():
             if channel.any_source or len({self.count(channel, r) for r in channel.members}) > 1:
-                for rank, tally in tallies.items():
-                    found = (self.wait(rank, channel, op) for op in tally.ops)
+                for rank, summary in summaries.items():
+                    found = (self.wait(rank, channel, op) for op in summary.ops)
                     waits += [wait] if (wait := next(filter(None, found), None)) else []
         return waits
 
     def _reached(self, channel: Channel, rank: int, queued_too: bool) -> int:
-        tally: Tally | None = self._tallies[channel].get(rank)
-        if tally is None:
+        summary: ChannelSummary | None = self._summaries[channel].get(rank)
+        if summary is None:
             return 0
-        return tally.count - tally.queued if queued_too else tally.count
+        return summary.count - summary.queued if queued_too else summary.count
 
 
 def _inbox(channel: Channel) -> _Inbox:

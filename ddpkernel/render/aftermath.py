@@ -12,24 +12,24 @@ def what_is_left(incident: Incident) -> list[str]:
     if incident.lost_groups:
         groups = "; ".join(at_most([name_ranks(g) for g in sorted(incident.lost_groups)], 8))
         lines.append(f"These subgroups are gone, and must be made again on all ranks: {groups}.")
-    survivors = sorted(incident.activity.keys() - incident.deaths.keys() - set(incident.vacant))
+    survivors = sorted(incident.activity.keys() - incident.deaths.keys() - set(incident.host_lost))
     if replaced := tuple(sorted(incident.replaced)):
         fresh = agree(replaced, "A fresh, empty rank has", "Fresh, empty ranks have")
         lines.append(f"{fresh} taken the place of {name_ranks(replaced)}.")
         if survivors:
             command = f"%ddp copy NAMES --from {survivors[0]} --to {format_ranks(replaced)}"
             lines[-1] += f" To refill: {command}"
-    if incident.vacant:
-        it = agree(incident.vacant, "it", "them")
+    if incident.host_lost:
+        it = agree(incident.host_lost, "it", "them")
         lines.append(
-            f"Without {name_ranks(incident.vacant)}, the default group can't be used. Cells under "
-            f"`%%rank {format_ranks(survivors)}` still run. The next cell that needs {it} tries "
-            f"the host again, and gets {it} fresh and empty."
+            f"Without {name_ranks(incident.host_lost)}, the default group can't be used. Cells "
+            f"under `%%rank {format_ranks(survivors)}` still run. The next cell that needs {it} "
+            f"tries the host again, and gets {it} fresh and empty."
         )
-    if incident.rifts:
+    if incident.partitions:
         lines.append(
-            f"While {unreachable(incident.rifts)}, the groups across them can't be used. Other "
-            "code still runs, and the first cell after the network is back repairs them."
+            f"While {unreachable(incident.partitions)}, the groups across them can't be used. "
+            "Other code still runs, and the first cell after the network is back repairs them."
         )
     if incident.unrepaired:
         lines.append(
@@ -41,7 +41,7 @@ def what_is_left(incident: Incident) -> list[str]:
     )
     if not survivors:
         return [*lines, f"{ready}All variables are lost."]
-    where = f" on {name_ranks(survivors)}" if incident.deaths or incident.vacant else ""
+    where = f" on {name_ranks(survivors)}" if incident.deaths or incident.host_lost else ""
     return [*lines, f"{ready}Variables{where} are intact."]
 
 

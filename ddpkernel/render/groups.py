@@ -20,9 +20,9 @@ def _name(key: str) -> str:
 def groups_table(snapshots: Mapping[int, Snapshot]) -> Bundle:
     groups = {group.key: group for snapshot in snapshots.values() for group in snapshot.groups}
     counts: dict[Channel, int] = {}
-    for tally in (tally for snapshot in snapshots.values() for tally in snapshot.tallies):
-        if not tally.channel.any_source:
-            counts[tally.channel] = max(tally.count, counts.get(tally.channel, 0))
+    for summary in (summary for snapshot in snapshots.values() for summary in snapshot.summaries):
+        if not summary.channel.any_source:
+            counts[summary.channel] = max(summary.count, counts.get(summary.channel, 0))
     totals: Counter[tuple[str, bool]] = Counter()
     for channel, count in counts.items():
         totals[channel.group, channel.tag is None] += count
@@ -46,10 +46,10 @@ def groups_table(snapshots: Mapping[int, Snapshot]) -> Bundle:
 def collectives_table(snapshots: Mapping[int, Snapshot], sources: Sources) -> Bundle:
     issuers: dict[tuple[object, ...], tuple[str, Op, list[int]]] = {}
     for rank, snapshot in snapshots.items():
-        for tally in snapshot.tallies:
-            for op in tally.ops[-_MOST_COLLECTIVES:]:
-                key = (tally.channel, op.seq, op.call, op.site)
-                issuers.setdefault(key, (tally.channel.group, op, []))[2].append(rank)
+        for summary in snapshot.summaries:
+            for op in summary.ops[-_MOST_COLLECTIVES:]:
+                key = (summary.channel, op.seq, op.call, op.site)
+                issuers.setdefault(key, (summary.channel.group, op, []))[2].append(rank)
     recent = sorted(issuers.values(), key=lambda item: -item[1].age)[-_MOST_COLLECTIVES:]
     rows = [
         (

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ddpkernel.protocol.hosts import Hello
-from ddpkernel.protocol.incidents import Rift
+from ddpkernel.protocol.incidents import Partition
 from ddpkernel.render.labels import at_most
 
 
@@ -23,6 +23,6 @@ def differences(hellos: Sequence[Hello], own: Mapping[str, str], directory: str)
         yield f"On host{'s' * (len(names) > 1)} {', '.join(at_most(names, 8))}, {fact}"
 
 
-def unreachable(rifts: Iterable[Rift]) -> str:
-    pairs = at_most([" and ".join(rift.hosts) for rift in rifts], 8)
+def unreachable(partitions: Iterable[Partition]) -> str:
+    pairs = at_most([" and ".join(partition.hosts) for partition in partitions], 8)
     return f"hosts {'; '.join(pairs)} can't reach each other"

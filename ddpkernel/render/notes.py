@@ -39,7 +39,7 @@ def slow(
     return "\n".join([*at_most(lines), *_whereabouts(awaited - paused, places, sources)])
 
 
-def stubborn(ranks: Ranks, places: Places, sources: Sources) -> str:
+def unresponsive(ranks: Ranks, places: Places, sources: Sources) -> str:
     has, it, its = agree(ranks, "has it its", "have them their").split()
     advice = (
         f"{name_ranks(ranks).capitalize()} {has} not stopped. You can wait, or interrupt again "
@@ -48,7 +48,7 @@ def stubborn(ranks: Ranks, places: Places, sources: Sources) -> str:
     return "\n".join([*_whereabouts(ranks, places, sources), advice])
 
 
-def mending(busy: Ranks) -> str:
+def repairing(busy: Ranks) -> str:
     return "Repairing the process group" + (
         f", and waiting for {name_ranks(busy)}." if busy else "."
     )

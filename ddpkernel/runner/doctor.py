@@ -142,7 +142,7 @@ def _trial() -> Iterator[Check]:
             if isinstance(error, CellExecutionError)
             else client.stacks or error
         )
-        remedy = "Mend what is named here and above. To rule out NCCL, set DDPKERNEL_BACKEND=gloo."
+        remedy = "Fix what is named here and above. To rule out NCCL, set DDPKERNEL_BACKEND=gloo."
         yield Check("failed", list(steps)[client.index], str(cause), remedy)
         return
     printed = {

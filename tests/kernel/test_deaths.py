@@ -100,10 +100,10 @@ def test_subgroups_survive_unless_they_held_the_dead_rank(kernel):
     kernel.run(IMPORTS + "\nlost = dist.new_group([1, 2])\nif rank: dist.barrier(lost)")
 
 
-@pytest.mark.parametrize("moment", ["meet", "run_apart"])
+@pytest.mark.parametrize("moment", ["meet", "run_abandonable"])
 def test_a_second_death_in_the_middle_of_the_repair(kernel, moment):
     kernel.run(
-        f"%%rank 1\nget_ipython().kernel._world.rendezvous.{moment} = lambda *_: os._exit(9)"
+        f"%%rank 1\nget_ipython().kernel._recovery.rendezvous.{moment} = lambda *_: os._exit(9)"
     )
     cell = kernel.fail("1 / (rank - 2); dist.barrier()", "RankDied")
     assert (
@@ -116,7 +116,7 @@ def test_a_second_death_in_the_middle_of_the_repair(kernel, moment):
 
 def test_a_group_that_cannot_be_repaired_says_so_and_never_hangs(kernel):
     kernel.run(
-        "%%rank 1\nmeeting = get_ipython().kernel._world.rendezvous\nmeeting.meet = lambda *_: {}['poisoned']"
+        "%%rank 1\nmeeting = get_ipython().kernel._recovery.rendezvous\nmeeting.meet = lambda *_: {}['poisoned']"
     )
     cell = kernel.fail("1 / rank; dist.barrier()", "ZeroDivisionError")
     assert re.search("could not be repaired: on rank 1, KeyError: 'poisoned'", cell.traceback)

@@ -69,9 +69,7 @@ def test_it_reaches_the_middle_of_a_large_message(two, transfer):
     for _ in range(5):
         two.failed(interrupted(two, f"while True: {transfer}"), "KeyboardInterrupt")
         two.check_group()
-    left_behind = (
-        "assert not {'ddpkernel-apart', 'ddpkernel-free'} & {t.name for t in threading.enumerate()}"
-    )
+    left_behind = "assert not {'ddpkernel-abandonable', 'ddpkernel-free'} & {t.name for t in threading.enumerate()}"
     wait_for(lambda: not two.attempt(left_behind).ename)
     spin = "used = time.process_time(); time.sleep(0.2); assert time.process_time() - used < 0.05"
     two.run(spin)
@@ -120,17 +118,17 @@ def test_an_idle_kernel_ignores_it(two):
 
 
 @pytest.mark.parametrize(
-    "stubborn",
+    "unresponsive",
     [
         f"if rank: signal.signal(signal.SIGINT, signal.SIG_IGN)\n{RUNNING}; time.sleep(600 * rank)",
         "if rank: os.kill(os.getpid(), signal.SIGSTOP)",
     ],
 )
-def test_a_rank_that_will_not_stop_is_named_and_replaced_only_on_request(two, stubborn):
+def test_a_rank_that_will_not_stop_is_named_and_replaced_only_on_request(two, unresponsive):
     two.run("kept = 1")
     second = psutil.Process(int(two.run("%rank 1 print(os.getpid())").stdout.split()[-1]))
-    cell = running(two, f"{stubborn}\ndist.barrier()")
-    wait_for(lambda: "SIGSTOP" not in stubborn or second.status() == psutil.STATUS_STOPPED)
+    cell = running(two, f"{unresponsive}\ndist.barrier()")
+    wait_for(lambda: "SIGSTOP" not in unresponsive or second.status() == psutil.STATUS_STOPPED)
     two.interrupt()
     two.until(lambda: "Rank 1 has not stopped" in cell.text)
     assert not cell.idle

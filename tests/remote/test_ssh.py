@@ -51,7 +51,7 @@ def test_hosts_get_what_was_chosen_and_no_more(kernel, ssh):
 def test_keys_stay_secret_and_every_port_demands_one(kernel, ssh):
     bootstrap = next(ssh.private.glob("ddpkernel-*/run-*/launch-*/*.json"))
     cell = kernel.run(
-        "%%rank 0\nspec = get_ipython().kernel._world._spec\n"
+        "%%rank 0\nspec = get_ipython().kernel._recovery._spec\n"
         "print(spec.connection['key'], spec.connection['curve_serverkey'], spec.store.server_key)"
     )
     keys = cell.stdout.split()
@@ -128,7 +128,7 @@ def test_hosts_that_lose_each_other_lose_nothing_else(kernel, ssh, ending):
     kernel.check_group()
 
 
-def test_a_rank_that_dies_behind_a_rift_joins_once_it_has_closed(kernel, ssh):
+def test_a_rank_that_dies_behind_a_partition_joins_once_it_has_closed(kernel, ssh):
     kernel.run("near = dist.new_group([0, 1])")
     ssh.isolate("on")
     wait_for(lambda: "can't reach" in kernel.run("%ddp status").text)

@@ -3,7 +3,15 @@
 import zlib
 from typing import NamedTuple
 
-from ddpkernel.protocol.snapshots import Call, Channel, Group, Op, Snapshot, Tally, chain
+from ddpkernel.protocol.snapshots import (
+    Call,
+    Channel,
+    ChannelSummary,
+    GroupStatus,
+    Op,
+    Snapshot,
+    chain,
+)
 from ddpkernel.protocol.verdicts import Activity
 
 
@@ -88,6 +96,8 @@ class Simulation:
             queued[step.channel] = queued.get(step.channel, 0) + (
                 index >= len(self.started(rank)[0])
             )
-        tallies = tuple(Tally(channel, tuple(ops[channel]), queued[channel]) for channel in ops)
-        groups = tuple(Group(c.group, c.members, "gloo") for c in ops if c.tag is None)
-        return Snapshot(tallies=tallies, groups=groups)
+        summaries = tuple(
+            ChannelSummary(channel, tuple(ops[channel]), queued[channel]) for channel in ops
+        )
+        groups = tuple(GroupStatus(c.group, c.members, "gloo") for c in ops if c.tag is None)
+        return Snapshot(summaries=summaries, groups=groups)

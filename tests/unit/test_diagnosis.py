@@ -11,14 +11,14 @@ from schedules import Simulation, Step, valid_programs
 from ddpkernel.protocol.snapshots import (
     Call,
     Channel,
-    Group,
+    ChannelSummary,
+    GroupStatus,
     Op,
     Snapshot,
-    Tally,
     Threads,
     balance_of,
 )
-from ddpkernel.protocol.verdicts import Activity, Deadlock, Misfit, Mismatch
+from ddpkernel.protocol.verdicts import Activity, Deadlock, Mismatch, SizeMismatch
 from ddpkernel.recovery.diagnosis import diagnose
 from ddpkernel.recovery.mismatch import first_mismatch
 
@@ -104,14 +104,14 @@ def test_an_all_to_all_is_a_mismatch_exactly_when_a_pair_disagrees(seed, errors)
 
     def mismatch(seq, shown):
         ops = (Op(seq, shown(c), digest=1, balance=balance_of(c, at)) for at, c in enumerate(calls))
-        tallies = (Tally(channel, (op,)) for op in ops)
-        return first_mismatch(channel, dict(zip(members, tallies, strict=True)))
+        summaries = (ChannelSummary(channel, (op,)) for op in ops)
+        return first_mismatch(channel, dict(zip(members, summaries, strict=True)))
 
     at_once, later = mismatch(1, lambda call: call), mismatch(9, lambda _: Call("barrier", "", 0))
     assert later == (Mismatch(channel, 8, ()) if errors else None)
     if errors:
         source, to = min(pairs)
-        assert at_once.pair == Misfit(
+        assert at_once.pair == SizeMismatch(
             members[source], members[to], sends[source][to], receives[to][source]
         )
     else:
@@ -122,7 +122,7 @@ def test_a_mismatch_that_has_scrolled_away_is_still_found():
     programs = [[Step(WORLD, op), Step(WORLD)] for op in ("reduce", "broadcast")]
     simulation = run_out(programs, random.Random(0))
     tails = {
-        r: Snapshot(tallies=(Tally(WORLD, simulation.snapshot(r).tallies[0].ops[1:]),))
+        r: Snapshot(summaries=(ChannelSummary(WORLD, simulation.snapshot(r).summaries[0].ops[1:]),))
         for r in (0, 1)
     }
     assert diagnose(tails, dict.fromkeys((0, 1), Activity.LEFT)).verdict == Mismatch(WORLD, 1, ())
@@ -130,8 +130,8 @@ def test_a_mismatch_that_has_scrolled_away_is_still_found():
 
 def waiting(channel=WORLD, asleep=False, **flags):
     op = Op(1, Call("all_reduce", "", 1), done=False, **flags)
-    groups = (Group("0", (0, 1, 2), "gloo"),)
-    return Snapshot(tallies=(Tally(channel, (op,)),), groups=groups, asleep=asleep)
+    groups = (GroupStatus("0", (0, 1, 2), "gloo"),)
+    return Snapshot(summaries=(ChannelSummary(channel, (op,)),), groups=groups, asleep=asleep)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_a_receive_from_anyone_waits_for_the_last_of_them():
     ],
 )
 def test_snapshots_recorded_from_real_ranks(name, kind, ranks):
-    """Each is three gloo ranks' replies to Look, taken while the named situation lasted."""
+    """Each is three gloo ranks' replies to GetSnapshot, taken while the named situation lasted."""
     snapshots = dict(enumerate(msgspec.convert(RECORDED[name]["snapshots"], list[Snapshot])))
     activity = dict(enumerate(Activity[state] for state in RECORDED[name]["activity"]))
     verdict = diagnose(snapshots, activity).verdict

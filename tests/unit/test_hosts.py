@@ -13,18 +13,18 @@ from ddpkernel.protocol.placement import Gpu, Inventory, Offer, place_on_hosts
 from ddpkernel.protocol.store import Query, Table
 
 
-def wish(*words, weaker=()):
+def cluster_request(*words, weaker=()):
     layer = config.flag_layer(words, "%ddp start")
     settings = config.resolve(layer, config.flag_layer(weaker, "the kernelspec"))
     config.check_options(layer, settings)
-    return config.wish_of(settings)
+    return config.cluster_request_of(settings)
 
 
 @pytest.mark.parametrize(
     "text", ["A:4,me@b.x:2", "A:4, me@b.x:2", "A:4 me@b.x:2", "A,A:3,me@b.x:2,"]
 )
 def test_host_lists(text):
-    found = wish("--hosts", *text.split())
+    found = cluster_request("--hosts", *text.split())
     assert (found.target.launcher, found.target.hosts) == ("ssh", ("A", "me@b.x"))
     assert (found.slots, found.ranks) == ((4, 2), 6)
 
@@ -41,7 +41,7 @@ def test_host_lists(text):
 )
 def test_hostfiles(tmp_path, text, encoding):
     (tmp_path / "Hosts").write_bytes(text.encode(encoding))
-    found = wish("--hostfile", str(tmp_path / "Hosts"), weaker=["--hosts", "z"])
+    found = cluster_request("--hostfile", str(tmp_path / "Hosts"), weaker=["--hosts", "z"])
     assert (found.target.hosts, found.slots) == (("a", "b"), (4, 2))
 
 
@@ -68,15 +68,19 @@ def test_hostfiles(tmp_path, text, encoding):
 )
 def test_bad_options(words, cause):
     with pytest.raises(UsageError, match=cause):
-        wish(*words)
+        cluster_request(*words)
 
 
 def test_options_for_another_launcher_may_wait_in_weaker_layers():
-    assert wish("--launcher", "local", weaker=["--hosts", "a", "--partition", "p"]).target.local
+    assert cluster_request(
+        "--launcher", "local", weaker=["--hosts", "a", "--partition", "p"]
+    ).target.local
 
 
 def test_variables():
-    chosen = wish("--hosts", "a", "--env", "A,", "W_*", "--env", "G=0,1,S=x").target.variables
+    chosen = cluster_request(
+        "--hosts", "a", "--env", "A,", "W_*", "--env", "G=0,1,S=x"
+    ).target.variables
     mine = {"A": "1", "B": "2", "W_1": "3", "NCCL_DEBUG": "4", "CUDA_VISIBLE_DEVICES": "5"}
     expected = {"A": "1", "W_1": "3", "NCCL_DEBUG": "4", "G": "0,1", "S": "x"}
     assert carried_over(mine, chosen) == expected
@@ -84,14 +88,14 @@ def test_variables():
 
 @pytest.mark.parametrize("between", [[], ["--env"]])
 def test_a_value_ends_with_its_word(between):
-    found = wish("--hosts", "a", "--env", "SUBSYS=INIT,NET", *between, "HF_TOKEN")
+    found = cluster_request("--hosts", "a", "--env", "SUBSYS=INIT,NET", *between, "HF_TOKEN")
     assert found.target.variables == ("SUBSYS=INIT,NET", "HF_TOKEN")
 
 
 def test_a_name_that_means_loopback_is_no_address(monkeypatch):
     monkeypatch.setattr("socket.gethostbyname", lambda name: "127.0.1.1")
     with pytest.raises(UsageError, match="no other host can reach"):
-        Services(None, wish("--hosts", "a", "--address", "box").target)
+        Services(None, cluster_request("--hosts", "a", "--address", "box").target)
 
 
 @given(st.lists(st.none() | st.integers(1, 5), min_size=1, max_size=5), st.integers(1, 20))
@@ -119,7 +123,7 @@ def test_nccl_needs_a_gpu_for_each_rank_on_every_host():
     a, b = Offer("a", machine("a", 2), None), Offer("b", machine("b", 1), None)
     placement = place_on_hosts([a, b], "auto", "fork")
     assert placement.backend == "nccl"
-    assert [(s.host, s.device) for s in placement.seats] == [(0, "cuda:0"), (0, "cuda:1"), (1, "cuda:0")]  # fmt: skip
+    assert [(s.host, s.device) for s in placement.rank_slots] == [(0, "cuda:0"), (0, "cuda:1"), (1, "cuda:0")]  # fmt: skip
     for other, cause in [(b._replace(ranks=2), "n host b"), (a._replace(host="c"), "one machine")]:
         placement = place_on_hosts([a, other], "auto", "fork")
         assert placement.backend == "gloo" and cause in placement.notice

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.protocol.placement import Gpu, Inventory, Seat, parse_gpu_listing, place
+from ddpkernel.protocol.placement import Gpu, Inventory, RankSlot, parse_gpu_listing, place
 
 FOUR = tuple(Gpu(f"GPU-{name}") for name in ("aa11", "ab22", "cc33", "dd44"))
 SLICED = parse_gpu_listing(
@@ -37,20 +37,20 @@ def placed(gpus=FOUR, visible=None, ranks=None, backend="auto"):
 def test_the_default_is_a_rank_for_each_visible_gpu(visible, gpus):
     placement = placed(visible=visible)
     assert placement.backend == ("nccl" if gpus else "gloo")
-    assert [s.device for s in placement.seats] == (
+    assert [s.device for s in placement.rank_slots] == (
         [f"cuda:{i}" for i in range(gpus)] or ["cpu"] * 2
     )
     assert not placement.notice
 
 
 def test_a_cpu_build_ignores_gpus():
-    assert place(Inventory(FOUR), None, "auto", "fork").seats == (Seat("cpu"),) * 2
+    assert place(Inventory(FOUR), None, "auto", "fork").rank_slots == (RankSlot("cpu"),) * 2
 
 
 def test_auto_shares_gpus_over_gloo_and_says_so():
     placement = placed(visible="0,1", ranks=3)
     assert placement.backend == "gloo"
-    assert [seat.device for seat in placement.seats] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert [slot.device for slot in placement.rank_slots] == ["cuda:0", "cuda:1", "cuda:0"]
     assert "3 rank(s) for 2 GPU(s)" in placement.notice
 
 
@@ -61,10 +61,14 @@ def test_nccl_is_refused_with_the_counts_and_the_ways_out():
 
 def test_slices_of_one_gpu_never_meet_on_nccl():
     assert placed(SLICED).backend == "gloo"
-    assert [seat.visible for seat in placed(SLICED).seats] == ["MIG-one", "MIG-two", "MIG-three"]
+    assert [slot.visible for slot in placed(SLICED).rank_slots] == [
+        "MIG-one",
+        "MIG-two",
+        "MIG-three",
+    ]
     for apart in (placed(SLICED, ranks=2), placed(SLICED, backend="nccl")):
         assert apart.backend == "nccl"
-        assert apart.seats == (Seat("cuda:0", "MIG-one"), Seat("cuda:0", "MIG-three"))
+        assert apart.rank_slots == (RankSlot("cuda:0", "MIG-one"), RankSlot("cuda:0", "MIG-three"))
     with pytest.raises(UsageError, match="MIG slices"):
         placed(SLICED, "MIG-one,MIG-two", ranks=2, backend="nccl")
 
@@ -76,11 +80,13 @@ def test_slices_of_one_gpu_never_meet_on_nccl():
 )
 def test_nccl_never_gets_a_duplicate_gpu(names, gpus, ranks):
     placement = placed(gpus, ",".join(names), ranks)
-    assert len(placement.seats) == (ranks or len(placement.seats))
+    assert len(placement.rank_slots) == (ranks or len(placement.rank_slots))
     if placement.backend == "nccl":
         parents = {"MIG-two": "MIG-one"}
-        used = {(seat.device, parents.get(seat.visible, seat.visible)) for seat in placement.seats}
-        assert len(used) == len(placement.seats)
+        used = {
+            (slot.device, parents.get(slot.visible, slot.visible)) for slot in placement.rank_slots
+        }
+        assert len(used) == len(placement.rank_slots)
 
 
 def test_limits():

@@ -15,7 +15,7 @@ from ddpkernel.front.magics.profile import Profiling
 from ddpkernel.front.session.context import Context, Run
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.supervise.repair import regain_hosts
-from ddpkernel.front.supervise.supervisor import Audience, Supervisor
+from ddpkernel.front.supervise.supervisor import Supervisor, UserHooks
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Relay
@@ -43,7 +43,7 @@ class Result:
 class Execution:
     def __init__(self, request: Request, context: Context) -> None:
         self._request, self._context = request, context
-        self._session, self._screen = context.session, context.screen
+        self._session, self._publisher = context.session, context.publisher
         self._sources, self._debugging = context.sources, context.debugging
         self._typed = normalise(request.code)
         self._result = Result()
@@ -98,7 +98,7 @@ class Execution:
             parent=request.parent,
             comm=relay,
         )
-        self._screen.begin(ranks)
+        self._publisher.begin(ranks)
         incident = await self._supervise(Job(cluster, token, dict.fromkeys(ranks, execute)), False)
         if incident.failed:
             self._fail(incident)
@@ -111,7 +111,7 @@ class Execution:
                 return [self._check_ranks]
             self._session.stop()
         if not self._session.started and cell.steps:
-            self._screen.note("Starting ranks...")
+            self._publisher.note("Starting ranks...")
         given = [step for step in cell.steps if isinstance(step, Command)]
         needs = [require.read_needs(c.words) for c in given if c.name == "require"]
         options = dict(item for command in given for item in commands.options_of(command).items())
@@ -152,20 +152,20 @@ class Execution:
         """Starts or reconnects the ranks if need be, and owns up to any that have died."""
         if not self._session.started:
             await self._interruptible(self._session.start({}))
-        self._screen.note("")
+        self._publisher.note("")
         if not self._request.silent:
             self._session.say_notices()
         cluster = self._session.cluster
-        vacant = {member.rank for member in cluster.members if member.vacant}
-        if not cluster.dead() and vacant.intersection(vacant if needed is None else needed):
-            await self._interruptible(regain_hosts(cluster, self._screen.note))
+        host_lost = {member.rank for member in cluster.members if member.host_lost}
+        if not cluster.dead() and host_lost.intersection(host_lost if needed is None else needed):
+            await self._interruptible(regain_hosts(cluster, self._publisher.note))
         if cluster.dead() or cluster.healed:
             incident = await self._supervise(Job(cluster, uuid.uuid4().hex, {}), keep_going=False)
             incident.before_cell = True
             if (
                 incident.unrepaired
-                or (incident.deaths and incident.vacant)
-                or incident.deaths.keys() - vacant
+                or (incident.deaths and incident.host_lost)
+                or incident.deaths.keys() - host_lost
             ):
                 self._fail(incident)
 
@@ -175,10 +175,10 @@ class Execution:
         if code.once_per_host:
             selected = tuple(m.rank for m in cluster.members if m.spec.local_rank == 0)
         if cell.profile and not self._profiling:
-            self._profiling = Profiling(self._screen, self._request.count)
+            self._profiling = Profiling(self._publisher, self._request.count)
             members = [cluster.members[rank] for rank in cell.selected(len(cluster.members))]
             await self._interruptible(self._profiling.start(members))
-        self._screen.begin(selected)
+        self._publisher.begin(selected)
         self._result.ranks.update(selected)
         async with contextlib.AsyncExitStack() as debuggers:
             visual = self._debugging.cell(self._request.code, selected)
@@ -190,7 +190,7 @@ class Execution:
             job = Job(cluster, token, parts)
             keep_going = cell.keep_going or self._session.settings().keep_going
             incident = await self._supervise(job, keep_going)
-        self._screen.end()
+        self._publisher.end()
         results = [job.results[rank] for rank in sorted(job.results)]
         codes = {cluster.members[rank].host: done.exit_code for rank, done in job.results.items()}
         self._session.exit_codes = codes if code.once_per_host else {}
@@ -204,23 +204,23 @@ class Execution:
     async def _attach_gdb(
         self, cell: Cell, rank: int, debuggers: contextlib.AsyncExitStack
     ) -> None:
-        self._screen.note(f"Attaching gdb to rank {rank}...")
-        cluster, show = self._session.cluster, self._screen.add
+        self._publisher.note(f"Attaching gdb to rank {rank}...")
+        cluster, show = self._session.cluster, self._publisher.add
         gdb = NativeBreakpoint(cluster, rank, cell.gdb_symbol, cell.gdb_hits, self._sources, show)
         debuggers.push_async_callback(gdb.close)
         await self._interruptible(gdb.arm())
-        self._screen.note("")
+        self._publisher.note("")
 
     async def _supervise(self, job: Job, keep_going: bool) -> Incident:
-        audience = Audience(
-            note=self._screen.note,
+        user = UserHooks(
+            note=self._publisher.note,
             take_interrupt=self._take_interrupt,
             sources=self._sources,
             attended=self._request.allow_stdin,
             paused=self._debugging.paused,
             release=self._debugging.release,
         )
-        return await Supervisor(self._session.cluster, job, audience, keep_going).run()
+        return await Supervisor(self._session.cluster, job, user, keep_going).run()
 
     def _fail(self, incident: Incident) -> None:
         if self._session.cluster.failure:

@@ -50,13 +50,15 @@ async def _start(context: Context, command: Command, discard: bool) -> Run:
     config.check_options(layer, settings)
     if not context.discards:
         context.session.refuse_other_hosts(context.options)
-    if config.wish_of(settings).target.local:  # other hosts are not launched just to be checked
+    if config.cluster_request_of(
+        settings
+    ).target.local:  # other hosts are not launched just to be checked
         await context.world_size()
 
     async def run() -> None:
-        context.screen.note("Starting ranks...")
+        context.publisher.note("Starting ranks...")
         await context.session.start(layer, discard)
-        context.screen.note("")
+        context.publisher.note("")
 
     return run
 
@@ -67,7 +69,7 @@ async def _status(context: Context, command: Command) -> Run:
     async def run() -> None:
         if not context.session.started:
             await context.session.start({})
-        context.screen.show(
+        context.publisher.show(
             await status_bundle(context.session.cluster, context.sources, collectives)
         )
 
@@ -76,7 +78,7 @@ async def _status(context: Context, command: Command) -> Run:
 
 async def _warnings(context: Context, command: Command) -> Run:
     async def run() -> None:
-        context.screen.show(context.screen.warnings.bundle())
+        context.publisher.show(context.publisher.warnings.bundle())
 
     return run
 
@@ -90,7 +92,7 @@ async def _require(context: Context, command: Command) -> Run:
 
 async def _copy(context: Context, command: Command) -> Run:
     copy = parse_copy(command.words, await context.world_size())
-    return lambda: copy_variables(context.session.cluster, copy, context.screen)
+    return lambda: copy_variables(context.session.cluster, copy, context.publisher)
 
 
 async def _help(context: Context, command: Command) -> Run:
@@ -103,7 +105,7 @@ async def _help(context: Context, command: Command) -> Run:
             *((f"%ddp {name} {d.usage}", d.about) for name, d in COMMANDS.items()),
         ]
         options = [(f"  {flags}", about) for flags, about in config.ABOUT.items()]
-        context.screen.print(
+        context.publisher.print(
             "A plain cell runs on every rank, with rank, local_rank, world_size and device set.\n\n"
             f"{text_table(magics)}\n\nSPEC is 0, 0,2, 1-3, -1, ::2, [0, 1] or all.\n\n"
             f"Options of start and restart (--no-check and the like turn a switch off):\n"

@@ -24,14 +24,14 @@ class RanksDiffer(KernelError):
     """`%ddp compare --assert` found a difference."""
 
 
-class Query(NamedTuple):
+class CompareOptions(NamedTuple):
     expression: str
     flags: dict[str, str]
     rtol: float
     atol: float
 
 
-def parse_query(text: str) -> Query:
+def parse_options(text: str) -> CompareOptions:
     flags: dict[str, str] = {}
 
     def take(match: re.Match[str]) -> str:
@@ -47,7 +47,7 @@ def parse_query(text: str) -> Query:
         ast.parse(expression, mode="eval")
     except (SyntaxError, ValueError):
         raise UsageError(f"%ddp compare takes a Python expression, not {expression!r}.") from None
-    return Query(expression, flags, *(_tolerance(flags, flag) for flag in _FLAGS[2:]))
+    return CompareOptions(expression, flags, *(_tolerance(flags, flag) for flag in _FLAGS[2:]))
 
 
 def _tolerance(flags: dict[str, str], flag: str) -> float:
@@ -57,18 +57,18 @@ def _tolerance(flags: dict[str, str], flag: str) -> float:
 
 
 async def prepare_compare(context: Context, command: Command) -> Run:
-    query = parse_query(command.text)
+    options = parse_options(command.text)
 
     async def run() -> None:
         cluster, token = context.session.cluster, uuid.uuid4().hex
-        request = Fingerprint(token, query.expression, "--grads" in query.flags)
+        request = Fingerprint(token, options.expression, "--grads" in options.flags)
         try:
             replies = await asyncio.gather(*(m.ask(request, Leaves) for m in cluster.members))
             leaves = {rank: reply.leaves for rank, reply in enumerate(replies) if not reply.error}
             errors = {rank: reply.error for rank, reply in enumerate(replies) if reply.error}
             if not leaves:
-                raise UsageError(f"No rank could compare {query.expression}: {errors[0]}")
-            gaps = await _measure(cluster, list(find_suspects(leaves)), query)
+                raise UsageError(f"No rank could compare {options.expression}: {errors[0]}")
+            gaps = await _measure(cluster, list(find_suspects(leaves)), options)
         except asyncio.CancelledError:
             for member in cluster.members:
                 member.post(Halt(token))
@@ -76,16 +76,16 @@ async def prepare_compare(context: Context, command: Command) -> Run:
         finally:
             for member in cluster.members:
                 member.post(Release())
-        result = report(query.expression, leaves, errors, gaps)
-        if "--assert" in query.flags and not result.holds:
+        result = report(options.expression, leaves, errors, gaps)
+        if "--assert" in options.flags and not result.holds:
             raise RanksDiffer(result.bundle["text/plain"])
-        context.screen.show(result.bundle)
+        context.publisher.show(result.bundle)
 
     return run
 
 
 async def _measure(
-    cluster: Cluster, suspects: list[Suspect], query: Query
+    cluster: Cluster, suspects: list[Suspect], options: CompareOptions
 ) -> list[tuple[Suspect, Gap | None]]:
     by_source: dict[tuple[str, int], list[Suspect]] = {}
     gaps = {suspect: Gap() for suspect in suspects if suspect.measurable}
@@ -93,7 +93,7 @@ async def _measure(
         by_source.setdefault((suspect.path, suspect.majority[0]), []).append(suspect)
     for (path, source), group in by_source.items():
         for index in range(group[0].leaf.pieces if group[0].leaf else 0):
-            piece = Piece(path, index, query.rtol, query.atol)
+            piece = Piece(path, index, options.rtol, options.atol)
             reply = await asyncio.shield(cluster.members[source].post(piece))
             cluster.members[source].result(reply, NoneType)
             asking = (cluster.members[s.ranks[0]].ask(piece, Gap, *reply["buffers"]) for s in group)

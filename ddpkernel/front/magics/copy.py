@@ -7,12 +7,12 @@ from types import NoneType
 from typing import NamedTuple
 
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.cluster.member import RankError
-from ddpkernel.front.publish.publisher import Screen
+from ddpkernel.cluster.rank_handle import RankError
+from ddpkernel.front.publish.publisher import Publisher
 from ddpkernel.protocol.errors import UsageError, suggest
 from ddpkernel.protocol.events import Warned
 from ddpkernel.protocol.ranksets import Ranks, parse_ranks
-from ddpkernel.protocol.requests import Chunk, Dump, Dumped, Load, Loaded, Mend, Survey
+from ddpkernel.protocol.requests import Chunk, Dump, Dumped, Load, Loaded, RankState, Repair
 from ddpkernel.render.labels import at_most
 
 _USAGE = "Write %ddp copy NAMES --from R --to SPEC."
@@ -61,7 +61,7 @@ def parse_copy(words: list[str], world_size: int) -> Copy:
     return Copy(names, source, tuple(rank for rank in targets if rank != source))
 
 
-async def copy_variables(cluster: Cluster, copy: Copy, screen: Screen) -> None:
+async def copy_variables(cluster: Cluster, copy: Copy, publisher: Publisher) -> None:
     source = cluster.members[copy.source]
     targets = [cluster.members[rank] for rank in copy.targets]
     try:
@@ -71,15 +71,17 @@ async def copy_variables(cluster: Cluster, copy: Copy, screen: Screen) -> None:
         if dumped.replicas:
             # A copy starts with DDP's first bucket layout, so its peers must go back to that.
             # They go first, in case loading fails or is interrupted on only some ranks.
-            mend = Mend("copy", cluster.epoch, reset=dumped.replicas)
-            await asyncio.gather(*(member.ask(mend, Survey) for member in cluster.members))
+            repair = Repair("copy", cluster.epoch, reset=dumped.replicas)
+            await asyncio.gather(*(member.ask(repair, RankState) for member in cluster.members))
         load = Load(source.spec.device)
         loaded = await asyncio.gather(*(target.ask(load, Loaded) for target in targets))
     except RankError as error:
         raise UsageError(f"%ddp copy failed: {error}") from None
     for target, outcome in zip(targets, loaded, strict=True):
-        screen.add(target.rank, [Warned("UserWarning", t) for t in _caveats(outcome, copy.source)])
-    screen.end()
+        publisher.add(
+            target.rank, [Warned("UserWarning", t) for t in _caveats(outcome, copy.source)]
+        )
+    publisher.end()
 
 
 def _caveats(loaded: Loaded, source: int) -> Iterator[str]:

@@ -13,7 +13,9 @@ async def prepare_stacks(context: Context, command: Command) -> Run:
 
     async def run() -> None:
         cluster = context.session.cluster
-        context.screen.print(await describe_stacks(cluster, context.sources, native, all_threads))
+        context.publisher.print(
+            await describe_stacks(cluster, context.sources, native, all_threads)
+        )
 
     return run
 
@@ -31,9 +33,11 @@ async def prepare_debug(context: Context, command: Command) -> Run:
         debugging.router.chosen = chosen
         if off:
             debugging.listener.close()
-        context.screen.print(f"The debugger stops {name_ranks(chosen) if chosen else 'no rank'}.")
+        context.publisher.print(
+            f"The debugger stops {name_ranks(chosen) if chosen else 'no rank'}."
+        )
         if opened:
-            context.screen.print(
+            context.publisher.print(
                 f"It listens on 127.0.0.1:{opened}, with no password: any user of this machine "
                 "can run code through it until `%ddp debug off`.\n"
                 f"For launch.json:\n{launch_entry(opened)}"

@@ -9,18 +9,18 @@ from types import NoneType
 from typing import BinaryIO
 
 from ddpkernel.analysis.profile_report import profile_bundle
-from ddpkernel.cluster.member import Member
-from ddpkernel.front.publish.publisher import Screen
+from ddpkernel.cluster.rank_handle import RankHandle
+from ddpkernel.front.publish.publisher import Publisher
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.insights import AskTime, Profile, StartProfile, StopProfile
 
 
 class Profiling:
-    def __init__(self, screen: Screen, count: int) -> None:
-        self._screen, self._count = screen, count
-        self._members: list[Member] = []
+    def __init__(self, publisher: Publisher, count: int) -> None:
+        self._publisher, self._count = publisher, count
+        self._members: list[RankHandle] = []
 
-    async def start(self, members: list[Member]) -> None:
+    async def start(self, members: list[RankHandle]) -> None:
         self._members, self._origin_ns = members, time.time_ns()
         remote = {member.host: member for member in members if member.spec.store}
         leads = await asyncio.gather(*map(_clock_lead, remote.values()))
@@ -29,9 +29,9 @@ class Profiling:
 
     async def finish(self) -> None:
         """Also after a failure, with the ranks that are left."""
-        profiles: dict[Member, Profile] = {}
+        profiles: dict[RankHandle, Profile] = {}
 
-        async def stop(member: Member) -> None:
+        async def stop(member: RankHandle) -> None:
             with contextlib.suppress(KernelError) if member.death else contextlib.nullcontext():
                 origin_ns = self._origin_ns + self._leads.get(member.host, 0)
                 profiles[member] = await member.ask(StopProfile(origin_ns), Profile)
@@ -45,7 +45,7 @@ class Profiling:
             footer = f"Open {file.name} in Perfetto for the whole trace."
         except OSError as error:
             footer = f"The trace could not be written: {error}"
-        self._screen.show(profile_bundle(ran, footer))
+        self._publisher.show(profile_bundle(ran, footer))
 
     def _new_file(self) -> BinaryIO:
         """Beside the notebook, and never over an earlier one."""
@@ -55,7 +55,7 @@ class Profiling:
                 return open(f"ddp-trace-cell{self._count}{next(suffixes)}.json", "xb")
 
 
-async def _clock_lead(member: Member) -> int:
+async def _clock_lead(member: RankHandle) -> int:
     """How far its host's clock is ahead of ours, from the quickest of a few round trips."""
     trips = []
     for _ in range(8):
@@ -66,7 +66,7 @@ async def _clock_lead(member: Member) -> int:
     return min(trips)[1]
 
 
-async def _write_trace(file: BinaryIO, profiles: Mapping[Member, Profile]) -> None:
+async def _write_trace(file: BinaryIO, profiles: Mapping[RankHandle, Profile]) -> None:
     file.write(b'{"displayTimeUnit": "ms", "traceEvents": [')
     for at, member in enumerate(sorted(profiles, key=lambda member: member.rank)):
         file.write(b",\n" if at else b"")

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.cluster.member import Member
-from ddpkernel.front.supervise.watch import look
+from ddpkernel.cluster.rank_handle import RankHandle
+from ddpkernel.front.supervise.watch import take_snapshots
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Bundle
 from ddpkernel.protocol.insights import AskUsage, Memory
@@ -19,7 +19,7 @@ from ddpkernel.render.tables import joined, seconds_text, size_text, table
 async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -> Bundle:
     assert cluster.placement is not None
     memory = await cluster.memory()
-    answered = await look(cluster, deep=collectives, patience=1.0)
+    answered = await take_snapshots(cluster, deep=collectives, patience=1.0)
     on_gpu = [m for m in cluster.members if m.spec.device != "cpu" and m.rank in answered]
     gpu = dict(zip(on_gpu, await asyncio.gather(*map(_gpu_memory, on_gpu)), strict=True))
     header = ["rank", "host", "pid", "device", "state", "memory (peak)", "last cell"]
@@ -42,8 +42,8 @@ async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -
         f"Attach by pid, as for rank 0{where}: gdb -p {pid} or lldb -p {pid} (sudo may be needed)."
     )
     caption = f"{count} on {cluster.placement.backend}. {cluster.placement.notice}".strip()
-    if rifts := cluster.rifts():
-        caption += f" At present, {unreachable(rifts)}."
+    if partitions := cluster.partitions():
+        caption += f" At present, {unreachable(partitions)}."
     snapshots = {member.rank: member.snapshot for member in cluster.members if not member.death}
     return joined(
         table(caption, header + ["GPU memory (peak)"] * bool(gpu), rows, attach),
@@ -52,7 +52,7 @@ async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -
     )
 
 
-async def _gpu_memory(member: Member) -> Memory | None:
+async def _gpu_memory(member: RankHandle) -> Memory | None:
     with contextlib.suppress(KernelError):
         return await member.ask(AskUsage(), Memory)
     return None
@@ -62,7 +62,7 @@ def _memory_text(memory: Memory | None) -> str:
     return f"{size_text(memory.current)} ({size_text(memory.peak)})" if memory else ""
 
 
-def _state(member: Member, answered: set[int]) -> str:
+def _state(member: RankHandle, answered: set[int]) -> str:
     if member.death:
         return f"dead: {deaths.how(member.death)}"
     return "not answering" if member.rank not in answered else "busy" if member.busy else "idle"

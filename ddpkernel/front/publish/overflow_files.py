@@ -13,7 +13,7 @@ from ddpkernel.render.tables import size_text
 MOST_BYTES_A_RANK = 1_000_000_000
 
 
-class Spill:
+class OverflowFiles:
     """They outlive the kernel, since a saved notebook names them."""
 
     def __init__(self, count: int, limit: int) -> None:

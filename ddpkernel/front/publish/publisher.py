@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ddpkernel.config import Settings
-from ddpkernel.front.publish.overflow_files import Spill
+from ddpkernel.front.publish.overflow_files import OverflowFiles
 from ddpkernel.front.publish.warning_log import WarningLog
 from ddpkernel.output.cell import CellOutput
 from ddpkernel.output.displays import Displays
@@ -16,7 +16,7 @@ from ddpkernel.output.live import HOLD
 from ddpkernel.output.pacing import Pacer
 from ddpkernel.output.page import display_message
 from ddpkernel.output.units import Message
-from ddpkernel.protocol.events import Bundle, Event, Output, Prompt, Relay, Warned, Write
+from ddpkernel.protocol.events import Bundle, Output, Prompt, RankEvent, Relay, Warned, Write
 from ddpkernel.protocol.ranksets import Ranks
 
 _TICK = 0.05
@@ -24,7 +24,7 @@ _TICK = 0.05
 Send = Callable[[Message, Any], None]
 
 
-class Screen:
+class Publisher:
     def __init__(self, send: Send, relay: Callable[[int, Relay | Prompt], None]) -> None:
         self._send, self._relay = send, relay
         self.warnings = WarningLog()
@@ -48,7 +48,7 @@ class Screen:
         name = f"ddpkernel-{count}-{next(self._names)}"
         shown = count if numbered else count - 1
         self._cell = CellOutput(name, shown, settings.output_limit, settings.live, self._displays)
-        self._spill, self._pacer = Spill(count, settings.output_limit), Pacer()
+        self._spill, self._pacer = OverflowFiles(count, settings.output_limit), Pacer()
         self.apply(settings)
 
     @contextlib.contextmanager
@@ -72,7 +72,7 @@ class Screen:
             self.end()
         self._cell.begin(selected)
 
-    def add(self, rank: int, events: list[Event]) -> None:
+    def add(self, rank: int, events: list[RankEvent]) -> None:
         outputs: list[Output] = []
         for kind, group in itertools.groupby(events, type):
             run: list[Any] = list(group)

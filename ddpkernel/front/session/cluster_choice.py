@@ -6,34 +6,42 @@ from collections.abc import Callable
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.services import Services
-from ddpkernel.config import Wish
-from ddpkernel.front.publish.publisher import Screen
+from ddpkernel.config import ClusterRequest
+from ddpkernel.front.publish.publisher import Publisher
 from ddpkernel.protocol.errors import RankDied
 from ddpkernel.protocol.launches import Target
 
 
-class Hosting:
-    def __init__(self, services: Services, screen: Screen) -> None:
-        self._screen, self.workspace = screen, services.workspace
-        self.cluster = Cluster(services, screen.add)
+class ClusterChoice:
+    def __init__(self, services: Services, publisher: Publisher) -> None:
+        self._publisher, self.workspace = publisher, services.workspace
+        self.cluster = Cluster(services, publisher.add)
         self._candidate: Cluster | None = None
         self._closing: set[asyncio.Future[None]] = set()
         self._closed = False
 
-    async def reach(self, wish: Wish, on_queued: Callable[[], None] = lambda: None) -> Cluster:
-        """A cluster whose hosts are all ready for the wish. It may not be the one in use yet."""
+    async def reach(
+        self, cluster_request: ClusterRequest, on_queued: Callable[[], None] = lambda: None
+    ) -> Cluster:
+        """A cluster whose hosts are all ready for the request. It may not be the one in use yet."""
         current = self.cluster
-        if current.target == wish.target and current.fleet.absent and not current.target.hosts:
+        if (
+            current.target == cluster_request.target
+            and current.fleet.absent
+            and not current.target.hosts
+        ):
             with contextlib.suppress(RankDied):  # a job is worth keeping, if its nodes come back
-                await current.open(self._screen.note)
-        usable = current.target == wish.target and not (current.failure or current.fleet.absent)
-        if not usable and (not self._candidate or self._candidate.target != wish.target):
+                await current.open(self._publisher.note)
+        usable = current.target == cluster_request.target and not (
+            current.failure or current.fleet.absent
+        )
+        if not usable and (not self._candidate or self._candidate.target != cluster_request.target):
             self.forget_candidate()
-            self._candidate = self._new(wish.target, wish.ranks)
+            self._candidate = self._new(cluster_request.target, cluster_request.ranks)
         cluster = current if usable else self._candidate
         assert cluster is not None
         try:
-            await cluster.open(self._screen.note, on_queued)
+            await cluster.open(self._publisher.note, on_queued)
         except BaseException as error:
             self.forget_candidate()
             if isinstance(error, RankDied):
@@ -69,7 +77,7 @@ class Hosting:
     def _new(self, target: Target, ranks: int | None = None) -> Cluster:
         if self._closed:
             raise RankDied("the kernel is shutting down.")
-        return Cluster(Services(self.workspace, target), self._screen.add, ranks)
+        return Cluster(Services(self.workspace, target), self._publisher.add, ranks)
 
     def _close(self, cluster: Cluster) -> None:
         self._closing.add(closing := cluster.close())

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from ddpkernel import config
-from ddpkernel.front.publish.publisher import Screen
+from ddpkernel.front.publish.publisher import Publisher
 from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
 from ddpkernel.front.syntax import Command
@@ -17,7 +17,7 @@ Run = Callable[[], Awaitable[None]]
 @dataclass
 class Context:
     session: Session
-    screen: Screen
+    publisher: Publisher
     sources: Sources
     debugging: Debugging
     options: config.Layer = field(default_factory=dict)  # from the cell's commands so far

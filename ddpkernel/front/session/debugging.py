@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 from ddpkernel.debug.listener import Listener
-from ddpkernel.debug.prompts import Prompts
+from ddpkernel.debug.prompts import PromptQueue
 from ddpkernel.debug.router import Router
-from ddpkernel.front.publish.publisher import Screen
+from ddpkernel.front.publish.publisher import Publisher
 from ddpkernel.front.session.session import Session
 from ddpkernel.protocol.events import Prompt
 from ddpkernel.protocol.ranksets import Ranks
@@ -20,18 +20,20 @@ class Stops(NamedTuple):
 
 class Debugging:
     def __init__(
-        self, session: Session, screen: Screen, ask: Callable[[str, bool], Awaitable[str]]
+        self, session: Session, publisher: Publisher, ask: Callable[[str, bool], Awaitable[str]]
     ) -> None:
-        self._session, self._screen, self._ask = session, screen, ask
+        self._session, self._publisher, self._ask = session, publisher, ask
         self.router = Router(lambda: session.cluster)
         self.listener = Listener(self.router)
         self.culprit = 0  # of the last failure, for %debug
-        self._prompts: Prompts | None = None
+        self._prompts: PromptQueue | None = None
 
     @contextlib.asynccontextmanager
     async def cell(self, code: str, selected: Ranks) -> AsyncIterator[Stops]:
         router = self.router
-        self._prompts = Prompts(self._session.cluster, selected, self._put, self._screen.echo)
+        self._prompts = PromptQueue(
+            self._session.cluster, selected, self._put, self._publisher.echo
+        )
         try:
             traced = await router.begin_cell(code, selected)
             # With the visual debugger on some ranks, the others run on.
@@ -55,5 +57,5 @@ class Debugging:
             self._prompts.close()
 
     async def _put(self, text: str, password: bool) -> str:
-        with self._screen.held():
+        with self._publisher.held():
             return await self._ask(text, password)

@@ -8,8 +8,8 @@ from ddpkernel import config
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.fleet import Host
 from ddpkernel.cluster.services import Services
-from ddpkernel.front.publish.publisher import Screen
-from ddpkernel.front.session.cluster_choice import Hosting
+from ddpkernel.front.publish.publisher import Publisher
+from ddpkernel.front.session.cluster_choice import ClusterChoice
 from ddpkernel.front.supervise.repair import repair
 from ddpkernel.protocol.errors import KernelError, RankDied, UsageError
 from ddpkernel.protocol.events import Warned
@@ -23,9 +23,9 @@ from ddpkernel.versions import installed_versions
 
 
 class Session:
-    def __init__(self, services: Services, flags: Sequence[str], screen: Screen) -> None:
-        self._flags, self._screen = flags, screen
-        self.hosting = Hosting(services, screen)
+    def __init__(self, services: Services, flags: Sequence[str], publisher: Publisher) -> None:
+        self._flags, self._publisher = flags, publisher
+        self.cluster_choice = ClusterChoice(services, publisher)
         self.chosen: config.Layer = {}  # by the notebook
         self.used = False  # whether the ranks hold anything of the user's
         self.exit_codes: dict[Host, int | None] = {}  # of the last once-per-host command
@@ -37,12 +37,12 @@ class Session:
 
     @property
     def cluster(self) -> Cluster:
-        return self.hosting.cluster
+        return self.cluster_choice.cluster
 
     def settings(self, more: config.Layer | None = None) -> config.Settings:
         if not more and self._resolved and self._resolved[0] is self.chosen:
             return self._resolved[1]
-        # Read again after an error, so that a mended config file needs no restart.
+        # Read again after an error, so that a corrected config file needs no restart.
         ambient, self._ambient = self._ambient or config.ambient_layers(self._flags), None
         settings = config.resolve(
             config.forced_layer(self._flags), more or {}, self.chosen, *ambient
@@ -58,70 +58,84 @@ class Session:
         """With these options. Where that can be told without launching hosts, none is."""
         if self.cluster.members and not self.cluster.failure and not more:
             return len(self.cluster.members)
-        wish = config.wish_of(self.settings(more))
-        if wish.ranks and not wish.target.local and wish.target != self.cluster.target:
-            return wish.ranks
-        return len(_place(await self._hosts_for(wish, discard), wish).seats)
+        cluster_request = config.cluster_request_of(self.settings(more))
+        if (
+            cluster_request.ranks
+            and not cluster_request.target.local
+            and cluster_request.target != self.cluster.target
+        ):
+            return cluster_request.ranks
+        return len(
+            _place(await self._hosts_for(cluster_request, discard), cluster_request).rank_slots
+        )
 
     async def count_gpus(self, more: config.Layer, discard: bool) -> int:
-        cluster = await self._hosts_for(config.wish_of(self.settings(more)), discard)
+        cluster = await self._hosts_for(config.cluster_request_of(self.settings(more)), discard)
         return sum(count_gpus(host.ready.inventory) for host in cluster.fleet.hosts if host.ready)
 
-    async def _hosts_for(self, wish: config.Wish, discard: bool) -> Cluster:
-        if self.cluster.members and not self.cluster.failure and wish.target == self.cluster.target:
+    async def _hosts_for(self, cluster_request: config.ClusterRequest, discard: bool) -> Cluster:
+        if (
+            self.cluster.members
+            and not self.cluster.failure
+            and cluster_request.target == self.cluster.target
+        ):
             return self.cluster  # even if a host is away: only what it has is wanted
         if discard or not self.used:
-            return await self.hosting.reach(wish, self._make_way)
-        return await self.hosting.reach(wish)
+            return await self.cluster_choice.reach(cluster_request, self._make_way)
+        return await self.cluster_choice.reach(cluster_request)
 
     def refuse_other_hosts(self, more: config.Layer) -> None:
-        if self.used and config.wish_of(self.settings(more)).target != self.cluster.target:
+        if (
+            self.used
+            and config.cluster_request_of(self.settings(more)).target != self.cluster.target
+        ):
             raise self._would_discard()
 
     async def start(self, more: config.Layer, discard: bool = False) -> None:
         async with self._starting:
             settings = self.settings(more)
-            wish = config.wish_of(settings)
-            if discard or not self._already_running(wish):
+            cluster_request = config.cluster_request_of(settings)
+            if discard or not self._already_running(cluster_request):
                 if self.used and not discard:
                     raise self._would_discard()
-                cluster = await self.hosting.reach(wish, self._make_way)
-                placement = _place(cluster, wish)
-                _refuse_across_rifts(cluster)  # while the old ranks are still there
+                cluster = await self.cluster_choice.reach(cluster_request, self._make_way)
+                placement = _place(cluster, cluster_request)
+                _refuse_across_partitions(cluster)  # while the old ranks are still there
                 self.cluster.stop()
                 self.used = False
-                self.hosting.adopt(cluster)
-                await self._launch(placement, wish.start_method)
+                self.cluster_choice.adopt(cluster)
+                await self._launch(placement, cluster_request.start_method)
             self.chosen = {**self.chosen, **more}
-            self._screen.apply(settings)
+            self._publisher.apply(settings)
 
-    def _already_running(self, wish: config.Wish) -> bool:
+    def _already_running(self, cluster_request: config.ClusterRequest) -> bool:
         running = self.cluster.placement
-        if running is None or wish.target != self.cluster.target:
+        if running is None or cluster_request.target != self.cluster.target:
             return False
-        wanted = _place(self.cluster, wish)
-        same = (running.backend, running.seats) == (wanted.backend, wanted.seats)
-        return same and self._start_method == wish.start_method
+        wanted = _place(self.cluster, cluster_request)
+        same = (running.backend, running.rank_slots) == (wanted.backend, wanted.rank_slots)
+        return same and self._start_method == cluster_request.start_method
 
     def _would_discard(self) -> UsageError:
         running = self.cluster.placement
         assert running is not None
         return UsageError(
-            f"{len(running.seats)} {running.backend} rank(s) are running, and new ones would lose "
-            "their variables. If that is what you want, use `%ddp restart` with the same options."
+            f"{len(running.rank_slots)} {running.backend} rank(s) are running, and new ones would "
+            "lose their variables. If that is what you want, use `%ddp restart` with the same "
+            "options."
         )
 
     def _make_way(self) -> None:
         """The new job is accepted, and may be waiting for the old one's nodes."""
         if not (self.cluster.target.local or self.cluster.target.hosts):
             self.used = False
-            self.hosting.give_up_hosts()
+            self.cluster_choice.give_up_hosts()
 
     def stop(self) -> None:
         self.cluster.stop()
         self.used = False
         if self.cluster.failure:
-            self.hosting.give_up_hosts()
+            self.cluster_choice.give_up_hosts()
 
     async def _launch(self, placement: Placement, start_method: str) -> None:
         cluster = self.cluster
@@ -129,8 +143,8 @@ class Session:
             await cluster.launch(placement, spawn=start_method == "spawn")
             await cluster.reached()
             await _join(cluster)
-            if cluster.known_rifts:  # so no group was made
-                raise RankDied(f"{unreachable(cluster.known_rifts)}.")
+            if cluster.known_partitions:  # so no group was made
+                raise RankDied(f"{unreachable(cluster.known_partitions)}.")
         except KernelError as error:
             reason = self._why_dead() or str(error)
             cluster.stop()
@@ -149,8 +163,8 @@ class Session:
         notices, self._unsaid = [Warned("UserWarning", text) for text in self._unsaid if text], []
         if notices:
             for member in self.cluster.members:
-                self._screen.add(member.rank, [*notices])
-            self._screen.end()
+                self._publisher.add(member.rank, [*notices])
+            self._publisher.end()
 
     def _why_dead(self) -> str:
         dead = {m.rank: m.death for m in self.cluster.dead() if m.death}
@@ -160,21 +174,21 @@ class Session:
         return f"{deaths.summary(ranks, death)}\n{death.last_words}".strip()
 
 
-def _place(cluster: Cluster, wish: config.Wish) -> Placement:
+def _place(cluster: Cluster, cluster_request: config.ClusterRequest) -> Placement:
     hosts = cluster.fleet.hosts
-    counts = share(wish.slots or [None] * len(hosts), wish.ranks)
+    counts = share(cluster_request.slots or [None] * len(hosts), cluster_request.ranks)
     offers = [
         Offer(host.name, host.ready.inventory, count)
         for host, count in zip(hosts, counts, strict=True)
         if host.ready
     ]
-    return place_on_hosts(offers, wish.backend, wish.start_method)
+    return place_on_hosts(offers, cluster_request.backend, cluster_request.start_method)
 
 
-def _refuse_across_rifts(cluster: Cluster) -> None:
-    if rifts := cluster.rifts():
+def _refuse_across_partitions(cluster: Cluster) -> None:
+    if apart := cluster.partitions():
         raise RankDied(
-            f"new ranks could form no group, because {unreachable(rifts)}. Nothing was changed."
+            f"new ranks could form no group, because {unreachable(apart)}. Nothing was changed."
         )
 
 

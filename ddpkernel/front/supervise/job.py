@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ddpkernel.cluster.channels import Message
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.cluster.member import Member, RankError
+from ddpkernel.cluster.rank_handle import RankError, RankHandle
 from ddpkernel.protocol.requests import Execute, Executed, Failure
 from ddpkernel.protocol.verdicts import Activity
 
@@ -26,7 +26,7 @@ class Job:
         for member in self._members:
             member.post(requests[member.rank]).add_done_callback(partial(self._returned, member))
 
-    def _returned(self, member: Member, reply: asyncio.Future[Message]) -> None:
+    def _returned(self, member: RankHandle, reply: asyncio.Future[Message]) -> None:
         if reply.exception():
             return  # it died, and the cluster knows
         try:
@@ -53,8 +53,8 @@ class Job:
 
     def on_device(self) -> bool:
         """Whether a rank has left the cell with its CUDA stream still in a collective."""
-        tallies = (t for m in self._members if not m.death for t in m.snapshot.tallies)
-        return any(op.blocking for tally in tallies for op in tally.ops)
+        summaries = (t for m in self._members if not m.death for t in m.snapshot.summaries)
+        return any(op.blocking for summary in summaries for op in summary.ops)
 
     def communicated(self) -> bool:
         return any(member.snapshot.issued != self._issued[member.rank] for member in self._members)

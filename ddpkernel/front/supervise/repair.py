@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.front.supervise.watch import look
+from ddpkernel.front.supervise.watch import take_snapshots
 from ddpkernel.protocol.errors import KernelError, RankDied
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
-from ddpkernel.protocol.requests import Examine, Mend, Request, Survey
+from ddpkernel.protocol.requests import GetState, RankState, Repair, Request
 from ddpkernel.protocol.snapshots import Snapshot
 from ddpkernel.protocol.verdicts import Mismatch
 from ddpkernel.recovery.diagnosis import diagnose
@@ -28,22 +28,30 @@ from ddpkernel.render.hosts import unreachable
 T = TypeVar("T")
 
 _EVIDENCE_SECONDS = 5.0
-_RIFT_SECONDS = 0.25
+_PARTITION_SECONDS = 0.25
 
 
-async def _survey(cluster: Cluster, request: Callable[[], Request]) -> dict[int, Survey]:
+async def _ask_all(cluster: Cluster, request: Callable[[], Request]) -> dict[int, RankState]:
     present = cluster.present
-    surveys = await asyncio.gather(*(member.ask(request(), Survey) for member in present))
-    found = {member.rank: survey for member, survey in zip(present, surveys, strict=True)}
-    return {member.rank: found.get(member.rank) or Survey(Snapshot()) for member in cluster.members}
+    rank_states = await asyncio.gather(*(member.ask(request(), RankState) for member in present))
+    found = {
+        member.rank: rank_state for member, rank_state in zip(present, rank_states, strict=True)
+    }
+    return {
+        member.rank: found.get(member.rank) or RankState(Snapshot()) for member in cluster.members
+    }
 
 
-async def _unless_a_rift_opens(cluster: Cluster, work: Awaitable[T]) -> T:
+async def _unless_partitioned(cluster: Cluster, work: Awaitable[T]) -> T:
     """Ranks would try for ever to connect across it."""
     task = asyncio.ensure_future(work)
     try:
-        while not (await asyncio.wait([task], timeout=_RIFT_SECONDS))[0]:
-            if opened := [rift for rift in cluster.rifts() if rift not in cluster.known_rifts]:
+        while not (await asyncio.wait([task], timeout=_PARTITION_SECONDS))[0]:
+            if opened := [
+                partition
+                for partition in cluster.partitions()
+                if partition not in cluster.known_partitions
+            ]:
                 raise KernelError(unreachable(opened))
     finally:
         task.cancel()
@@ -60,26 +68,26 @@ def record_deaths(cluster: Cluster, incident: Incident) -> None:
 
 async def regain_hosts(cluster: Cluster, note: Callable[[str], None]) -> None:
     """Afterwards their ranks count as dead again, so that the next repair replaces them."""
-    vacant = [member for member in cluster.members if member.vacant]
+    host_lost = [member for member in cluster.members if member.host_lost]
     try:
         await cluster.open(note)
     except RankDied as error:
         left = format_ranks(member.rank for member in cluster.present)
         raise RankDied(
-            f"{name_ranks(m.rank for m in vacant)} can't be replaced, because {error}\n"
+            f"{name_ranks(m.rank for m in host_lost)} can't be replaced, because {error}\n"
             f"This cell was not run. Cells under `%%rank {left}` still run, and `%ddp restart` "
             "starts afresh."
         ) from None
-    for member in vacant:
-        member.vacant = False
+    for member in host_lost:
+        member.host_lost = False
 
 
 async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
     """From the ranks' records, before a repair wipes them."""
-    await look(cluster, patience=_EVIDENCE_SECONDS, last=True)
+    await take_snapshots(cluster, patience=_EVIDENCE_SECONDS, last=True)
     diagnosis = diagnose(cluster.snapshots(), incident.activity)
     if isinstance(diagnosis.verdict, Mismatch):
-        await look(cluster, deep=True, patience=_EVIDENCE_SECONDS, last=True)
+        await take_snapshots(cluster, deep=True, patience=_EVIDENCE_SECONDS, last=True)
         incident.verdict = diagnose(cluster.snapshots(), incident.activity).verdict
     elif not (incident.failed or incident.interrupted):
         incident.verdict = diagnosis.verdict
@@ -91,17 +99,17 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     record_deaths(cluster, incident)
     for member in cluster.dead() if cluster.failure is None else ():
         if member.host.loss:
-            member.vacant, member.joined, member.snapshot = True, False, Snapshot()
+            member.host_lost, member.joined, member.snapshot = True, False, Snapshot()
         else:
             cluster.replace(member.rank)
-    vacant = tuple(member.rank for member in cluster.members if member.vacant)
+    host_lost = tuple(member.rank for member in cluster.members if member.host_lost)
     await cluster.reached()
-    surveys = await _survey(cluster, lambda: Examine(incident.cell))
+    rank_states = await _ask_all(cluster, lambda: GetState(incident.cell))
     fresh = [member.rank for member in cluster.members if not member.joined]
-    rifts = incident.rifts = cluster.known_rifts = cluster.rifts()
-    plan = plan_repair(surveys, fresh, whole=not vacant, rifts=rifts)
-    cluster.unrepaired = {*plan.rebuild, *plan.retire, *plan.suspend}
-    groups = (group for survey in surveys.values() for group in survey.snapshot.groups)
+    partitions = incident.partitions = cluster.known_partitions = cluster.partitions()
+    plan = plan_repair(rank_states, fresh, whole=not host_lost, partitions=partitions)
+    cluster.unrepaired = {*plan.rebuild, *plan.discard, *plan.disable}
+    groups = (group for rank_state in rank_states.values() for group in rank_state.snapshot.groups)
     incident.aborted_nccl |= any(
         "nccl" in g.backend and g.key in cluster.unrepaired for g in groups
     )
@@ -110,28 +118,31 @@ async def repair(cluster: Cluster, incident: Incident, token: str, communicated:
     failed = incident.failed or incident.interrupted
     # The same typo on every rank can't have moved the replicas apart, and hashing takes time.
     places = {failure.path for failure in incident.failures.values()}
-    uneven = len(incident.failures) < len(surveys) or len(places) > 1 or incident.interrupted
+    uneven = len(incident.failures) < len(rank_states) or len(places) > 1 or incident.interrupted
     # Kept until a try succeeds, since the evidence goes with the first.
-    cluster.unreset.update(plan.reset_replicas, shards_to_reset(surveys, communicated) * failed)
-    incident.uneven = uneven_schedules(surveys) if uneven else {}
-    incident.discarded |= discarded_steps(surveys, cluster.unreset)
-    again = restarted(surveys, cluster.unreset)
+    cluster.unreset.update(plan.reset_replicas, shards_to_reset(rank_states, communicated) * failed)
+    incident.uneven = uneven_schedules(rank_states) if uneven else {}
+    incident.discarded |= discarded_steps(rank_states, cluster.unreset)
+    again = restarted(rank_states, cluster.unreset)
     incident.static_graphs |= {replica.name for replica in again if replica.static_graph}
     incident.power_sgd |= {replica.name for replica in again if replica.power_sgd}
-    mend = Mend(
+    repair = Repair(
         token=token,
         epoch=cluster.epoch,
         rebuild=plan.rebuild,
-        retire=plan.retire,
-        suspend=plan.suspend,
+        discard=plan.discard,
+        disable=plan.disable,
         groups_named=cluster.groups_named,
         reset=tuple(cluster.unreset),
         checksums=failed and (communicated or uneven),
     )
-    surveys = await _unless_a_rift_opens(cluster, _survey(cluster, lambda: mend))
+    rank_states = await _unless_partitioned(cluster, _ask_all(cluster, lambda: repair))
     for member in cluster.present:
-        member.joined |= not plan.suspend
-    incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not plan.suspend
-    incident.replaced, incident.vacant = incident.deaths.keys() - set(vacant), vacant
-    incident.diverged, incident.uneven_scalers = diverged_models(surveys), uneven_scalers(surveys)
-    cluster.unrepaired, cluster.unreset = set(plan.suspend), set()
+        member.joined |= not plan.disable
+    incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not plan.disable
+    incident.replaced, incident.host_lost = incident.deaths.keys() - set(host_lost), host_lost
+    incident.diverged, incident.uneven_scalers = (
+        diverged_models(rank_states),
+        uneven_scalers(rank_states),
+    )
+    cluster.unrepaired, cluster.unreset = set(plan.disable), set()

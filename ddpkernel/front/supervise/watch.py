@@ -7,9 +7,9 @@ from collections.abc import Callable
 from traitlets.log import get_logger
 
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.cluster.member import Member, RankError
+from ddpkernel.cluster.rank_handle import RankError, RankHandle
 from ddpkernel.protocol.errors import RankDied
-from ddpkernel.protocol.requests import Look
+from ddpkernel.protocol.requests import GetSnapshot
 from ddpkernel.protocol.snapshots import Site, Snapshot
 from ddpkernel.protocol.verdicts import Activity, Mismatch, Verdict
 from ddpkernel.recovery.diagnosis import Diagnosis, diagnose
@@ -20,7 +20,7 @@ _QUICKEST = 0.005
 _ANSWER_SECONDS = 0.25
 
 
-async def look(
+async def take_snapshots(
     cluster: Cluster, deep: bool = False, patience: float = _ANSWER_SECONDS, last: bool = False
 ) -> set[int]:
     """Refreshes the ranks' snapshots, and returns those that answered in time.
@@ -28,9 +28,9 @@ async def look(
     A rank that still owes an answer is left for the next look, unless this is the last.
     """
 
-    async def ask(member: Member) -> int | None:
+    async def ask(member: RankHandle) -> int | None:
         try:
-            await member.ask(Look(deep), Snapshot)
+            await member.ask(GetSnapshot(deep), Snapshot)
         except RankDied:
             return None
         except RankError as error:
@@ -86,7 +86,7 @@ class Watch:
             self._pause = min(self._pause * 1.5, _SLOWEST)
             if suspect:
                 await asyncio.sleep(_time_to_confirm(suspect))
-            answered = await look(self._cluster, deep=isinstance(suspect, Mismatch))
+            answered = await take_snapshots(self._cluster, deep=isinstance(suspect, Mismatch))
             snapshots = self._cluster.snapshots()
             self.places = {rank: snapshots[rank].where for rank in answered}
             self.diagnosis = diagnose(snapshots, self._activity())

@@ -44,8 +44,8 @@ class DefaultGroup:
         """Before each cell."""
         current = c10d.default_group()
         group = self._groups.by_handle.get(id(current))
-        if (current is None or (group and group.retired)) and self._groups.home:
-            c10d.set_default_group(self._groups.home.handle())
+        if (current is None or (group and group.discarded)) and self._groups.default:
+            c10d.set_default_group(self._groups.default.handle())
 
     def _stand_in(self, real: Any, ours: Any) -> None:
         signature = inspect.signature(real)

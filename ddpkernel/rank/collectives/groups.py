@@ -1,6 +1,6 @@
-"""The rank's process groups, each of which can be cut and rebuilt behind the user's handle.
+"""The rank's process groups, each of which can be aborted and rebuilt behind the user's handle.
 
-A handle is an ordinary ProcessGroup. Once its connections have been cut, a second one does its
+A handle is an ordinary ProcessGroup. Once it has been aborted, a second one does its
 work, and the intercept redirects to that. So nothing that holds the handle has to be found.
 """
 
@@ -17,10 +17,10 @@ from ddpkernel.protocol import snapshots
 from ddpkernel.protocol.errors import CollectiveDeadlock
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.ranksets import Ranks, name_ranks
-from ddpkernel.protocol.requests import group_key, home_group
+from ddpkernel.protocol.requests import default_group_key, group_key
 from ddpkernel.protocol.snapshots import Call, Channel
 from ddpkernel.rank import frames
-from ddpkernel.rank.collectives.op_log import Lane, Ledger
+from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog
 from ddpkernel.rank.collectives.rendezvous import PATIENCE, Rendezvous
 from ddpkernel.rank.compat import c10d, cuda, gloo_sockets
 
@@ -39,17 +39,19 @@ class Group:
         self.boxed_substitute: Any = None
         self.nccl: list[Any] = []
         self.loops: list[gloo_sockets.Loop] = []
-        self.lanes: dict[object, Lane] = {}
-        self.met: set[int] = set()  # peers that NCCL has a send and recv communicator with
+        self.channel_logs: dict[object, ChannelLog] = {}
+        self.connected_peers: set[int] = (
+            set()
+        )  # peers that NCCL has a send and recv communicator with
         self.batch: list[Any] | None = None  # entries between _start_ and _end_coalescing
-        self.cut = self.faulted = self.retired = False
+        self.aborted = self.faulted = self.discarded = False
 
     def refusal(self) -> Exception:
         remedy = (
             "One of its members died, or no longer holds it. Make it again, on all ranks, along "
             "with any DeviceMesh or model that uses it."
-            if self.retired
-            else "It was cut to release a rank, and has not been repaired yet."
+            if self.discarded
+            else "It was aborted to release a rank, and has not been repaired yet."
         )
         return CollectiveDeadlock(
             f"The group of {name_ranks(self.members)} can't be used. {remedy}"
@@ -57,17 +59,17 @@ class Group:
 
 
 class Groups:
-    def __init__(self, spec: RankSpec, ledger: Ledger, rendezvous: Rendezvous) -> None:
-        self._spec, self._ledger, self._rendezvous = spec, ledger, rendezvous
+    def __init__(self, spec: RankSpec, op_log: OpLog, rendezvous: Rendezvous) -> None:
+        self._spec, self._op_log, self._rendezvous = spec, op_log, rendezvous
         self.device = torch.device(spec.device)
         self.by_handle: dict[int, Group] = {}
         self._by_key: dict[str, Group] = {}
         c10d.hide_bound_devices()
-        self.lock = threading.RLock()  # so that a late cut can't hit a rebuilt group
+        self.lock = threading.RLock()  # so that a late abort can't hit a rebuilt group
 
     @property
-    def home(self) -> Group | None:
-        return self._by_key.get(home_group(self._spec.world_size))
+    def default(self) -> Group | None:
+        return self._by_key.get(default_group_key(self._spec.world_size))
 
     def live(self) -> list[Group]:
         groups = list(self._by_key.values())
@@ -80,30 +82,31 @@ class Groups:
         if group := self._by_key.get(key):
             group.faulted = True
 
-    def describe(self) -> tuple[snapshots.Group, ...]:
+    def describe(self) -> tuple[snapshots.GroupStatus, ...]:
         return tuple(
-            snapshots.Group(g.key, g.members, g.backend, g.cut, g.faulted) for g in self.live()
+            snapshots.GroupStatus(g.key, g.members, g.backend, g.aborted, g.faulted)
+            for g in self.live()
         )
 
     def create(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
         """Stands in for torch's own function, which every new group passes through."""
         members = tuple(arguments["global_ranks_in_group"] or range(arguments["group_size"]))
-        known = {channel.group for channel in list(self._ledger.lanes)} | self._by_key.keys()
+        known = {channel.group for channel in list(self._op_log.channel_logs)} | self._by_key.keys()
         generation = 0
         while (key := group_key(arguments["group_name"], members, generation)) in known:
             generation += 1
         # With a device_id, torch would split groups off in a way that non-members must join.
         group = Group(key, members, {**arguments, "timeout": PATIENCE, "device_id": None})
-        if key == home_group(self._spec.world_size):
+        if key == default_group_key(self._spec.world_size):
             handle, store = self._connect(group)
         else:
-            lane = self._ledger.lane(Channel(key, members), on_nccl=False)
-            origin = lane.origin(_CREATION, frames.cell_frame(frames.main_frame()))
-            entry = self._ledger.begin(lane, origin, frames.in_user_thread())
+            channel_log = self._op_log.channel_log(Channel(key, members), on_nccl=False)
+            origin = channel_log.origin(_CREATION, frames.cell_frame(frames.main_frame()))
+            entry = self._op_log.begin(channel_log, origin, frames.in_user_thread())
             try:
                 handle, store = self._connect(group)
             finally:
-                self._ledger.finish(entry)
+                self._op_log.finish(entry)
         identity = id(handle)
         group.handle = weakref.ref(handle, lambda _: self.by_handle.pop(identity, None))
         self.by_handle[identity] = self._by_key[key] = group
@@ -129,47 +132,53 @@ class Groups:
 
         self._rendezvous.meet(group.key, len(group.members))
         try:
-            return self._rendezvous.run_apart(connect)
+            return self._rendezvous.run_abandonable(connect)
         except BaseException:
             called_off.set()
             c10d.unlist_name(arguments["group_name"])
             raise
 
-    def cut_waiting(self) -> None:
+    def abort_waiting(self) -> None:
         """Cuts the groups on which the cell itself has something unfinished."""
-        self.cut(g for g in self.live() if self._ledger.has_unfinished(g.key, foreground_only=True))
+        self.abort(
+            g for g in self.live() if self._op_log.has_unfinished(g.key, foreground_only=True)
+        )
         self._wake_stranded()
 
     def _wake_stranded(self) -> bool:
-        """Returns whether the cut groups' threads are all free."""
+        """Returns whether the aborted groups' threads are all free."""
         with self.lock:  # a buffer must not be woken twice, since the first time frees it
-            cut = [group for group in self.live() if group.cut and group.loops]
-            noticed = [gloo_sockets.wake_stranded(group.loops) for group in cut]
-        return all(noticed) and not any(self._ledger.has_running(group.key) for group in cut)
+            aborted = [group for group in self.live() if group.aborted and group.loops]
+            noticed = [gloo_sockets.wake_stranded(group.loops) for group in aborted]
+        return all(noticed) and not any(self._op_log.has_running(group.key) for group in aborted)
 
-    def cut(self, groups: Iterable[Group]) -> None:
+    def abort(self, groups: Iterable[Group]) -> None:
         with self.lock:
-            chosen = [group for group in groups if not group.cut]
+            chosen = [group for group in groups if not group.aborted]
             if any(group.nccl for group in chosen):
-                chosen += [g for g in self.live() if g.nccl and not g.cut and g not in chosen]
+                chosen += [g for g in self.live() if g.nccl and not g.aborted and g not in chosen]
             for group in chosen:
-                group.cut = True
-                self._ledger.abandon(group.key)
-            gloo_sockets.cut([loop for group in chosen for loop in group.loops])
+                group.aborted = True
+                self._op_log.abandon(group.key)
+            gloo_sockets.abort([loop for group in chosen for loop in group.loops])
             backends = [backend for group in chosen for backend in group.nccl]
             if backends and not cuda.abort_together(backends, self.device, _ABORT_SECONDS):
                 raise RuntimeError(f"NCCL did not abort within {_ABORT_SECONDS:.0f} s")
 
-    def mend(self, rebuild: Iterable[str], retire: Iterable[str], suspend: Iterable[str]) -> None:
-        self.cut(self._by_key[key] for key in (*rebuild, *retire, *suspend) if key in self._by_key)
+    def repair(
+        self, rebuild: Iterable[str], discard: Iterable[str], disable: Iterable[str]
+    ) -> None:
+        self.abort(
+            self._by_key[key] for key in (*rebuild, *discard, *disable) if key in self._by_key
+        )
         # A stranded thread would keep its tensors and the old backend for ever.
         deadline = time.monotonic() + _DRAIN_SECONDS
         while not self._wake_stranded() and time.monotonic() < deadline:
             time.sleep(0.002)
-        for key in retire:
-            self._ledger.forget(key)
+        for key in discard:
+            self._op_log.forget(key)
             if group := self._by_key.pop(key, None):
-                group.retired = True
+                group.discarded = True
                 self._discard_substitute(group)
         for key in rebuild:
             if key in self._by_key:  # this rank is a member
@@ -181,10 +190,10 @@ class Groups:
             substitute, store = self._connect(group)
             c10d.unlist(substitute)
             rows["pg_map"] = (rows["pg_map"][0], store)
-        self._ledger.forget(group.key)
-        group.lanes, group.met, group.batch = {}, set(), None
+        self._op_log.forget(group.key)
+        group.channel_logs, group.connected_peers, group.batch = {}, set(), None
         group.substitute, group.boxed_substitute = substitute, substitute.boxed()
-        group.cut = group.faulted = False
+        group.aborted = group.faulted = False
 
     def _discard_substitute(self, group: Group) -> None:
         # The box goes first: it would free the backend under the GIL, which gloo's threads need.
@@ -195,13 +204,13 @@ class Groups:
             frames.start_service_thread("free", last_references.clear)
 
     def destroyed(self, group: Group) -> None:
-        """Its count stays in the ledger, since other ranks may not have destroyed theirs yet."""
+        """Its count stays in the op log, since other ranks may not have destroyed theirs yet."""
         self._by_key.pop(group.key, None)
-        group.cut = group.retired = True
+        group.aborted = group.discarded = True
         self._discard_substitute(group)
-        for lane in list(self._ledger.lanes.values()):
-            while lane.channel.group == group.key and len(lane.entries) > 1:
-                lane.entries.popleft()
+        for channel_log in list(self._op_log.channel_logs.values()):
+            while channel_log.channel.group == group.key and len(channel_log.entries) > 1:
+                channel_log.entries.popleft()
 
     def destroy_unreferenced(self) -> None:
         """Frees the subgroups that nothing but torch's own tables holds."""
@@ -209,7 +218,7 @@ class Groups:
             group
             for group in self.live()
             if group.arguments["global_ranks_in_group"]
-            and not self._ledger.has_unfinished(group.key, foreground_only=False)
+            and not self._op_log.has_unfinished(group.key, foreground_only=False)
         ]
         rows = [c10d.unlist(group.handle()) for group in idle]
         if idle:

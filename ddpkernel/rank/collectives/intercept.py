@@ -1,7 +1,7 @@
 """Sees every collective, send and recv in torch's dispatcher, whether Python or C++ issued it.
 
-That one place serves both backends. It records the operation, refuses it on a halted rank or a
-cut group, and redirects it to the group's substitute after a repair.
+That one place serves both backends. It records the operation, refuses it on a halted rank or an
+aborted group, and redirects it to the group's substitute after a repair.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ from ddpkernel.protocol.errors import CollectiveMismatch, UsageError
 from ddpkernel.protocol.snapshots import Channel, Site
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.groups import Group, Groups
-from ddpkernel.rank.collectives.op_log import Entry, Lane, Ledger, Origin
-from ddpkernel.rank.collectives.pending_ops import Works
+from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog, OpRecord, Origin
+from ddpkernel.rank.collectives.pending_ops import PendingOps
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
 from ddpkernel.rank.collectives.signatures import OPERATORS, Schema, describe, has_gaps
 from ddpkernel.rank.compat import c10d, cuda
@@ -33,13 +33,13 @@ _MAIN_THREAD = threading.main_thread
 
 class Intercept:
     def __init__(
-        self, groups: Groups, ledger: Ledger, rendezvous: Rendezvous, interrupts: Interrupts
+        self, groups: Groups, op_log: OpLog, rendezvous: Rendezvous, interrupts: Interrupts
     ) -> None:
-        self._groups, self._ledger = groups, ledger
+        self._groups, self._op_log = groups, op_log
         self._rendezvous, self._interrupts = rendezvous, interrupts
         self.check = self._forbidden = False
         self.library = self.register_kernels()
-        self._works = Works(groups, ledger, rendezvous)
+        self._pending_ops = PendingOps(groups, op_log, rendezvous)
         for method in c10d.BACKEND_METHODS:
             self._redirect(method)
 
@@ -62,7 +62,7 @@ class Intercept:
             self._forbidden = False
 
     def _kernel(self, schema: Schema, redispatch: Callable[..., Any]) -> Callable[..., Any]:
-        by_handle, ledger, at = self._groups.by_handle, self._ledger, schema.group
+        by_handle, op_log, at = self._groups.by_handle, self._op_log, schema.group
 
         @untraced
         def kernel(keys: Any, *args: Any) -> Any:
@@ -74,112 +74,114 @@ class Intercept:
             try:
                 if group.boxed_substitute is not None:
                     args = (*args[:at], group.boxed_substitute, *args[at + 1 :])
-                if entry.lane.on_nccl:
+                if entry.channel_log.on_nccl:
                     return self._issue_on_nccl(entry, group, redispatch, keys, args)
                 result = redispatch(keys, *args)
                 if result is None:
-                    ledger.finish(entry)
+                    op_log.finish(entry)
                 else:
-                    ledger.attach(entry, unbox_work(result[1] if type(result) is tuple else result))
+                    op_log.attach(entry, unbox_work(result[1] if type(result) is tuple else result))
                     entry.blocking = False
                 return result
             except BaseException:
                 group.faulted = True
-                if not (group.cut or self._interrupts.halted):
-                    ledger.withdraw(entry)
+                if not (group.aborted or self._interrupts.halted):
+                    op_log.withdraw(entry)
                     for key in _claims(entry, group) if self.check else ():
                         self._rendezvous.retract(key)
                 raise
 
         return kernel
 
-    def _begin(self, schema: Schema, group: Group, args: Sequence[Any]) -> Entry | None:
+    def _begin(self, schema: Schema, group: Group, args: Sequence[Any]) -> OpRecord | None:
         on_main = threading.get_ident() == _MAIN_THREAD().ident
         background = not on_main and frames.in_user_thread()
         if self._interrupts.halted and not background:
             raise KeyboardInterrupt
         if self._forbidden and not background:
             raise UsageError("this communicates. Compute it in a cell, and compare the result.")
-        if group.cut:
+        if group.aborted:
             raise group.refusal()
         try:
             facts = schema.facts(args, len(group.members))
-            lane = self._lane(schema, group, args)
+            channel_log = self._channel_log(schema, group, args)
         except IndexError:  # an empty list, or a peer out of range: torch has the words for it
             if group.boxed_substitute is not None:
                 raise ValueError(f"{schema.operator.name} got no tensor, or no such rank") from None
             return None
-        if lane is None:
+        if channel_log is None:
             return None
         frame = frames.cell_frame(
             sys._getframe(2) if on_main or background else frames.main_frame()
         )
         key = (schema, facts, frame and (frame.f_code.co_filename, frame.f_lineno))
-        origin: Origin | None = lane.origins.get(key)
+        origin: Origin | None = channel_log.origins.get(key)
         if origin is None:
-            if len(lane.origins) > _MOST_ORIGINS:
-                lane.origins.clear()
+            if len(channel_log.origins) > _MOST_ORIGINS:
+                channel_log.origins.clear()
             call = describe(schema.operator, facts, group.members)
-            origin = lane.origin(call, frame, group.arguments["group_rank"])
+            origin = channel_log.origin(call, frame, group.arguments["group_rank"])
             if not has_gaps(facts):
-                lane.origins[key] = origin
-            elif not lane.on_nccl:  # which refuses it
+                channel_log.origins[key] = origin
+            elif not channel_log.on_nccl:  # which refuses it
                 _warn_of_gaps(call.op, frame)
-        if lane.unfinished and not (lane.on_nccl and cuda.capturing()):
-            self._ledger.prune(lane, oldest_only=True)
-        entry = self._ledger.begin(lane, origin, background)
-        if self.check and lane.ordered and not lane.channel.any_source:
+        if channel_log.unfinished and not (channel_log.on_nccl and cuda.capturing()):
+            self._op_log.prune(channel_log, oldest_only=True)
+        entry = self._op_log.begin(channel_log, origin, background)
+        if self.check and channel_log.ordered and not channel_log.channel.any_source:
             self._compare(entry, group)
         return entry
 
-    def _lane(self, schema: Schema, group: Group, args: Sequence[Any]) -> Lane | None:
+    def _channel_log(self, schema: Schema, group: Group, args: Sequence[Any]) -> ChannelLog | None:
         tensor: Any = args[0] if isinstance(args[0], torch.Tensor) else args[0] or args[1]
         while type(tensor) in (list, tuple):
             tensor = tensor[0]
         if tensor.is_meta:
             return None
         on_nccl = bool(group.nccl) and tensor.is_cuda
-        if schema.tag is None and (lane := group.lanes.get(on_nccl)):
-            return lane
+        if schema.tag is None and (channel_log := group.channel_logs.get(on_nccl)):
+            return channel_log
         members, tag = group.members, None
         if schema.tag is not None:
             tag = 0 if on_nccl else args[schema.tag]  # NCCL ignores tags
             peer = () if schema.peer is None else (group.members[args[schema.peer]],)
             members = (group.rank, *peer) if schema.operator.name == "send" else (*peer, group.rank)
         device = "cuda" if on_nccl and "gloo" in group.backend else ""
-        lane = self._ledger.lane(Channel(group.key, members, tag, device), on_nccl)
-        lane.on_nccl = on_nccl  # the group's creation may have opened the lane
+        channel_log = self._op_log.channel_log(Channel(group.key, members, tag, device), on_nccl)
+        channel_log.on_nccl = on_nccl  # the group's creation may have opened the log
         if tag is None:
-            group.lanes[on_nccl] = lane
+            group.channel_logs[on_nccl] = channel_log
         elif schema.operator.name == "recv" and schema.peer is not None:
             # A receive from any source that is still open may take the message first.
-            wildcards = self._ledger.lanes.get(Channel(group.key, (group.rank,), tag, device))
-            lane.ordered &= not (wildcards and wildcards.entries)
-        return lane
+            wildcards = self._op_log.channel_logs.get(
+                Channel(group.key, (group.rank,), tag, device)
+            )
+            channel_log.ordered &= not (wildcards and wildcards.entries)
+        return channel_log
 
-    def _compare(self, entry: Entry, group: Group) -> None:
+    def _compare(self, entry: OpRecord, group: Group) -> None:
         if not all(self._rendezvous.agrees(*claim) for claim in _claims(entry, group).items()):
             # It stays on record, where the front finds the mismatch.
-            self._ledger.finish(entry)
+            self._op_log.finish(entry)
             group.faulted = True
             call = entry.origin.call
             raise CollectiveMismatch(f"{call.op}({call.details}) differs from another rank's call.")
 
     def _issue_on_nccl(
         self,
-        entry: Entry,
+        entry: OpRecord,
         group: Group,
         redispatch: Callable[..., Any],
         keys: Any,
         args: Sequence[Any],
     ) -> Any:
-        channel = entry.lane.channel
+        channel = entry.channel_log.channel
         if channel.tag is not None and group.batch is None and len(set(channel.members)) == 2:
             # The first message between two ranks makes a communicator, in a wait like _connect's.
             [peer] = set(channel.members) - {group.rank}
-            if peer not in group.met:
+            if peer not in group.connected_peers:
                 self._rendezvous.meet(f"{group.key}/{sorted(channel.members)}", 2)
-                group.met.add(peer)
+                group.connected_peers.add(peer)
         entry.on_stream = cuda.on_default_stream()  # first, since barrier waits in the call
         result = redispatch(keys, *args)
         entry.blocking, entry.awaited = False, True
@@ -187,7 +189,7 @@ class Intercept:
             group.batch.append(entry)
         else:
             boxed = result[1] if type(result) is tuple else result
-            self._works.follow_on_nccl(
+            self._pending_ops.follow_on_nccl(
                 [entry], unbox_work(boxed)
             )  # None for most synchronous calls
         return result
@@ -205,7 +207,7 @@ class Intercept:
                 group.batch = []
             elif name == "_end_coalescing":
                 entries, group.batch = group.batch or [], None
-                self._works.follow_on_nccl(entries, result)
+                self._pending_ops.follow_on_nccl(entries, result)
             return result
 
         method.__name__ = name
@@ -221,9 +223,9 @@ def _warn_of_gaps(op: str, frame: FrameType | None) -> None:
     warnings.warn_explicit(text, UserWarning, site.file or "<unknown>", site.line)
 
 
-def _claims(entry: Entry, group: Group) -> dict[str, int]:
+def _claims(entry: OpRecord, group: Group) -> dict[str, int]:
     """What --check compares, by key."""
-    channel, call, own = entry.lane.channel, entry.origin.call, group.arguments["group_rank"]
+    channel, call, own = entry.channel_log.channel, entry.origin.call, group.arguments["group_rank"]
     ends = "" if channel.tag is None else f"{channel.members}{channel.tag}"
     key = f"{channel.group}{channel.device}{ends}/{entry.seq}"
     return {

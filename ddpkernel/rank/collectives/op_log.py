@@ -15,10 +15,10 @@ from ddpkernel.protocol.snapshots import (
     LAST_OP_SEQ_BYTES,
     Call,
     Channel,
+    ChannelSummary,
     LastOp,
     Op,
     Site,
-    Tally,
     balance_of,
     chain,
 )
@@ -39,15 +39,34 @@ class Origin(NamedTuple):
     balance: int
 
 
-class Entry:
+class OpRecord:
     __slots__ = (
-        "awaited", "background", "balance", "blocking", "blocks_after", "digest", "done", "issued",
-        "lane", "on_stream", "origin", "seq", "serial", "work",
+        "awaited",
+        "background",
+        "balance",
+        "blocking",
+        "blocks_after",
+        "channel_log",
+        "digest",
+        "done",
+        "issued",
+        "on_stream",
+        "origin",
+        "seq",
+        "serial",
+        "work",
     )  # fmt: skip
 
-    def __init__(self, lane: "Lane", origin: Origin, serial: int, background: bool) -> None:
-        last = lane.entries[-1] if lane.entries else None
-        self.lane, self.origin, self.serial, self.background = lane, origin, serial, background
+    def __init__(
+        self, channel_log: "ChannelLog", origin: Origin, serial: int, background: bool
+    ) -> None:
+        last = channel_log.entries[-1] if channel_log.entries else None
+        self.channel_log, self.origin, self.serial, self.background = (
+            channel_log,
+            origin,
+            serial,
+            background,
+        )
         self.seq: int = last.seq + 1 if last else 1
         self.digest: int = chain(last.digest if last else 0, origin.call.code)
         self.balance: int = (last.balance if last else 0) + origin.balance
@@ -67,14 +86,14 @@ class Entry:
         )  # fmt: skip
 
 
-class Lane:
+class ChannelLog:
     """This rank's side of a channel."""
 
     def __init__(self, channel: Channel, on_nccl: bool) -> None:
         self.channel = channel
         self.on_nccl = on_nccl
-        self.entries: deque[Entry] = deque(maxlen=_REMEMBERED)
-        self.unfinished: dict[Entry, None] = {}
+        self.entries: deque[OpRecord] = deque(maxlen=_REMEMBERED)
+        self.unfinished: dict[OpRecord, None] = {}
         self.origins: dict[object, Origin] = {}
         self.ordered = True
 
@@ -86,26 +105,28 @@ class Lane:
         return Origin(call, site, record, c10d.in_backward(), balance_of(call, position))
 
 
-class Ledger:
+class OpLog:
     """Written by whichever thread communicates, and read by the control thread without a lock."""
 
     def __init__(self, last_op_fd: int) -> None:
-        self.lanes: dict[Channel, Lane] = {}
+        self.channel_logs: dict[Channel, ChannelLog] = {}
         self.issued = 0
         self.communicators: set[int] = set()  # user threads that have issued something
         self.abandoned: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._by_work: dict[int, list[Entry]] = {}
+        self._by_work: dict[int, list[OpRecord]] = {}
         self._last_op = mmap.mmap(last_op_fd, LAST_OP_BYTES)
         self._last_origin: Origin | None = None
 
-    def lane(self, channel: Channel, on_nccl: bool) -> Lane:
-        return self.lanes.get(channel) or self.lanes.setdefault(channel, Lane(channel, on_nccl))
+    def channel_log(self, channel: Channel, on_nccl: bool) -> ChannelLog:
+        return self.channel_logs.get(channel) or self.channel_logs.setdefault(
+            channel, ChannelLog(channel, on_nccl)
+        )
 
-    def begin(self, lane: Lane, origin: Origin, background: bool) -> Entry:
+    def begin(self, channel_log: ChannelLog, origin: Origin, background: bool) -> OpRecord:
         self.issued += 1
-        entry = Entry(lane, origin, self.issued, background)
-        lane.unfinished[entry] = None
-        lane.entries.append(entry)
+        entry = OpRecord(channel_log, origin, self.issued, background)
+        channel_log.unfinished[entry] = None
+        channel_log.entries.append(entry)
         if background:
             self.communicators.add(threading.get_ident())
         if origin is not self._last_origin:
@@ -116,65 +137,87 @@ class Ledger:
         self._last_op[:LAST_OP_SEQ_BYTES] = entry.seq.to_bytes(LAST_OP_SEQ_BYTES, "little")
         return entry
 
-    def attach(self, entry: Entry, work: Any) -> None:
+    def attach(self, entry: OpRecord, work: Any) -> None:
         entry.work = work
         self._by_work.setdefault(id(work), []).append(entry)
 
-    def entries_of(self, work: Any) -> list[Entry] | None:
+    def entries_of(self, work: Any) -> list[OpRecord] | None:
         return self._by_work.get(id(work))
 
-    def finish(self, entry: Entry) -> None:
+    def finish(self, entry: OpRecord) -> None:
         # A Work keeps its tensors alive, so it is let go as early as possible.
         self._by_work.pop(id(entry.work), None)
         entry.done, entry.work = True, None
-        entry.lane.unfinished.pop(entry, None)
+        entry.channel_log.unfinished.pop(entry, None)
 
-    def withdraw(self, entry: Entry) -> None:
+    def withdraw(self, entry: OpRecord) -> None:
         """The backend refused the operation, or it turned out to belong to another channel."""
         self.finish(entry)
         self._erase_last_op()
-        if entry.lane.entries and entry.lane.entries[-1] is entry:
-            entry.lane.entries.pop()
-        elif entry in entry.lane.entries:
-            entry.lane.entries.remove(entry)
-            for later in entry.lane.entries:
+        if entry.channel_log.entries and entry.channel_log.entries[-1] is entry:
+            entry.channel_log.entries.pop()
+        elif entry in entry.channel_log.entries:
+            entry.channel_log.entries.remove(entry)
+            for later in entry.channel_log.entries:
                 later.seq -= later.seq > entry.seq
 
-    def prune(self, lane: Lane, oldest_only: bool = False) -> None:
-        for entry in list(lane.unfinished):
+    def prune(self, channel_log: ChannelLog, oldest_only: bool = False) -> None:
+        for entry in list(channel_log.unfinished):
             if (work := entry.work) is not None and _is_completed(work):
                 self.finish(entry)
             elif oldest_only:
                 return
 
     def has_unfinished(self, group: str, foreground_only: bool) -> bool:
-        lanes = [lane for lane in list(self.lanes.values()) if lane.channel.group == group]
-        for lane in lanes:
-            self.prune(lane)
-        unfinished = (entry for lane in lanes for entry in list(lane.unfinished))
+        channel_logs = [
+            channel_log
+            for channel_log in list(self.channel_logs.values())
+            if channel_log.channel.group == group
+        ]
+        for channel_log in channel_logs:
+            self.prune(channel_log)
+        unfinished = (
+            entry for channel_log in channel_logs for entry in list(channel_log.unfinished)
+        )
         return any(not (foreground_only and entry.background) for entry in unfinished)
 
     def has_running(self, group: str) -> bool:
         """Whether gloo's threads are at work on a collective. A message has no thread."""
-        lanes = [lane for lane in list(self.lanes.values()) if lane.channel.group == group]
-        entries = (e for lane in lanes if lane.channel.tag is None for e in list(lane.unfinished))
-        works = (entry.work for entry in entries if not entry.lane.on_nccl)
+        channel_logs = [
+            channel_log
+            for channel_log in list(self.channel_logs.values())
+            if channel_log.channel.group == group
+        ]
+        entries = (
+            e
+            for channel_log in channel_logs
+            if channel_log.channel.tag is None
+            for e in list(channel_log.unfinished)
+        )
+        works = (entry.work for entry in entries if not entry.channel_log.on_nccl)
         return any(work is not None and not _is_completed(work) for work in works)
 
-    def oldest_on_nccl(self, blocking_only: bool = False) -> Entry | None:
-        lanes = [lane for lane in list(self.lanes.values()) if lane.on_nccl]
-        for lane in lanes:
-            self.prune(lane)
+    def oldest_on_nccl(self, blocking_only: bool = False) -> OpRecord | None:
+        channel_logs = [
+            channel_log for channel_log in list(self.channel_logs.values()) if channel_log.on_nccl
+        ]
+        for channel_log in channel_logs:
+            self.prune(channel_log)
         entries = (
-            e for lane in lanes for e in list(lane.unfinished) if e.blocking or not blocking_only
+            e
+            for channel_log in channel_logs
+            for e in list(channel_log.unfinished)
+            if e.blocking or not blocking_only
         )
         return min(entries, key=lambda entry: entry.serial, default=None)
 
     def abandon(self, group: str) -> None:
-        """The group is being cut: what is unfinished now will hold no result."""
-        for lane in list(self.lanes.values()):
-            if lane.channel.group == group:  # no pruning: a peer's cut completes them too
-                self.abandoned.update(e.work for e in list(lane.unfinished) if e.work is not None)
+        """The group is being aborted: what is unfinished now will hold no result."""
+        for channel_log in list(self.channel_logs.values()):
+            if channel_log.channel.group == group:  # no pruning: a peer's abort ends them too
+                self.abandoned.update(
+                    e.work for e in list(channel_log.unfinished) if e.work is not None
+                )
 
     def _erase_last_op(self) -> None:
         self._last_origin = None
@@ -182,27 +225,35 @@ class Ledger:
 
     def forget(self, group: str) -> None:
         self._erase_last_op()
-        for channel in [channel for channel in self.lanes if channel.group == group]:
-            for entry in list(self.lanes.pop(channel).unfinished):
+        for channel in [channel for channel in self.channel_logs if channel.group == group]:
+            for entry in list(self.channel_logs.pop(channel).unfinished):
                 self.finish(entry)
 
-    def tallies(self, deep: bool) -> tuple[Tally, ...]:
-        lanes = list(self.lanes.values())
-        for lane in lanes:
-            self.prune(lane)
-        unfinished = [entry for lane in lanes for entry in list(lane.unfinished)]
+    def summaries(self, deep: bool) -> tuple[ChannelSummary, ...]:
+        channel_logs = list(self.channel_logs.values())
+        for channel_log in channel_logs:
+            self.prune(channel_log)
+        unfinished = [
+            entry for channel_log in channel_logs for entry in list(channel_log.unfinished)
+        ]
         held_after = min((e.blocks_after for e in unfinished if e.blocks_after), default=None)
         now = time.monotonic()
-        return tuple(_tally(lane, deep, held_after, now) for lane in lanes if lane.entries)
+        return tuple(
+            _summary(channel_log, deep, held_after, now)
+            for channel_log in channel_logs
+            if channel_log.entries
+        )
 
 
-def _tally(lane: Lane, deep: bool, held_after: int | None, now: float) -> Tally:
-    entries, unfinished = list(lane.entries), list(lane.unfinished)
+def _summary(
+    channel_log: ChannelLog, deep: bool, held_after: int | None, now: float
+) -> ChannelSummary:
+    entries, unfinished = list(channel_log.entries), list(channel_log.unfinished)
     shown = {*(entries if deep else entries[-_REPORTED:]), *unfinished[:64]}
-    shown.update(entry for entry in unfinished if entry.blocking and not lane.on_nccl)
+    shown.update(entry for entry in unfinished if entry.blocking and not channel_log.on_nccl)
     queued = sum(e.on_stream and e.serial > held_after for e in unfinished) if held_after else 0
     ops = tuple(entry.op(now) for entry in sorted(shown, key=lambda entry: entry.seq))
-    return Tally(lane.channel, ops, queued, lane.ordered)
+    return ChannelSummary(channel_log.channel, ops, queued, channel_log.ordered)
 
 
 def _is_completed(work: Any) -> bool:

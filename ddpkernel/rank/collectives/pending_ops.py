@@ -9,84 +9,86 @@ from ddpkernel.protocol.errors import CollectiveDeadlock
 from ddpkernel.protocol.snapshots import Channel
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.groups import Groups
-from ddpkernel.rank.collectives.op_log import Entry, Ledger
+from ddpkernel.rank.collectives.op_log import OpLog, OpRecord
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
 from ddpkernel.rank.compat import c10d, cuda
 from ddpkernel.rank.compat.c10d import untraced
 
 
-class Works:
-    def __init__(self, groups: Groups, ledger: Ledger, rendezvous: Rendezvous) -> None:
-        self._groups, self._ledger, self._rendezvous = groups, ledger, rendezvous
+class PendingOps:
+    def __init__(self, groups: Groups, op_log: OpLog, rendezvous: Rendezvous) -> None:
+        self._groups, self._op_log, self._rendezvous = groups, op_log, rendezvous
         self._watch_waits()
         c10d.wrap_future_wait(lambda wait: untraced(frames.with_visible_frame(wait)))
 
-    def follow_on_nccl(self, entries: list[Entry], work: Any) -> None:
+    def follow_on_nccl(self, entries: list[OpRecord], work: Any) -> None:
         for entry in entries:
             if cuda.capturing():  # it runs when the graph is replayed, out of our sight
-                self._ledger.finish(entry)
+                self._op_log.finish(entry)
                 continue
-            self._ledger.attach(entry, work or cuda.StreamMark())
+            self._op_log.attach(entry, work or cuda.StreamMark())
             if work is None:
                 self._hold_stream(entry)
 
-    def _hold_stream(self, entry: Entry) -> None:
+    def _hold_stream(self, entry: OpRecord) -> None:
         if cuda.on_default_stream() and not entry.background:
             entry.blocking = True
-            entry.blocks_after = entry.blocks_after or self._ledger.issued
+            entry.blocks_after = entry.blocks_after or self._op_log.issued
 
     def _watch_waits(self) -> None:
         work_type: Any = dist.Work
-        ledger, real_wait, real_is_completed = self._ledger, work_type.wait, work_type.is_completed
+        op_log, real_wait, real_is_completed = self._op_log, work_type.wait, work_type.is_completed
 
         @untraced
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            entries = list(ledger.entries_of(work) or ())
-            if work in ledger.abandoned:
+            entries = list(op_log.entries_of(work) or ())
+            if work in op_log.abandoned:
                 raise CollectiveDeadlock(
                     "This operation was abandoned when its group was repaired, so its tensors "
                     "hold no result. Issue it again, on all ranks."
                 )
-            on_host = [entry for entry in entries if not entry.lane.on_nccl]
+            on_host = [entry for entry in entries if not entry.channel_log.on_nccl]
             blocks = not (args or kwargs or frames.in_user_thread())  # not with a timeout
             for entry in on_host:
                 entry.blocking = blocks
             try:
-                if on_host and on_host[0].lane.channel.any_source:
-                    # It belongs to no connection yet, so cutting them all would not end it.
-                    result = self._rendezvous.run_apart(lambda: real_wait(work, *args, **kwargs))
+                if on_host and on_host[0].channel_log.channel.any_source:
+                    # It belongs to no connection yet, so closing them all would not end it.
+                    result = self._rendezvous.run_abandonable(
+                        lambda: real_wait(work, *args, **kwargs)
+                    )
                 else:
                     result = real_wait(work, *args, **kwargs)
             except BaseException:
                 for entry in entries:
                     entry.blocking = False
-                    self._groups.fault(entry.lane.channel.group)
+                    self._groups.fault(entry.channel_log.channel.group)
                 raise
             for entry in entries:
-                if entry.lane.on_nccl:
+                if entry.channel_log.on_nccl:
                     self._hold_stream(entry)
-                elif entry.lane.channel.any_source:
+                elif entry.channel_log.channel.any_source:
                     self._learn_source(entry, work)
                 else:
-                    ledger.finish(entry)
+                    op_log.finish(entry)
             return result
 
         @functools.wraps(real_is_completed)
         @untraced
         def is_completed(work: Any) -> Any:
-            for entry in ledger.entries_of(work) or ():
+            for entry in op_log.entries_of(work) or ():
                 entry.awaited = True
             return real_is_completed(work)
 
         work_type.wait, work_type.is_completed = wait, is_completed
 
-    def _learn_source(self, entry: Entry, work: Any) -> None:
-        channel = entry.lane.channel
+    def _learn_source(self, entry: OpRecord, work: Any) -> None:
+        channel = entry.channel_log.channel
         sender = self._groups.members(channel.group)[c10d.source_of(work)]
-        lane = self._ledger.lane(
+        channel_log = self._op_log.channel_log(
             Channel(channel.group, (sender, *channel.members), channel.tag), False
         )
         # With another receive open, there is no telling which of them took which message.
-        lane.ordered &= len(entry.lane.entries) == 1 and not lane.unfinished
-        self._ledger.finish(self._ledger.begin(lane, entry.origin, entry.background))
-        self._ledger.withdraw(entry)
+        channel_log.ordered &= len(entry.channel_log.entries) == 1 and not channel_log.unfinished
+        self._op_log.finish(self._op_log.begin(channel_log, entry.origin, entry.background))
+        self._op_log.withdraw(entry)

@@ -59,7 +59,7 @@ class Rendezvous:
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
 
-    def run_apart(self, function: Callable[[], T]) -> T:
+    def run_abandonable(self, function: Callable[[], T]) -> T:
         """Runs it on a thread that can be left behind, should a peer die in the middle."""
         outcome: Future[T] = Future()
 
@@ -69,7 +69,7 @@ class Rendezvous:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        thread = start_service_thread("apart", run)
+        thread = start_service_thread("abandonable", run)
         while not outcome.done():
             self._give_up_if_halted()
             thread.join(0.02)

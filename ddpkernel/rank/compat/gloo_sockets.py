@@ -36,7 +36,7 @@ class Loop:
     epoll: int
     listener: int  # an inode, which proves that the descriptor number is still this loop's
     contexts: set[int]
-    cut_at: float = 0.0
+    aborted_at: float = 0.0
 
 
 def open_files() -> set[tuple[int, str]]:
@@ -62,11 +62,11 @@ def loops_since(before: set[tuple[int, str]]) -> list[Loop]:
     return loops
 
 
-def cut(loops: list[Loop]) -> None:
+def abort(loops: list[Loop]) -> None:
     # Gloo closes the other descriptors as soon as one fails, so all are duplicated first.
     duplicates = []
     for loop in loops:
-        connections, loop.cut_at = _connections(loop), time.monotonic()
+        connections, loop.aborted_at = _connections(loop), time.monotonic()
         loop.contexts.update(_contexts(connections))  # it may have connected lazily
         duplicates += [_duplicate(fd, inode) for fd, _, inode in connections]
     for duplicate in filter(None, duplicates):
@@ -75,10 +75,10 @@ def cut(loops: list[Loop]) -> None:
 
 
 def wake_stranded(loops: list[Loop]) -> bool:
-    """After a cut, and while the group is held. False if gloo has yet to notice the cut."""
+    """After an abort, and while the group is held. False if gloo has yet to notice it."""
     for loop in loops:
         for connection in _connections(loop):
-            if time.monotonic() - loop.cut_at < _CLOSING_SECONDS:
+            if time.monotonic() - loop.aborted_at < _CLOSING_SECONDS:
                 return False
             _silence(loop, connection)
     gloo_buffers.wake({context for loop in loops for context in loop.contexts})

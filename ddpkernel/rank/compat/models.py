@@ -62,7 +62,7 @@ def models_on(traceback: TracebackType | None) -> dict[Any, bool]:
     return models
 
 
-def reducer_is_midway(model: Any) -> bool:
+def reducer_is_mid_step(model: Any) -> bool:
     try:
         model.reducer._check_reducer_finalized()
     except RuntimeError:
@@ -159,7 +159,7 @@ def _sharded_groups(root: Any) -> list[Any]:
     return [group for state in states for group in state._fsdp_param_groups]
 
 
-def half_done(root: Any) -> tuple[object, ...]:
+def mid_step(root: Any) -> tuple[object, ...]:
     """Empty between two steps. Otherwise it changes as the step goes on."""
     state = root._get_fsdp_state()
     states, groups = state._state_ctx.all_states, _sharded_groups(root)

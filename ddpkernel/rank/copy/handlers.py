@@ -9,16 +9,16 @@ from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.requests import CHUNK_BYTES, Chunk, Dump, Dumped, Load, Loaded
 from ddpkernel.rank.copy.receive import Unpacking
 from ddpkernel.rank.copy.send import Place, pack
-from ddpkernel.rank.recovery import World
+from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.training.find_objects import variables
 
 _OWN = ("rank", "local_rank", "world_size", "device")
 
 
-class Transfer:
-    def __init__(self, namespace: dict[str, Any], world: World, spec: RankSpec) -> None:
+class CopyHandlers:
+    def __init__(self, namespace: dict[str, Any], recovery: RankRecovery, spec: RankSpec) -> None:
         self._place = Place(spec.rank, spec.local_rank, spec.world_size)
-        self._namespace, self._world = namespace, world
+        self._namespace, self._recovery = namespace, recovery
         self._data = io.BytesIO()
 
     def dump(self, request: Dump) -> Dumped:
@@ -29,9 +29,9 @@ class Transfer:
                 hint = suggest(name, variables(self._namespace))
                 raise UsageError(f"there is no variable `{name}`. {hint}")
         self._data = io.BytesIO()
-        with self._world.replicas.stamped():
-            parcel, replicas = pack(self._namespace, request.names, self._place)
-        pickle.dump(parcel, self._data)
+        with self._recovery.replicas.stamped():
+            payload, replicas = pack(self._namespace, request.names, self._place)
+        pickle.dump(payload, self._data)
         return Dumped(self._data.tell(), tuple(replicas))
 
     def offer(self, data: bytes) -> None:
@@ -52,12 +52,12 @@ class Transfer:
 
     def load(self, request: Load) -> Loaded:
         self._data.seek(0)
-        parcel, self._data = pickle.load(self._data), io.BytesIO()
-        replicas, device = self._world.replicas, self._world.groups.device
+        payload, self._data = pickle.load(self._data), io.BytesIO()
+        replicas, device = self._recovery.replicas, self._recovery.groups.device
         devices = {} if request.source_device == "cpu" else {request.source_device: str(device)}
         unpacking = Unpacking(self._namespace, replicas, devices, self._place)
         try:
-            loaded = unpacking.unpack(parcel)
+            loaded = unpacking.unpack(payload)
         finally:
             replicas.arrivals()  # those of a failed copy must not be taken for the next one's
         for model, stamp in unpacking.models.items():

@@ -32,7 +32,7 @@ _finders: list[Callable[[list[Any]], Any]] = []
 
 
 @dataclass
-class Met:
+class PickleFindings:
     """What the pickler came across. It can go at the end of that same pickle."""
 
     classes: list[type] = field(default_factory=list)  # from cells
@@ -40,7 +40,7 @@ class Met:
     replicas: set[str] = field(default_factory=set)  # keys of DDP models
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Met, (list(self.classes), list(self.ranked))
+        return PickleFindings, (list(self.classes), list(self.ranked))
 
 
 def memory_of(tensor: torch.Tensor) -> object:
@@ -50,8 +50,12 @@ def memory_of(tensor: torch.Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def dumps(value: Any, anchors: Anchors, met: Met, aliases: Aliases | None = None) -> bytes:
-    pickler = type("Pickler", (_Pickler,), {"anchors": anchors, "met": met, "aliases": aliases})
+def dumps(
+    value: Any, anchors: Anchors, findings: PickleFindings, aliases: Aliases | None = None
+) -> bytes:
+    pickler = type(
+        "Pickler", (_Pickler,), {"anchors": anchors, "met": findings, "aliases": aliases}
+    )
     module = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
     torch.save(value, data := io.BytesIO(), pickle_module=module, pickle_protocol=5)
     return data.getvalue()
@@ -79,7 +83,7 @@ class _Globals:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     anchors: Anchors
-    met: Met
+    findings: PickleFindings
     aliases: Aliases | None
 
     def reducer_override(self, value: Any) -> Any:
@@ -91,9 +95,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if own and own is getattr(type(value), "_shared_state", None):
             return _share_state, (type(value),)
         if any(type(own.get(name)) is int for name in RANK_NAMES):
-            self.met.ranked.append(value)
+            self.findings.ranked.append(value)
         if class_equality.is_current(value):
-            self.met.classes.append(value)
+            self.findings.classes.append(value)
         if type(value).__module__ == parametrize.__name__ and parametrize.is_parametrized(value):
             plain, restore = type(value).__bases__[:1], models.parametrize_again
             return object.__new__, plain, dict(own), None, None, restore
@@ -101,7 +105,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if value.process_group is not c10d.default_group():
                 return WeightsOnly, (value.module, value.training)
             if stamp := Replicas.stamp_of(value):
-                self.met.replicas.add(stamp.key)
+                self.findings.replicas.add(stamp.key)
         if is_a(value, torch.optim.Optimizer) and (whole := _reduce_optimizer(value)):
             return whole
         if is_a(value, torch.Tensor) and c10d.local_part(value) is not value:

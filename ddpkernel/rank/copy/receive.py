@@ -14,15 +14,15 @@ from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.requests import Loaded
 from ddpkernel.rank.compat import models
 from ddpkernel.rank.copy import class_equality, in_place, pickling
-from ddpkernel.rank.copy.send import Parcel, Place, all_identities, parameters_of, ties
+from ddpkernel.rank.copy.send import Payload, Place, all_identities, parameters_of, shared_refs
 from ddpkernel.rank.training.ddp import Replicas, Stamp
 from ddpkernel.rank.training.find_objects import (
     attributes,
     everything,
     is_a,
+    is_optimizer_or_scheduler,
     is_schedule,
     outermost,
-    stands_alone,
 )
 
 
@@ -39,30 +39,36 @@ class Unpacking:
         self._in_place: dict[str, tuple[Any, Any]] = {}  # ours and the copy, by path
         self.models: dict[Any, Stamp] = {}  # DDP's, to be adopted
 
-    def unpack(self, parcel: Parcel) -> Loaded:
-        known = {name: self._namespace[name] for name in parcel.ties if name in self._namespace}
-        copies, gradients, met = pickling.loads(parcel.data, self._devices, self._find)
-        redefined = tuple(self._match_classes(met.classes, copies))
-        self._match(copies, all_identities({n: v for n, v in known.items() if not parcel.ties[n]}))
-        foreign = sorted(set(self._localise(met.ranked, parcel.source)))
+    def unpack(self, payload: Payload) -> Loaded:
+        known = {
+            name: self._namespace[name] for name in payload.shared_refs if name in self._namespace
+        }
+        copies, gradients, findings = pickling.loads(payload.data, self._devices, self._find)
+        redefined = tuple(self._match_classes(findings.classes, copies))
+        self._match(
+            copies, all_identities({n: v for n, v in known.items() if not payload.shared_refs[n]})
+        )
+        foreign = sorted(set(self._localise(findings.ranked, payload.source)))
         states = {p: vars(copy) for p, (_, copy) in self._in_place.items() if is_schedule(copy)}
         values, states = self._tied_to_our_own((copies, states))
         self.models.update(self._replicas.arrivals())
         _refuse_stand_ins(values)
 
         unequal = tuple(self._load_in_place(states))
-        for kind in met.classes:
+        for kind in findings.classes:
             self._namespace.setdefault(kind.__qualname__, kind)
         self._namespace.update(values)
         parameters = {p: one for p, one in parameters_of(values).items() if p in gradients}
         for path, parameter in parameters.items():
             in_place.set_gradient(parameter, gradients[path])
-        kept = ties(values, {name: value for name, value in known.items() if parcel.ties[name]})
+        kept = shared_refs(
+            values, {name: value for name, value in known.items() if payload.shared_refs[name]}
+        )
         hooks = {path: models.hook_count(one) for path, one in parameters.items()}
         return Loaded(
             unequal=unequal,
-            untied=tuple(name for name in kept if kept[name] < parcel.ties[name]),
-            unhooked=tuple(path for path in hooks if hooks[path] < parcel.hooks[path]),
+            untied=tuple(name for name in kept if kept[name] < payload.shared_refs[name]),
+            unhooked=tuple(path for path in hooks if hooks[path] < payload.hooks[path]),
             foreign=tuple(foreign),
             redefined=redefined,
         )
@@ -105,7 +111,7 @@ class Unpacking:
                 ours = dict(everything(existing))
                 for inner, item in [("", copy)] if is_schedule(copy) else everything(copy):
                     # An optimizer inside it is in no state dict, and has a turn of its own.
-                    if inner in ours and not (inner and stands_alone(item)):
+                    if inner in ours and not (inner and is_optimizer_or_scheduler(item)):
                         taken.add(id(self._own.setdefault(id(item), ours[inner])))
 
     def _tied_to_our_own(self, copies: Any) -> Any:
@@ -119,7 +125,9 @@ class Unpacking:
         for existing, copy in self._in_place.values():
             for ours, theirs in in_place.tensor_pairs(existing, copy):
                 own[id(theirs)], aliases[pickling.memory_of(theirs)] = ours, [id(theirs)]
-        data = pickling.dumps(copies, {key: [key] for key in own}, pickling.Met(), aliases)
+        data = pickling.dumps(
+            copies, {key: [key] for key in own}, pickling.PickleFindings(), aliases
+        )
         for model, stamp in self._replicas.arrivals().items():
             if id(model) in own:
                 self.models[own[id(model)]] = stamp
@@ -161,7 +169,7 @@ def _refillable(values: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
     for name, value in values.items():
         outer = {path for path, _ in outermost(value)}
         for path, item in everything(value):
-            if path in outer or stands_alone(item):
+            if path in outer or is_optimizer_or_scheduler(item):
                 yield name, path, item
 
 
@@ -170,4 +178,4 @@ def _outside_in(found: tuple[str, str, Any]) -> tuple[int, int, bool]:
     _, path, item = found
     if is_a(item, torch.nn.Module):
         return 0, -len(list(item.modules())), not path
-    return 2 if stands_alone(item) else 1, 0, not path
+    return 2 if is_optimizer_or_scheduler(item) else 1, 0, not path

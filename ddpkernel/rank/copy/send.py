@@ -15,14 +15,16 @@ class Place(NamedTuple):
     world_size: int
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     data: bytes  # the values by name, the gradients by path, and what the pickler met
     source: Place
-    ties: dict[str, int]  # how much each other variable shares with these
+    shared_refs: dict[str, int]  # how much each other variable shares with these
     hooks: dict[str, int]  # how many each parameter has. No pickle holds them
 
 
-def pack(namespace: dict[str, Any], names: Sequence[str], source: Place) -> tuple[Parcel, set[str]]:
+def pack(
+    namespace: dict[str, Any], names: Sequence[str], source: Place
+) -> tuple[Payload, set[str]]:
     """Also gives the keys of the DDP models in it."""
     values = {name: namespace[name] for name in names}
     held = {id(item) for value in values.values() for _, item in everything(value)}
@@ -34,20 +36,20 @@ def pack(namespace: dict[str, Any], names: Sequence[str], source: Place) -> tupl
         for path, item in everything(value):
             if id(item) in trained:
                 anchors.setdefault(id(item), []).append((name, path))
-    parameters, met = parameters_of(values), pickling.Met()
+    parameters, findings = parameters_of(values), pickling.PickleFindings()
     gradients = {path: parameter.grad for path, parameter in parameters.items()}
     try:
-        data = pickling.dumps((values, gradients, met), anchors, met)
+        data = pickling.dumps((values, gradients, findings), anchors, findings)
     except Exception as error:
         culprit = next((name for name in names if _fails(values[name], anchors)), names[0])
         raise UsageError(f"`{culprit}` can't be copied: {error}") from None
     hooks = {path: models.hook_count(one) for path, one in parameters.items()}
-    return Parcel(data, source, ties(values, others), hooks), met.replicas
+    return Payload(data, source, shared_refs(values, others), hooks), findings.replicas
 
 
 def _fails(value: Any, anchors: pickling.Anchors) -> bool:
     try:
-        pickling.dumps(value, anchors, pickling.Met())
+        pickling.dumps(value, anchors, pickling.PickleFindings())
     except Exception:
         return True
     return False
@@ -62,6 +64,6 @@ def all_identities(values: Mapping[str, Any]) -> set[int]:
     return {identity for value in values.values() for identity in identities(value)}
 
 
-def ties(values: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, int]:
+def shared_refs(values: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, int]:
     copied = all_identities(values)
     return {name: len(copied & identities(value)) for name, value in others.items()}

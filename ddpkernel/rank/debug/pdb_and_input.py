@@ -17,7 +17,7 @@ from ddpkernel.protocol.events import Prompt
 from ddpkernel.protocol.requests import Answer, Execute
 from ddpkernel.rank import frames
 from ddpkernel.rank.debug.debugpy_session import Debugger
-from ddpkernel.rank.output.event_pipe import Journal
+from ddpkernel.rank.output.event_pipe import EventPipe
 
 
 class RankPdb(InterruptiblePdb):  # type: ignore[misc]
@@ -73,9 +73,9 @@ def _is_statement(frame: FrameType) -> bool:
     return frame.f_code.co_name == "<module>" and frame.f_code.co_filename in frames.cell_files
 
 
-class Prompts:
-    def __init__(self, journal: Journal, debugger: Debugger) -> None:
-        self._journal, self._debugger = journal, debugger
+class RankPrompts:
+    def __init__(self, event_pipe: EventPipe, debugger: Debugger) -> None:
+        self._event_pipe, self._debugger = event_pipe, debugger
         self._request: Execute | None = None
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._count = 0
@@ -97,13 +97,13 @@ class Prompts:
         self._answers.put(answer)
 
     def ask(self, text: str, password: bool) -> str:
-        if self._journal.forked or self._request is None:
+        if self._event_pipe.forked or self._request is None:
             raise EOFError("Only a running cell can ask for input.")
         stack = list(frames.walk(sys._getframe()))
         debugging = any(frame.f_code.co_name == "cmdloop" for frame in stack)
         self._count += 1
         number, site = self._count, frames.site_of(frames.cell_frame(stack[0]))
-        self._journal.emit(Prompt(number, text, password, debugging, site))
+        self._event_pipe.emit(Prompt(number, text, password, debugging, site))
         while (answer := self._answers.get()).number != number:
             pass
         if answer.text == "\x04":
@@ -130,7 +130,7 @@ class Prompts:
     def _stop(self, header: str | None = None) -> None:
         if self._debugger.tracing:
             self._debugger.stop_here()
-        elif self._request and self._request.allow_stdin and not self._journal.forked:
+        elif self._request and self._request.allow_stdin and not self._event_pipe.forked:
             _stop_now(header)
         else:
             raise UsageError(

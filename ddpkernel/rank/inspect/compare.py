@@ -12,22 +12,24 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.compat import c10d
 from ddpkernel.rank.inspect.flatten import flatten
 from ddpkernel.rank.interrupts import Interrupts
-from ddpkernel.rank.recovery import World
+from ddpkernel.rank.recovery import RankRecovery
 
 _PIECE = 1 << 19  # elements
 _FILE = "<%ddp compare>"
 
 
 class Comparison:
-    def __init__(self, namespace: dict[str, Any], world: World, interrupts: Interrupts) -> None:
-        self._namespace, self._world, self._interrupts = namespace, world, interrupts
+    def __init__(
+        self, namespace: dict[str, Any], recovery: RankRecovery, interrupts: Interrupts
+    ) -> None:
+        self._namespace, self._recovery, self._interrupts = namespace, recovery, interrupts
         self._pieces: dict[str, list[torch.Tensor]] = {}
         frames.cell_files[_FILE] = None  # so that it can be interrupted like a cell
 
     def fingerprint(self, request: Fingerprint) -> Leaves:
         self.release()
         try:
-            with self._interrupts.serving(request.token), self._world.intercept.forbidden():
+            with self._interrupts.serving(request.token), self._recovery.intercept.forbidden():
                 value = eval(compile(request.expression, _FILE, "eval"), self._namespace)
                 return Leaves(
                     {

@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from ddpkernel.protocol.insights import Profile
-from ddpkernel.protocol.traces import Event, summarise
+from ddpkernel.protocol.traces import TraceEvent, summarise
 
 _IDS_A_RANK = 1 << 32
 _PROCESSES_A_RANK = 100
@@ -51,7 +51,7 @@ class Profiler:
         data = json.dumps(events)[1:-1].encode()
         return msgspec.structs.replace(summarise(events, start, end), trace_bytes=len(data)), data
 
-    def _relabel(self, events: list[Event], shift: float) -> list[Event]:
+    def _relabel(self, events: list[TraceEvent], shift: float) -> list[TraceEvent]:
         """Onto the shared clock, with ids that no other rank uses."""
         busy = {e["pid"] for e in events if e["ph"] == "X" and isinstance(e["pid"], int)}
         first = (self._rank + 1) * _PROCESSES_A_RANK

@@ -93,11 +93,11 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         """Or matplotlib would finish a figure in the middle of the cell."""
         trigger = self.events.trigger
 
-        def unless_midway(event: str, *args: Any) -> None:
+        def unless_more_follows(event: str, *args: Any) -> None:
             if not (more and event.startswith("post_") and self.last_execution_succeeded):
                 trigger(event, *args)
 
-        self.events.trigger = unless_midway
+        self.events.trigger = unless_more_follows
         try:
             yield
         finally:

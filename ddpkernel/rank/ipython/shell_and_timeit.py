@@ -14,15 +14,15 @@ from IPython.core.magics.execution import Timer
 from ddpkernel.protocol.requests import Execute
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.rank import frames
-from ddpkernel.rank.recovery import World
+from ddpkernel.rank.recovery import RankRecovery
 
 _LEADER_SECONDS = 1.0
 _TIMEIT_ENOUGH = 0.2  # %timeit grows its loop until a run takes this long
 
 
-class Together:
-    def __init__(self, world: World, local_rank: int) -> None:
-        self._world, self._leads = world, local_rank == 0
+class ShellAndTimeit:
+    def __init__(self, recovery: RankRecovery, local_rank: int) -> None:
+        self._recovery, self._leads = recovery, local_rank == 0
         self._request: Execute | None = None
         self._seen: Counter[tuple[str, Site | None]] = Counter()
         self._pid = os.getpid()
@@ -30,10 +30,10 @@ class Together:
         zmqshell.system = lambda command: self._once_per_host(command, lambda: system(command))
 
         def agreed_timeit(timer: Any, *args: Any, **kwargs: Any) -> float:
-            issued = world.ledger.issued
+            issued = recovery.op_log.issued
             seconds: float = timeit(timer, *args, **kwargs)
             tuning = sys._getframe(1).f_code.co_name == "timeit"
-            return self._agree(seconds) if tuning and world.ledger.issued != issued else seconds
+            return self._agree(seconds) if tuning and recovery.op_log.issued != issued else seconds
 
         Timer.timeit = agreed_timeit
 
@@ -51,13 +51,13 @@ class Together:
     def _agree(self, seconds: float) -> float:
         """The first rank to finish a trial decides for all whether the loop is long enough."""
         key, enough = self._key("timeit"), seconds >= _TIMEIT_ENOUGH
-        if key is None or self._world.rendezvous.agrees(key, enough):
+        if key is None or self._recovery.rendezvous.agrees(key, enough):
             return seconds
         return _TIMEIT_ENOUGH * (0.99 if enough else 1)
 
     def _once_per_host(self, command: str, run: Callable[[], int | None]) -> int | None:
         """For a command inside a block. The front gives one at the top level to a single rank."""
-        request, rendezvous = self._request, self._world.rendezvous
+        request, rendezvous = self._request, self._recovery.rendezvous
         if request is None or request.chosen:
             return run()
         callers = (f for f in frames.walk(sys._getframe()) if f.f_code.co_filename == request.file)

@@ -31,7 +31,8 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def let_go_of_previous(error: BaseException) -> None:
-    """Its frames are in a cycle, and hold tensors and a cut group's threads until it is found."""
+    """Clears the frames of the exception before this one."""
+    # They are in a cycle, and hold tensors and an aborted group's threads until it is collected.
     current = list(chain_of(error))
     for link in chain_of(getattr(sys, "last_value", None)):
         if not any(link is other for other in current):

@@ -16,16 +16,16 @@ from collections.abc import Callable
 
 import msgspec
 
-from ddpkernel.protocol.events import Event, Warned, encode_event
+from ddpkernel.protocol.events import RankEvent, Warned, encode_event
 from ddpkernel.protocol.hosts import Descriptors
 from ddpkernel.rank.frames import start_service_thread
 
 _libc = ctypes.CDLL(None)
 
 
-class Journal:
+class EventPipe:
     def __init__(self, descriptors: Descriptors) -> None:
-        self._pipe = descriptors.journal
+        self._pipe = descriptors.event_pipe
         self._doorbell = socket.socket(fileno=descriptors.doorbell)
         self._lock = threading.RLock()
         self._syncing = False
@@ -35,12 +35,12 @@ class Journal:
         for fd in (descriptors.stdout_reader, descriptors.stderr_reader, descriptors.doorbell):
             self._unread.register(fd, select.POLLIN)
         self.on_native_warning: Callable[[Warned], None] = self.emit
-        self.divert: Callable[[Event], bool] = lambda event: False
+        self.divert: Callable[[RankEvent], bool] = lambda event: False
         self.forked = False  # a child of the rank writes to the descriptors instead
         os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
         start_service_thread("bell", self._answer_doorbell)
 
-    def emit(self, event: Event) -> None:
+    def emit(self, event: RankEvent) -> None:
         if self.forked or self.divert(event):
             return
         data = encode_event(event)

@@ -8,20 +8,20 @@ from typing import Any
 
 from ddpkernel.protocol.events import Write
 from ddpkernel.rank.compat.c10d import untraced
-from ddpkernel.rank.output.event_pipe import Journal
+from ddpkernel.rank.output.event_pipe import EventPipe
 
 _PIECE = 1 << 16
 _LINE_BUFFERED = 1
 
 
-class JournalStream(io.TextIOBase):
+class EventStream(io.TextIOBase):
     encoding = "UTF-8"
     errors = "backslashreplace"
 
-    def __init__(self, name: str, fd: int, journal: Journal) -> None:
+    def __init__(self, name: str, fd: int, event_pipe: EventPipe) -> None:
         self.name = name
         self._fd = fd
-        self._journal = journal
+        self._event_pipe = event_pipe
         self._forked_text = ""
         self.buffer = _SharedFile(fd, "wb", closefd=False)
 
@@ -29,16 +29,16 @@ class JournalStream(io.TextIOBase):
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if self._journal.forked:
+        if self._event_pipe.forked:
             # Whole lines, so that those of several workers don't mix.
             self._forked_text += text
             if "\n" in text or "\r" in text:
                 self.flush()
         elif type(text) is str and len(text) <= _PIECE:
-            self._journal.emit(Write(self.name, text))
+            self._event_pipe.emit(Write(self.name, text))
         else:
             for start in range(0, len(text), _PIECE):
-                self._journal.emit(Write(self.name, str.__str__(text[start : start + _PIECE])))
+                self._event_pipe.emit(Write(self.name, str.__str__(text[start : start + _PIECE])))
         return len(text)
 
     def flush(self) -> None:
@@ -64,17 +64,17 @@ class _SharedFile(io.FileIO):
         """A TextIOWrapper that the user put around it would close it when collected."""
 
 
-def capture_streams(journal: Journal) -> None:
+def capture_streams(event_pipe: EventPipe) -> None:
     for stream in (sys.__stdout__, sys.__stderr__):
         if stream is not None:
             stream.reconfigure(line_buffering=True)
     libc = ctypes.CDLL(None)
     libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
-    sys.stdout = JournalStream("stdout", 1, journal)
-    sys.stderr = JournalStream("stderr", 2, journal)
+    sys.stdout = EventStream("stdout", 1, event_pipe)
+    sys.stderr = EventStream("stderr", 2, event_pipe)
 
 
-def mend_streams(ours: tuple[Any, ...]) -> None:
+def restore_streams(ours: tuple[Any, ...]) -> None:
     """After a cell. A wrapper such as colorama's stays, and a stream that leads nowhere goes."""
     for name, stream in zip(("stdout", "stderr"), ours, strict=True):
         current = getattr(sys, name)

@@ -10,7 +10,7 @@ from typing import Any
 
 import comm
 
-from ddpkernel.protocol.events import Clear, Display, Event, Warned, Write
+from ddpkernel.protocol.events import Clear, Display, RankEvent, Warned, Write
 from ddpkernel.rank.frames import start_service_thread
 
 _FLUSH_SECONDS = 0.05
@@ -112,7 +112,7 @@ class Widgets:
             captures.append(_Capture(widget))
         return True
 
-    def capture(self, event: Event) -> bool:
+    def capture(self, event: RankEvent) -> bool:
         """Whether an Output widget took the event."""
         captures = self._thread.captures
         if not captures or not isinstance(event, Write | Display | Clear | Warned):

@@ -106,7 +106,7 @@ class Replicas:
                 record.forward_raised = True
                 record.torn |= model.static_graph or not in_module
 
-    def survey(
+    def rank_state(
         self, namespace: Mapping[str, Any], in_cell: bool, checksums: bool
     ) -> tuple[Replica, ...]:
         records = dict(self._records)
@@ -120,7 +120,7 @@ class Replicas:
                 name=names.get(id(model), ""),
                 group=self._position(model.process_group)[0],
                 phase=f"{models.reducer_phase(model)} {in_cell and record.forward_raised}",
-                torn=record.torn or models.reducer_is_midway(model),
+                torn=record.torn or models.reducer_is_mid_step(model),
                 checksum=record.checksum if checksums else None,
                 changed=record.checksum != before,
                 ran=in_cell and models.backward_mark(model) != record.backward_mark,

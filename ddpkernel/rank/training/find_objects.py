@@ -46,7 +46,7 @@ def is_schedule(value: Any) -> bool:
     return is_a(value, (LRScheduler, torch.amp.GradScaler))
 
 
-def stands_alone(value: Any) -> bool:
+def is_optimizer_or_scheduler(value: Any) -> bool:
     """Whether a module that has it as an attribute leaves it out of its state dict."""
     return is_a(value, torch.optim.Optimizer) or is_schedule(value)
 
@@ -74,8 +74,8 @@ def everything(value: Any) -> Iterator[tuple[str, Any]]:
         for name, part in parts:
             yield (its_path := f"{path}.{name}" if name else path), part
             for attribute, inner in [] if is_schedule(part) else list(vars(part).items()):
-                for step, one in outermost(inner) if stands_alone(inner) else ():
-                    if stands_alone(one):
+                for step, one in outermost(inner) if is_optimizer_or_scheduler(inner) else ():
+                    if is_optimizer_or_scheduler(one):
                         yield f"{its_path}.{attribute}{step}", one
 
 
@@ -103,7 +103,7 @@ def module_names(namespace: Mapping[str, Any], modules: Iterable[Any]) -> dict[i
 
 
 def _is_held(value: Any) -> bool:
-    return is_a(value, torch.nn.Module) or stands_alone(value) or is_parameter(value)
+    return is_a(value, torch.nn.Module) or is_optimizer_or_scheduler(value) or is_parameter(value)
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:

@@ -42,14 +42,14 @@ class Sharded:
         inside = ("/torch/nn/modules/", "/torch/autograd/")
         self._failed_in_a_module = any(part in file for file in files for part in inside)
 
-    def survey(self, namespace: Mapping[str, Any], in_cell: bool) -> tuple[Shard, ...]:
-        states = {root: models.half_done(root) for root in models.sharded_roots()}
+    def rank_state(self, namespace: Mapping[str, Any], in_cell: bool) -> tuple[Shard, ...]:
+        states = {root: models.mid_step(root) for root in models.sharded_roots()}
         names = module_names(namespace, states)
         return tuple(
             Shard(
                 key=_key(root),
                 name=names.get(id(root), ""),
-                half_done=bool(state),
+                mid_step=bool(state),
                 touched=in_cell and _progress(root) != self._at_start.get(root, ()),
                 torn=in_cell and self._failed_in_a_module,
             )
@@ -64,7 +64,7 @@ class Sharded:
 
 def _progress(root: Any) -> tuple[object, ...]:
     """Empty for a model at rest."""
-    return models.half_done(root) + models.gathered(root)
+    return models.mid_step(root) + models.gathered(root)
 
 
 def _key(root: Any) -> str:

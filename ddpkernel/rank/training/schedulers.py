@@ -19,7 +19,7 @@ class Schedules:
     def begin_cell(self, namespace: Mapping[str, Any]) -> None:
         self._at_start = _read(namespace)
 
-    def survey(self, namespace: Mapping[str, Any], in_cell: bool) -> dict[str, Schedule]:
+    def rank_state(self, namespace: Mapping[str, Any], in_cell: bool) -> dict[str, Schedule]:
         return {
             name: Schedule(state, in_cell and state != self._at_start.get(name))
             for name, state in _read(namespace).items()

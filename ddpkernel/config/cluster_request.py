@@ -14,7 +14,7 @@ _JOB_OPTIONS = ("gpus_per_node", "partition", "time", "account")
 _MOST_HOSTFILE_BYTES = 1 << 20
 
 
-class Wish(NamedTuple):
+class ClusterRequest(NamedTuple):
     target: Target
     slots: tuple[int | None, ...]  # of each named host
     ranks: int | None  # None until the hosts have told their GPUs
@@ -38,10 +38,10 @@ def check_options(given: Layer, settings: Settings) -> None:
             )
 
 
-def wish_of(settings: Settings) -> Wish:
+def cluster_request_of(settings: Settings) -> ClusterRequest:
     launcher, ranks = launcher_of(settings), settings.ranks
     if launcher == "local":
-        return Wish(Target(), (), ranks, settings.backend, settings.start_method)
+        return ClusterRequest(Target(), (), ranks, settings.backend, settings.start_method)
     hosts = _hosts(settings) if launcher == "ssh" else ()
     slots = tuple(count for _, count in hosts)
     if hosts and None not in (counts := share(slots, ranks)):
@@ -61,7 +61,7 @@ def wish_of(settings: Settings) -> Wish:
         address=settings.address,
         timeout=settings.host_timeout,
     )
-    return Wish(target, slots, ranks, settings.backend, settings.start_method)
+    return ClusterRequest(target, slots, ranks, settings.backend, settings.start_method)
 
 
 def _hosts(settings: Settings) -> tuple[Slots, ...]:

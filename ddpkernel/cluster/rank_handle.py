@@ -14,7 +14,7 @@ from ddpkernel.protocol.errors import KernelError, RankDied
 from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.hosts import Exited, RankSpec
 from ddpkernel.protocol.incidents import Death, Loss
-from ddpkernel.protocol.snapshots import Op, Snapshot, Tally
+from ddpkernel.protocol.snapshots import ChannelSummary, Op, Snapshot
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class RankError(KernelError):
     """A rank could not serve a request."""
 
 
-class Member:
+class RankHandle:
     def __init__(
         self, spec: RankSpec, host: Host, channels: Channels, notify: Callable[[], None]
     ) -> None:
@@ -33,7 +33,7 @@ class Member:
         self.reachable = False
         self.joined = False  # has the default group
         self.death: Death | None = None
-        self.vacant = False  # its death has been told, and its host is still away
+        self.host_lost = False  # its death has been told, and its host is still away
         self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.on_push: Callable[[Message], None] = lambda content: None
         self.killed = False
@@ -118,9 +118,11 @@ class Member:
         seen = self.snapshot.where
         self.death = Death(exited, self.feed.last_words, seen, self.killed, lost)
         if last_op:
-            tally = Tally(last_op.channel, (Op(last_op.seq, last_op.call, last_op.site),))
-            others = (t for t in self.snapshot.tallies if t.channel != last_op.channel)
-            self.snapshot = msgspec.structs.replace(self.snapshot, tallies=(*others, tally))
+            summary = ChannelSummary(
+                last_op.channel, (Op(last_op.seq, last_op.call, last_op.site),)
+            )
+            others = (t for t in self.snapshot.summaries if t.channel != last_op.channel)
+            self.snapshot = msgspec.structs.replace(self.snapshot, summaries=(*others, summary))
         self.feed.announced.set()
         self.gone.set_result(None)
         for reply in list(self._unanswered):

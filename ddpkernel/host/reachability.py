@@ -6,26 +6,28 @@ import socket
 from collections.abc import Mapping
 
 
-class Knocker:
+class ReachabilityCheck:
     def __init__(self) -> None:
-        self._knocks: dict[str, tuple[socket.socket, int]] = {}
+        self._attempts: dict[str, tuple[socket.socket, int]] = {}
 
-    def knock(self, doors: Mapping[str, tuple[str, int]]) -> frozenset[str]:
+    def attempt(self, addresses: Mapping[str, tuple[str, int]]) -> frozenset[str]:
         """Never waits: it returns the hosts that answered the round before."""
-        answered = frozenset(name for name, knock in self._knocks.items() if _was_refused(*knock))
-        self._knocks = {}
-        for name, door in doors.items():
+        answered = frozenset(
+            name for name, attempt in self._attempts.items() if _was_refused(*attempt)
+        )
+        self._attempts = {}
+        for name, address in addresses.items():
             with contextlib.suppress(OSError):
                 caller = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-                self._knocks[name] = caller, caller.connect_ex(door)
+                self._attempts[name] = caller, caller.connect_ex(address)
         return answered
 
 
-def closed_door() -> socket.socket:
-    """A port that is ours and accepts nothing, so that a knock on it is refused."""
-    door = socket.socket()
-    door.bind(("", 0))
-    return door
+def bind_closed_port() -> socket.socket:
+    """A port that is ours and accepts nothing, so that a connection to it is refused."""
+    bound = socket.socket()
+    bound.bind(("", 0))
+    return bound
 
 
 def _was_refused(caller: socket.socket, at_once: int) -> bool:
