@@ -6,9 +6,9 @@ from ddpkernel.analysis.profile_report import profile_bundle
 from ddpkernel.output.cell import CellOutput
 from ddpkernel.output.displays import Displays
 from ddpkernel.protocol.events import Display, Warned, Write
+from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.insights import Gap, Leaf, Profile
-from ddpkernel.protocol.requests import Failure
 from ddpkernel.protocol.snapshots import (
     Call,
     Channel,

@@ -10,6 +10,7 @@ from ddpkernel.cluster.channels import Channels, Message
 from ddpkernel.cluster.feed import Feed
 from ddpkernel.cluster.fleet import Host
 from ddpkernel.protocol import requests
+from ddpkernel.protocol.copy import CHUNK_BYTES, Chunk
 from ddpkernel.protocol.errors import KernelError, RankDied
 from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.hosts import Exited, RankSpec
@@ -93,8 +94,8 @@ class RankHandle:
     async def download(self, size: int) -> AsyncIterator[tuple[int, Any]]:
         """The bytes that the rank has ready, by offset."""
         # One past the end, since a short chunk tells the rank that it can free them.
-        for offset in range(0, size + 1, requests.CHUNK_BYTES):
-            [data] = (await asyncio.shield(self.post(requests.Chunk(offset))))["buffers"]
+        for offset in range(0, size + 1, CHUNK_BYTES):
+            [data] = (await asyncio.shield(self.post(Chunk(offset))))["buffers"]
             yield offset, data
 
     async def reach(self) -> None:

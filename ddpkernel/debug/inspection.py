@@ -9,7 +9,7 @@ from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.debug import ids
 from ddpkernel.debug.peer import DapError, Json, Peer
 from ddpkernel.debug.stepping import Stepping, thread_of
-from ddpkernel.protocol.requests import Explore
+from ddpkernel.protocol.debug import Explore
 
 _WHILE_STOPPED = (
     "scopes",

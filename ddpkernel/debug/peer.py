@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddpkernel.cluster.rank_handle import RankHandle
+from ddpkernel.protocol.debug import Dap
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.requests import Dap
 
 Json = dict[str, Any]
 

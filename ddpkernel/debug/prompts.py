@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.debug.waiting import wait_briefly
+from ddpkernel.protocol.debug import Answer
 from ddpkernel.protocol.events import Prompt
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.requests import Answer
 from ddpkernel.render.labels import label
 
 _GATHER_SECONDS = 0.3

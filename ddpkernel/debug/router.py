@@ -12,9 +12,9 @@ from ddpkernel.debug import ids, inspection
 from ddpkernel.debug.cell_files import CellFiles
 from ddpkernel.debug.peer import DapError, Json, Peer
 from ddpkernel.debug.stepping import Stepping, thread_of
+from ddpkernel.protocol.debug import Explore
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.requests import Explore
 
 _CAPABILITIES = {
     "supportsConfigurationDoneRequest": True,

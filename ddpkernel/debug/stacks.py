@@ -5,8 +5,8 @@ import contextlib
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankHandle
+from ddpkernel.protocol.debug import Stacks
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.requests import Stacks
 from ddpkernel.protocol.stacks import Probe, Thread
 from ddpkernel.render.labels import alike, label
 from ddpkernel.render.sources import Sources

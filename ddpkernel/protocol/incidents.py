@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.hosts import Exited
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.requests import Failure
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.protocol.verdicts import Activity, Verdict, Wait
 

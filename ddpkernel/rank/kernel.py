@@ -14,9 +14,13 @@ from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 
 from ddpkernel.protocol import insights, requests
+from ddpkernel.protocol.copy import Chunk, Dump, Load
+from ddpkernel.protocol.debug import Answer, Dap, Explore, Stacks
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Mark, pack
+from ddpkernel.protocol.execute import Execute, Executed
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
+from ddpkernel.protocol.repair import GetSnapshot, GetState, Halt, RankState, Repair
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.copy.handlers import CopyHandlers
@@ -86,13 +90,13 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         }
         self.shell.define_own_variables()
         for kind, handler in (
-            (requests.Execute, self._execute),
-            (requests.GetState, lambda ask: self._recovery.get_state(self.shell.user_ns, ask.cell)),
-            (requests.Repair, self._repair),
-            (requests.Dump, self._copy.dump),
-            (requests.Chunk, self._copy.chunk),
-            (requests.Load, self._copy.load),
-            (requests.GetSnapshot, lambda request: self._recovery.snapshot(request.deep)),
+            (Execute, self._execute),
+            (GetState, lambda ask: self._recovery.get_state(self.shell.user_ns, ask.cell)),
+            (Repair, self._repair),
+            (Dump, self._copy.dump),
+            (Chunk, self._copy.chunk),
+            (Load, self._copy.load),
+            (GetSnapshot, lambda request: self._recovery.snapshot(request.deep)),
             (insights.Fingerprint, comparison.fingerprint),
             (insights.Piece, comparison.piece),
             (insights.Release, lambda _: comparison.release()),
@@ -100,11 +104,11 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (insights.StopProfile, self._stop_profile),
             (insights.AskUsage, lambda _: cuda.memory(self._recovery.groups.device)),
             (insights.AskTime, lambda _: time.time_ns()),
-            (requests.Halt, self._halt),
-            (requests.Answer, self._prompts.answer),
-            (requests.Dap, lambda request: self._debugger.send(request.message)),
-            (requests.Explore, Explorer().answer),
-            (requests.Stacks, lambda _: frames.python_stacks()),
+            (Halt, self._halt),
+            (Answer, self._prompts.answer),
+            (Dap, lambda request: self._debugger.send(request.message)),
+            (Explore, Explorer().answer),
+            (Stacks, lambda _: frames.python_stacks()),
         ):
             handlers = self.control_handlers if kind in requests.ON_CONTROL else self.shell_handlers
             handlers[requests.message_type(kind)] = self._serve(kind, handler)
@@ -141,7 +145,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
 
         return serve
 
-    async def _execute(self, request: requests.Execute) -> requests.Executed:
+    async def _execute(self, request: Execute) -> Executed:
         self._event_pipe.flush_descriptors()
         self._event_pipe.emit(Mark("begin", request.token))
         started, self._running_file = time.perf_counter(), request.file
@@ -178,7 +182,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         status = status if type(status) is int else None
         snapshot, steps = self._recovery.snapshot(), self._recovery.sharded.steps
         outcome = (failure, payload, expressions, status, steps)
-        return requests.Executed(snapshot, seconds, *outcome, sent=time.time())
+        return Executed(snapshot, seconds, *outcome, sent=time.time())
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:
@@ -190,7 +194,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._event_pipe.flush_descriptors()
             self._event_pipe.emit(Mark("unmute"))
 
-    def _repair(self, request: requests.Repair) -> requests.RankState:
+    def _repair(self, request: Repair) -> RankState:
         with self._muted():
             with self._interrupts.serving(request.token):
                 self._recovery.repair(request)
@@ -206,7 +210,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._copy.offer(trace)
         return profile
 
-    def _halt(self, request: requests.Halt) -> None:
+    def _halt(self, request: Halt) -> None:
         self._recovery.halt(request.token)
         self._debugger.resume()
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import RankSpec
-from ddpkernel.protocol.requests import Execute, RankState, Repair, default_group_key
+from ddpkernel.protocol.repair import RankState, Repair, default_group_key
 from ddpkernel.protocol.snapshots import Channel, Snapshot
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.default_group import DefaultGroup
@@ -125,7 +126,7 @@ class RankRecovery:
     def get_state(self, namespace: Mapping[str, Any], cell: str) -> RankState:
         """NCCL can be stuck with every count in step, as when both sides send first."""
         if stalled := self._stalled_on_nccl(blocking_only=True):
-            self.groups.fault(stalled.channel_log.channel.group)
+            self.groups.fault(stalled.log.channel.group)
         return self.rank_state(namespace, cell)
 
     def rank_state(
@@ -158,13 +159,9 @@ class RankRecovery:
         group = self.groups.by_handle.get(id(handle))
         if group is None:
             return "", f"rank {self._spec.rank}"
-        channel_logs = [
+        logs = [
             self.op_log.channel_logs.get(Channel(group.key, group.members, None, d))
             for d in ("", "cuda")
         ]
-        count = sum(
-            channel_log.entries[-1].seq
-            for channel_log in channel_logs
-            if channel_log and channel_log.entries
-        )
+        count = sum(log.entries[-1].seq for log in logs if log and log.entries)
         return group.key, f"{self.rendezvous.epoch}:{count}"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ddpkernel.protocol.incidents import Partition
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.requests import RankState, Replica, Shard, default_group_key
+from ddpkernel.protocol.repair import RankState, Replica, Shard, default_group_key
 from ddpkernel.protocol.snapshots import GroupStatus
 from ddpkernel.protocol.verdicts import Activity
 from ddpkernel.recovery.diagnosis import diagnose

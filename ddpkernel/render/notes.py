@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
+from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.incidents import Death, Incident
 from ddpkernel.protocol.ranksets import Ranks, name_ranks
-from ddpkernel.protocol.requests import Failure
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.protocol.verdicts import Wait
 from ddpkernel.render import verdicts

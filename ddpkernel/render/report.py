@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import Ranks, name_ranks
-from ddpkernel.protocol.requests import Failure
 from ddpkernel.protocol.verdicts import Deadlock, Mismatch, Wait
 from ddpkernel.render import deaths, verdicts
 from ddpkernel.render.aftermath import what_is_left

@@ -1,7 +1,7 @@
 import pytest
 
 from ddpkernel.protocol.incidents import Partition
-from ddpkernel.protocol.requests import RankState, Replica, default_group_key
+from ddpkernel.protocol.repair import RankState, Replica, default_group_key
 from ddpkernel.protocol.snapshots import GroupStatus, Snapshot
 from ddpkernel.recovery.plan import diverged_models, plan_repair
 from ddpkernel.recovery.state_machine import TABLE, Action, Event, Phase, deadline

@@ -19,9 +19,9 @@ from ddpkernel.front.supervise.supervisor import Supervisor, UserHooks
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Relay
+from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.requests import Execute
 from ddpkernel.render.report import Error, culprit, kernel_error, report
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from typing import Any
 from ddpkernel.front.session.context import Context
 from ddpkernel.front.session.debugging import Stops
 from ddpkernel.front.syntax import Cell, Code, normalise
+from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.requests import Execute
 
 
 @dataclass

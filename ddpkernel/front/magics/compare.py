@@ -14,7 +14,7 @@ from ddpkernel.front.session.context import Context, Run
 from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.errors import KernelError, UsageError, suggest
 from ddpkernel.protocol.insights import Fingerprint, Gap, Leaves, Piece, Release
-from ddpkernel.protocol.requests import Halt
+from ddpkernel.protocol.repair import Halt
 
 _FLAGS = ("--grads", "--assert", "--rtol", "--atol")
 _FLAG = re.compile(r"""'[^']*'|"[^"]*"|(#.*)|(?:^|\s)(--[rat]+ol\b(?:[ =]+\S+)?|--[a-z]\S*)""")

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankError
 from ddpkernel.front.publish.publisher import Publisher
+from ddpkernel.protocol.copy import Chunk, Dump, Dumped, Load, Loaded
 from ddpkernel.protocol.errors import UsageError, suggest
 from ddpkernel.protocol.events import Warned
 from ddpkernel.protocol.ranksets import Ranks, parse_ranks
-from ddpkernel.protocol.requests import Chunk, Dump, Dumped, Load, Loaded, RankState, Repair
+from ddpkernel.protocol.repair import RankState, Repair
 from ddpkernel.render.labels import at_most
 
 _USAGE = "Write %ddp copy NAMES --from R --to SPEC."

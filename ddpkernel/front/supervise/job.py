@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ddpkernel.cluster.channels import Message
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankError, RankHandle
-from ddpkernel.protocol.requests import Execute, Executed, Failure
+from ddpkernel.protocol.execute import Execute, Executed, Failure
 from ddpkernel.protocol.verdicts import Activity
 
 

@@ -10,7 +10,8 @@ from ddpkernel.front.supervise.watch import take_snapshots
 from ddpkernel.protocol.errors import KernelError, RankDied
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
-from ddpkernel.protocol.requests import GetState, RankState, Repair, Request
+from ddpkernel.protocol.repair import GetState, RankState, Repair
+from ddpkernel.protocol.requests import Request
 from ddpkernel.protocol.snapshots import Snapshot
 from ddpkernel.protocol.verdicts import Mismatch
 from ddpkernel.recovery.diagnosis import diagnose

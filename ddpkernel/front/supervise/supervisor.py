@@ -14,7 +14,7 @@ from ddpkernel.front.supervise.watch import Watch
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.incidents import Incident, Partition
 from ddpkernel.protocol.ranksets import name_ranks
-from ddpkernel.protocol.requests import Halt
+from ddpkernel.protocol.repair import Halt
 from ddpkernel.protocol.verdicts import Activity, Mismatch
 from ddpkernel.recovery.diagnosis import diagnose
 from ddpkernel.recovery.state_machine import REPAIR_TRIES, TABLE, Action, Event, Phase, deadline

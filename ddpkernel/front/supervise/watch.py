@@ -9,7 +9,7 @@ from traitlets.log import get_logger
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankError, RankHandle
 from ddpkernel.protocol.errors import RankDied
-from ddpkernel.protocol.requests import GetSnapshot
+from ddpkernel.protocol.repair import GetSnapshot
 from ddpkernel.protocol.snapshots import Site, Snapshot
 from ddpkernel.protocol.verdicts import Activity, Mismatch, Verdict
 from ddpkernel.recovery.diagnosis import Diagnosis, diagnose

@@ -17,7 +17,7 @@ from ddpkernel.protocol import snapshots
 from ddpkernel.protocol.errors import CollectiveDeadlock
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.ranksets import Ranks, name_ranks
-from ddpkernel.protocol.requests import default_group_key, group_key
+from ddpkernel.protocol.repair import default_group_key, group_key
 from ddpkernel.protocol.snapshots import Call, Channel
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog
@@ -100,9 +100,9 @@ class Groups:
         if key == default_group_key(self._spec.world_size):
             handle, store = self._connect(group)
         else:
-            channel_log = self._op_log.channel_log(Channel(key, members), on_nccl=False)
-            origin = channel_log.origin(_CREATION, frames.cell_frame(frames.main_frame()))
-            entry = self._op_log.begin(channel_log, origin, frames.in_user_thread())
+            log = self._op_log.channel_log(Channel(key, members), on_nccl=False)
+            origin = log.origin(_CREATION, frames.cell_frame(frames.main_frame()))
+            entry = self._op_log.begin(log, origin, frames.in_user_thread())
             try:
                 handle, store = self._connect(group)
             finally:
@@ -208,9 +208,9 @@ class Groups:
         self._by_key.pop(group.key, None)
         group.aborted = group.discarded = True
         self._discard_substitute(group)
-        for channel_log in list(self._op_log.channel_logs.values()):
-            while channel_log.channel.group == group.key and len(channel_log.entries) > 1:
-                channel_log.entries.popleft()
+        for log in list(self._op_log.channel_logs.values()):
+            while log.channel.group == group.key and len(log.entries) > 1:
+                log.entries.popleft()
 
     def destroy_unreferenced(self) -> None:
         """Frees the subgroups that nothing but torch's own tables holds."""

@@ -74,7 +74,7 @@ class Intercept:
             try:
                 if group.boxed_substitute is not None:
                     args = (*args[:at], group.boxed_substitute, *args[at + 1 :])
-                if entry.channel_log.on_nccl:
+                if entry.log.on_nccl:
                     return self._issue_on_nccl(entry, group, redispatch, keys, args)
                 result = redispatch(keys, *args)
                 if result is None:
@@ -104,31 +104,31 @@ class Intercept:
             raise group.refusal()
         try:
             facts = schema.facts(args, len(group.members))
-            channel_log = self._channel_log(schema, group, args)
+            log = self._channel_log(schema, group, args)
         except IndexError:  # an empty list, or a peer out of range: torch has the words for it
             if group.boxed_substitute is not None:
                 raise ValueError(f"{schema.operator.name} got no tensor, or no such rank") from None
             return None
-        if channel_log is None:
+        if log is None:
             return None
         frame = frames.cell_frame(
             sys._getframe(2) if on_main or background else frames.main_frame()
         )
         key = (schema, facts, frame and (frame.f_code.co_filename, frame.f_lineno))
-        origin: Origin | None = channel_log.origins.get(key)
+        origin: Origin | None = log.origins.get(key)
         if origin is None:
-            if len(channel_log.origins) > _MOST_ORIGINS:
-                channel_log.origins.clear()
+            if len(log.origins) > _MOST_ORIGINS:
+                log.origins.clear()
             call = describe(schema.operator, facts, group.members)
-            origin = channel_log.origin(call, frame, group.arguments["group_rank"])
+            origin = log.origin(call, frame, group.arguments["group_rank"])
             if not has_gaps(facts):
-                channel_log.origins[key] = origin
-            elif not channel_log.on_nccl:  # which refuses it
+                log.origins[key] = origin
+            elif not log.on_nccl:  # which refuses it
                 _warn_of_gaps(call.op, frame)
-        if channel_log.unfinished and not (channel_log.on_nccl and cuda.capturing()):
-            self._op_log.prune(channel_log, oldest_only=True)
-        entry = self._op_log.begin(channel_log, origin, background)
-        if self.check and channel_log.ordered and not channel_log.channel.any_source:
+        if log.unfinished and not (log.on_nccl and cuda.capturing()):
+            self._op_log.prune(log, oldest_only=True)
+        entry = self._op_log.begin(log, origin, background)
+        if self.check and log.ordered and not log.channel.any_source:
             self._compare(entry, group)
         return entry
 
@@ -139,25 +139,25 @@ class Intercept:
         if tensor.is_meta:
             return None
         on_nccl = bool(group.nccl) and tensor.is_cuda
-        if schema.tag is None and (channel_log := group.channel_logs.get(on_nccl)):
-            return channel_log
+        if schema.tag is None and (log := group.channel_logs.get(on_nccl)):
+            return log
         members, tag = group.members, None
         if schema.tag is not None:
             tag = 0 if on_nccl else args[schema.tag]  # NCCL ignores tags
             peer = () if schema.peer is None else (group.members[args[schema.peer]],)
             members = (group.rank, *peer) if schema.operator.name == "send" else (*peer, group.rank)
         device = "cuda" if on_nccl and "gloo" in group.backend else ""
-        channel_log = self._op_log.channel_log(Channel(group.key, members, tag, device), on_nccl)
-        channel_log.on_nccl = on_nccl  # the group's creation may have opened the log
+        log = self._op_log.channel_log(Channel(group.key, members, tag, device), on_nccl)
+        log.on_nccl = on_nccl  # the group's creation may have opened the log
         if tag is None:
-            group.channel_logs[on_nccl] = channel_log
+            group.channel_logs[on_nccl] = log
         elif schema.operator.name == "recv" and schema.peer is not None:
             # A receive from any source that is still open may take the message first.
             wildcards = self._op_log.channel_logs.get(
                 Channel(group.key, (group.rank,), tag, device)
             )
-            channel_log.ordered &= not (wildcards and wildcards.entries)
-        return channel_log
+            log.ordered &= not (wildcards and wildcards.entries)
+        return log
 
     def _compare(self, entry: OpRecord, group: Group) -> None:
         if not all(self._rendezvous.agrees(*claim) for claim in _claims(entry, group).items()):
@@ -175,7 +175,7 @@ class Intercept:
         keys: Any,
         args: Sequence[Any],
     ) -> Any:
-        channel = entry.channel_log.channel
+        channel = entry.log.channel
         if channel.tag is not None and group.batch is None and len(set(channel.members)) == 2:
             # The first message between two ranks makes a communicator, in a wait like _connect's.
             [peer] = set(channel.members) - {group.rank}
@@ -225,7 +225,7 @@ def _warn_of_gaps(op: str, frame: FrameType | None) -> None:
 
 def _claims(entry: OpRecord, group: Group) -> dict[str, int]:
     """What --check compares, by key."""
-    channel, call, own = entry.channel_log.channel, entry.origin.call, group.arguments["group_rank"]
+    channel, call, own = entry.log.channel, entry.origin.call, group.arguments["group_rank"]
     ends = "" if channel.tag is None else f"{channel.members}{channel.tag}"
     key = f"{channel.group}{channel.device}{ends}/{entry.seq}"
     return {

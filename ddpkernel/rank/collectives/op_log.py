@@ -46,10 +46,10 @@ class OpRecord:
         "balance",
         "blocking",
         "blocks_after",
-        "channel_log",
         "digest",
         "done",
         "issued",
+        "log",
         "on_stream",
         "origin",
         "seq",
@@ -57,12 +57,10 @@ class OpRecord:
         "work",
     )  # fmt: skip
 
-    def __init__(
-        self, channel_log: "ChannelLog", origin: Origin, serial: int, background: bool
-    ) -> None:
-        last = channel_log.entries[-1] if channel_log.entries else None
-        self.channel_log, self.origin, self.serial, self.background = (
-            channel_log,
+    def __init__(self, log: "ChannelLog", origin: Origin, serial: int, background: bool) -> None:
+        last = log.entries[-1] if log.entries else None
+        self.log, self.origin, self.serial, self.background = (
+            log,
             origin,
             serial,
             background,
@@ -122,11 +120,11 @@ class OpLog:
             channel, ChannelLog(channel, on_nccl)
         )
 
-    def begin(self, channel_log: ChannelLog, origin: Origin, background: bool) -> OpRecord:
+    def begin(self, log: ChannelLog, origin: Origin, background: bool) -> OpRecord:
         self.issued += 1
-        entry = OpRecord(channel_log, origin, self.issued, background)
-        channel_log.unfinished[entry] = None
-        channel_log.entries.append(entry)
+        entry = OpRecord(log, origin, self.issued, background)
+        log.unfinished[entry] = None
+        log.entries.append(entry)
         if background:
             self.communicators.add(threading.get_ident())
         if origin is not self._last_origin:
@@ -148,76 +146,54 @@ class OpLog:
         # A Work keeps its tensors alive, so it is let go as early as possible.
         self._by_work.pop(id(entry.work), None)
         entry.done, entry.work = True, None
-        entry.channel_log.unfinished.pop(entry, None)
+        entry.log.unfinished.pop(entry, None)
 
     def withdraw(self, entry: OpRecord) -> None:
         """The backend refused the operation, or it turned out to belong to another channel."""
         self.finish(entry)
         self._erase_last_op()
-        if entry.channel_log.entries and entry.channel_log.entries[-1] is entry:
-            entry.channel_log.entries.pop()
-        elif entry in entry.channel_log.entries:
-            entry.channel_log.entries.remove(entry)
-            for later in entry.channel_log.entries:
+        if entry.log.entries and entry.log.entries[-1] is entry:
+            entry.log.entries.pop()
+        elif entry in entry.log.entries:
+            entry.log.entries.remove(entry)
+            for later in entry.log.entries:
                 later.seq -= later.seq > entry.seq
 
-    def prune(self, channel_log: ChannelLog, oldest_only: bool = False) -> None:
-        for entry in list(channel_log.unfinished):
+    def prune(self, log: ChannelLog, oldest_only: bool = False) -> None:
+        for entry in list(log.unfinished):
             if (work := entry.work) is not None and _is_completed(work):
                 self.finish(entry)
             elif oldest_only:
                 return
 
     def has_unfinished(self, group: str, foreground_only: bool) -> bool:
-        channel_logs = [
-            channel_log
-            for channel_log in list(self.channel_logs.values())
-            if channel_log.channel.group == group
-        ]
-        for channel_log in channel_logs:
-            self.prune(channel_log)
-        unfinished = (
-            entry for channel_log in channel_logs for entry in list(channel_log.unfinished)
-        )
+        logs = [log for log in list(self.channel_logs.values()) if log.channel.group == group]
+        for log in logs:
+            self.prune(log)
+        unfinished = (entry for log in logs for entry in list(log.unfinished))
         return any(not (foreground_only and entry.background) for entry in unfinished)
 
     def has_running(self, group: str) -> bool:
         """Whether gloo's threads are at work on a collective. A message has no thread."""
-        channel_logs = [
-            channel_log
-            for channel_log in list(self.channel_logs.values())
-            if channel_log.channel.group == group
-        ]
-        entries = (
-            e
-            for channel_log in channel_logs
-            if channel_log.channel.tag is None
-            for e in list(channel_log.unfinished)
-        )
-        works = (entry.work for entry in entries if not entry.channel_log.on_nccl)
+        logs = [log for log in list(self.channel_logs.values()) if log.channel.group == group]
+        entries = (e for log in logs if log.channel.tag is None for e in list(log.unfinished))
+        works = (entry.work for entry in entries if not entry.log.on_nccl)
         return any(work is not None and not _is_completed(work) for work in works)
 
     def oldest_on_nccl(self, blocking_only: bool = False) -> OpRecord | None:
-        channel_logs = [
-            channel_log for channel_log in list(self.channel_logs.values()) if channel_log.on_nccl
-        ]
-        for channel_log in channel_logs:
-            self.prune(channel_log)
+        logs = [log for log in list(self.channel_logs.values()) if log.on_nccl]
+        for log in logs:
+            self.prune(log)
         entries = (
-            e
-            for channel_log in channel_logs
-            for e in list(channel_log.unfinished)
-            if e.blocking or not blocking_only
+            e for log in logs for e in list(log.unfinished) if e.blocking or not blocking_only
         )
         return min(entries, key=lambda entry: entry.serial, default=None)
 
     def abandon(self, group: str) -> None:
         """The group is being aborted: what is unfinished now will hold no result."""
-        for channel_log in list(self.channel_logs.values()):
-            if channel_log.channel.group == group:  # no pruning: a peer's abort ends them too
-                self.abandoned.update(
-                    e.work for e in list(channel_log.unfinished) if e.work is not None
-                )
+        for log in list(self.channel_logs.values()):
+            if log.channel.group == group:  # no pruning: a peer's abort ends them too
+                self.abandoned.update(e.work for e in list(log.unfinished) if e.work is not None)
 
     def _erase_last_op(self) -> None:
         self._last_origin = None
@@ -230,30 +206,22 @@ class OpLog:
                 self.finish(entry)
 
     def summaries(self, deep: bool) -> tuple[ChannelSummary, ...]:
-        channel_logs = list(self.channel_logs.values())
-        for channel_log in channel_logs:
-            self.prune(channel_log)
-        unfinished = [
-            entry for channel_log in channel_logs for entry in list(channel_log.unfinished)
-        ]
+        logs = list(self.channel_logs.values())
+        for log in logs:
+            self.prune(log)
+        unfinished = [entry for log in logs for entry in list(log.unfinished)]
         held_after = min((e.blocks_after for e in unfinished if e.blocks_after), default=None)
         now = time.monotonic()
-        return tuple(
-            _summary(channel_log, deep, held_after, now)
-            for channel_log in channel_logs
-            if channel_log.entries
-        )
+        return tuple(_summary(log, deep, held_after, now) for log in logs if log.entries)
 
 
-def _summary(
-    channel_log: ChannelLog, deep: bool, held_after: int | None, now: float
-) -> ChannelSummary:
-    entries, unfinished = list(channel_log.entries), list(channel_log.unfinished)
+def _summary(log: ChannelLog, deep: bool, held_after: int | None, now: float) -> ChannelSummary:
+    entries, unfinished = list(log.entries), list(log.unfinished)
     shown = {*(entries if deep else entries[-_REPORTED:]), *unfinished[:64]}
-    shown.update(entry for entry in unfinished if entry.blocking and not channel_log.on_nccl)
+    shown.update(entry for entry in unfinished if entry.blocking and not log.on_nccl)
     queued = sum(e.on_stream and e.serial > held_after for e in unfinished) if held_after else 0
     ops = tuple(entry.op(now) for entry in sorted(shown, key=lambda entry: entry.seq))
-    return ChannelSummary(channel_log.channel, ops, queued, channel_log.ordered)
+    return ChannelSummary(log.channel, ops, queued, log.ordered)
 
 
 def _is_completed(work: Any) -> bool:

@@ -47,12 +47,12 @@ class PendingOps:
                     "This operation was abandoned when its group was repaired, so its tensors "
                     "hold no result. Issue it again, on all ranks."
                 )
-            on_host = [entry for entry in entries if not entry.channel_log.on_nccl]
+            on_host = [entry for entry in entries if not entry.log.on_nccl]
             blocks = not (args or kwargs or frames.in_user_thread())  # not with a timeout
             for entry in on_host:
                 entry.blocking = blocks
             try:
-                if on_host and on_host[0].channel_log.channel.any_source:
+                if on_host and on_host[0].log.channel.any_source:
                     # It belongs to no connection yet, so closing them all would not end it.
                     result = self._rendezvous.run_abandonable(
                         lambda: real_wait(work, *args, **kwargs)
@@ -62,12 +62,12 @@ class PendingOps:
             except BaseException:
                 for entry in entries:
                     entry.blocking = False
-                    self._groups.fault(entry.channel_log.channel.group)
+                    self._groups.fault(entry.log.channel.group)
                 raise
             for entry in entries:
-                if entry.channel_log.on_nccl:
+                if entry.log.on_nccl:
                     self._hold_stream(entry)
-                elif entry.channel_log.channel.any_source:
+                elif entry.log.channel.any_source:
                     self._learn_source(entry, work)
                 else:
                     op_log.finish(entry)
@@ -83,12 +83,12 @@ class PendingOps:
         work_type.wait, work_type.is_completed = wait, is_completed
 
     def _learn_source(self, entry: OpRecord, work: Any) -> None:
-        channel = entry.channel_log.channel
+        channel = entry.log.channel
         sender = self._groups.members(channel.group)[c10d.source_of(work)]
-        channel_log = self._op_log.channel_log(
+        log = self._op_log.channel_log(
             Channel(channel.group, (sender, *channel.members), channel.tag), False
         )
         # With another receive open, there is no telling which of them took which message.
-        channel_log.ordered &= len(entry.channel_log.entries) == 1 and not channel_log.unfinished
-        self._op_log.finish(self._op_log.begin(channel_log, entry.origin, entry.background))
+        log.ordered &= len(entry.log.entries) == 1 and not log.unfinished
+        self._op_log.finish(self._op_log.begin(log, entry.origin, entry.background))
         self._op_log.withdraw(entry)

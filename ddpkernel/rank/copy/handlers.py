@@ -4,9 +4,9 @@ import io
 import pickle
 from typing import Any
 
+from ddpkernel.protocol.copy import CHUNK_BYTES, Chunk, Dump, Dumped, Load, Loaded
 from ddpkernel.protocol.errors import UsageError, suggest
 from ddpkernel.protocol.hosts import RankSpec
-from ddpkernel.protocol.requests import CHUNK_BYTES, Chunk, Dump, Dumped, Load, Loaded
 from ddpkernel.rank.copy.receive import Unpacking
 from ddpkernel.rank.copy.send import Place, pack
 from ddpkernel.rank.recovery import RankRecovery

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
+from ddpkernel.protocol.copy import Loaded
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.protocol.requests import Loaded
 from ddpkernel.rank.compat import models
 from ddpkernel.rank.copy import class_equality, in_place, pickling
 from ddpkernel.rank.copy.send import Payload, Place, all_identities, parameters_of, shared_refs

@@ -12,9 +12,10 @@ from typing import Any
 import torch.distributed as dist
 from IPython.core.debugger import InterruptiblePdb
 
+from ddpkernel.protocol.debug import Answer
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.events import Prompt
-from ddpkernel.protocol.requests import Answer, Execute
+from ddpkernel.protocol.execute import Execute
 from ddpkernel.rank import frames
 from ddpkernel.rank.debug.debugpy_session import Debugger
 from ddpkernel.rank.output.event_pipe import EventPipe

@@ -9,7 +9,7 @@ from ipykernel import debugger
 from ipykernel.jsonutil import encode_images, json_clean
 from IPython import get_ipython
 
-from ddpkernel.protocol.requests import Explore
+from ddpkernel.protocol.debug import Explore
 
 
 def rich_json(value: Any) -> str:

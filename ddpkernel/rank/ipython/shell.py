@@ -13,7 +13,7 @@ from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.error import UsageError as MagicUsageError
 
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.requests import Execute, Failure
+from ddpkernel.protocol.execute import Execute, Failure
 from ddpkernel.rank import frames
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks

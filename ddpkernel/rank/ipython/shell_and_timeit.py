@@ -11,7 +11,7 @@ from typing import Any
 from ipykernel import zmqshell
 from IPython.core.magics.execution import Timer
 
-from ddpkernel.protocol.requests import Execute
+from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.rank import frames
 from ddpkernel.rank.recovery import RankRecovery

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterator
 from types import TracebackType
 
-from ddpkernel.protocol.requests import Failure
+from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.rank import frames
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpkernel.protocol.requests import Replica
+from ddpkernel.protocol.repair import Replica
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import c10d, models
 from ddpkernel.rank.training.find_objects import is_a, module_names

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ddpkernel.protocol.requests import Shard
+from ddpkernel.protocol.repair import Shard
 from ddpkernel.rank.compat import c10d, models
 from ddpkernel.rank.training.find_objects import module_names
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ddpkernel.protocol.requests import Schedule
+from ddpkernel.protocol.repair import Schedule
 from ddpkernel.rank.training.find_objects import is_a, parameter_groups, variables
 
 _KINDS = (torch.optim.Optimizer, LRScheduler)

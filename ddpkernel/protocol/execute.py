@@ -1,0 +1,58 @@
+"""Running part of a cell on a rank, and what came of it."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from ddpkernel.protocol.events import Relay
+from ddpkernel.protocol.snapshots import Site, Snapshot
+
+
+class Execute(Struct, frozen=True):
+    """Run part of a cell."""
+
+    token: str
+    typed: str  # the whole cell as typed, for history
+    source: str  # the whole cell as this rank sees it, line for line
+    lines: tuple[int, int]  # the part of source to run, as a slice
+    file: str
+    count: int
+    groups_named: int
+    silent: bool = False
+    store_history: bool = True
+    show_result: bool = True
+    check: bool = False
+    allow_stdin: bool = False
+    parent: dict[str, Any] = {}  # the header of the front end's request
+    comm: Relay | None = None  # a widget's message to handle, in place of code
+    first: bool = True  # of the cell's parts
+    more: bool = False  # another part follows on this rank
+    chosen: bool = False  # by %%rank, so shell commands run on each rank, not once per host
+    chosen_lines: tuple[int, ...] = ()  # likewise, by %rank
+    exit_code: int | None = None  # of a shell command that another rank ran for this one
+    traced: bool = False  # by the visual debugger
+    stops: bool = True  # whether breakpoint() opens pdb
+    user_expressions: dict[str, str] = {}
+
+
+class Failure(Struct, frozen=True):
+    ename: str
+    evalue: str
+    traceback: tuple[str, ...] = ()
+    path: tuple[Site, ...] = ()  # every frame; equal paths are the same failure
+    where: Site | None = None
+    time: float = 0.0
+    halted: bool = False  # the kernel or the user stopped it
+    transport: bool = False  # a peer's connection closed under it
+    handling: str = ""  # the exception that was on its way out when it was halted
+
+
+class Executed(Struct, frozen=True):
+    snapshot: Snapshot
+    seconds: float
+    failure: Failure | None = None
+    payload: list[dict[str, Any]] = []
+    user_expressions: dict[str, Any] = {}
+    exit_code: int | None = None
+    sharded_steps: int = 0  # of optimizers over DTensors
+    sent: float = 0.0  # by the same clock as the failure's time
