@@ -16,8 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# test_notebooks.py runs these, and looks at their outputs too.
-collect_ignore = ["notebooks/failures.ipynb", "notebooks/tour.ipynb"]
+# test_notebooks.py and test_releases.py run these, and look at their outputs too.
+collect_ignore = ["notebooks/failures.ipynb", "notebooks/tour.ipynb", "tests/releases"]
 
 
 def pytest_configure(config):

@@ -87,7 +87,7 @@ def _dispatch(arguments: argparse.Namespace, flags: list[str]) -> int:
         prefix = sys.prefix if arguments.sys_prefix else arguments.prefix
         print(install(arguments.name, arguments.display_name, prefix, flags))
     elif flags:
-        known = re.findall(r"--[a-z-]+", arguments.usage())
+        known = dict.fromkeys(re.findall(r"--[a-z-]+", arguments.usage()))
         hint = suggest(flags[0], known)
         raise UsageError(f"ddpkernel {arguments.command} has no option {flags[0]!r}. {hint}")
     elif arguments.command == "stacks":

@@ -8,6 +8,7 @@ import errno
 import json
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 
 from ddpkernel.protocol.errors import UsageError
 
@@ -43,12 +44,16 @@ def holding_jupyters_ports(connection_file: str) -> Iterator[None]:
 
 
 def _addresses_in(connection_file: str) -> list[tuple[str, int]]:
-    """No addresses for a missing or broken file, which is ipykernel's to write or report."""
-    with (
-        contextlib.suppress(OSError, ValueError, KeyError, TypeError),
-        open(connection_file, encoding="utf-8") as file,
-    ):
-        given = json.load(file)
-        if given["transport"] == "tcp":
-            return [(given["ip"], int(given[name])) for name in _CHANNELS]
-    return []
+    try:
+        given = json.loads(Path(connection_file).read_bytes())
+        if not isinstance(given, dict):
+            raise ValueError("it holds no JSON object")
+        ports = [int(given[name]) for name in _CHANNELS if name in given]
+        if not all(0 <= port < 1 << 16 for port in ports):
+            raise ValueError("a port is out of range")
+    except FileNotFoundError:
+        return []  # ipykernel writes it
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"The connection file {connection_file} can't be read: {error}") from None
+    on_tcp = given.get("transport", "tcp") == "tcp" and "ip" in given
+    return [(str(given["ip"]), port) for port in ports if on_tcp]

@@ -188,16 +188,18 @@ class Kernel:
         assert cell.reply["status"] == "ok", cell.text + cell.traceback
         return cell
 
-    def fail(self, code, ename, **options):
-        return self.failed(self.submit(code, **options), ename)
+    def fail(self, code, ename, repaired=True, **options):
+        return self.failed(self.submit(code, **options), ename, repaired)
 
-    def failed(self, cell, ename):
+    def failed(self, cell, ename, repaired=True):
         self.finish(cell)
         assert cell.ename == ename, cell.text + cell.traceback
         errors = [output for output in cell.outputs if output["output_type"] == "error"]
         assert errors == [cell.outputs[-1]]
         assert errors[0]["traceback"] == cell.reply["traceback"]
         assert not re.search("ddpkernel/(rank|front)/", cell.traceback), cell.traceback
+        gave_up = re.search("could not be (repaired|checked)|fault in ddpkernel", cell.traceback)
+        assert repaired == (not gave_up), cell.traceback
         return cell
 
     def prompt(self):

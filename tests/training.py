@@ -11,6 +11,6 @@ def train(model, optimizer):
     for _ in range(3): optimizer.zero_grad(); loss_of(model).backward(); optimizer.step()
 def assert_alike(one, other):
     for a, b in zip(one.parameters(), other.parameters(), strict=True):
-        torch.testing.assert_close((a, a.grad), (b, b.grad))
+        torch.testing.assert_close((a, a.grad), (b, b.grad), rtol=0, atol=0)
 model, other, twin = (DDP(mlp(), find_unused_parameters=True) for _ in range(3))
 """

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ddpkernel.analysis.comparison import ByRank, Suspect, paths_of, unreplicated
+from ddpkernel.analysis.comparison import CLASS, ByRank, Suspect, paths_of, unreplicated
 from ddpkernel.protocol.events import Bundle
 from ddpkernel.protocol.insights import Gap
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
@@ -95,6 +95,8 @@ def _difference(suspect: Suspect, gap: Gap | None) -> str:
         return f"{ours.layout or 'no DTensor'}, not {theirs.layout or 'a plain tensor'}"
     if ours.form != theirs.form:
         return f"{ours.form}, not {theirs.form}"
+    if ours.form == CLASS:
+        return "other code"
     if gap:
         return ours.flaws or ("" if gap.largest else "finite where they are not")
     return f"{ours.shown}, not {theirs.shown}" if ours.shown != theirs.shown else "another value"

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ddpkernel.protocol.insights import Leaf
+from ddpkernel.protocol.insights import Leaf, Leaves
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.render.labels import alike
 
 ByRank = Mapping[int, Mapping[str, Leaf]]
+CLASS = "class"  # the form of such a leaf
 
 
 class Suspect(NamedTuple):
@@ -28,6 +29,20 @@ class Suspect(NamedTuple):
             and ours.pieces
             and (ours.form, ours.layout) == (theirs.form, theirs.layout)
         )
+
+
+def with_unequal_classes(replies: Mapping[int, Leaves]) -> ByRank:
+    """Each rank's leaves. An instance's class counts as one only where its code differs."""
+    digests: dict[str, set[str]] = {}
+    for reply in replies.values():
+        for path, digest in reply.classes.items():
+            digests.setdefault(path, set()).add(digest)
+    unequal = [path for path in digests if len(digests[path]) > 1]
+    return {
+        rank: reply.leaves
+        | {f"{p}.__class__": Leaf(CLASS, reply.classes[p]) for p in unequal if p in reply.classes}
+        for rank, reply in replies.items()
+    }
 
 
 def paths_of(leaves: ByRank) -> list[str]:

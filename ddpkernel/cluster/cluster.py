@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import tempfile
 import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,11 +22,12 @@ from ddpkernel.cluster.tasks import Tasks
 from ddpkernel.protocol import hosts
 from ddpkernel.protocol.errors import RankDied
 from ddpkernel.protocol.events import RankEvent
-from ddpkernel.protocol.incidents import Loss, Partition
+from ddpkernel.protocol.incidents import Damage, Loss, Partition
 from ddpkernel.protocol.insights import Memory
 from ddpkernel.protocol.placement import Placement
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.snapshots import Snapshot
+from ddpkernel.protocol.repair import DropChannels
+from ddpkernel.protocol.snapshots import Settled, Snapshot
 from ddpkernel.protocol.stacks import Probe
 from ddpkernel.protocol.store import Table
 
@@ -46,7 +46,8 @@ class Cluster:
         self.placement: Placement | None = None
         self.epoch = 0
         self.unrepaired: set[str] = set()  # keys of groups that the last repair gave up on
-        self.unreset: set[str] = set()  # and keys of models
+        self.unfinished: Damage | None = None  # what that repair has yet to undo
+        self.generation = 0  # of the last DropChannels
         self.known_partitions: tuple[Partition, ...] = ()  # that it left groups disabled for
         self._by_uid: dict[str, RankHandle] = {}
         self._probes: dict[str, tuple[Host, RunningProbe]] = {}
@@ -86,12 +87,11 @@ class Cluster:
         """Starts the ranks' processes. They have no process group yet."""
         await self.open()
         self.placement, self._spawn, self.epoch = placement, spawn, 0
-        rendezvous = tempfile.mkdtemp(prefix="rendezvous-", dir=self.services.directory)
         if self.remote:
             self.remote.table = Table()
             self.remote.links.follow(placement.backend)
         run_id, everyone = os.path.basename(self.services.directory), self.fleet.hosts
-        specs = rank_specs(placement, everyone, rendezvous, run_id, self.target.launcher)
+        specs = rank_specs(placement, everyone, run_id, self.target.launcher)
         self.members = [self._launch(spec, host) for spec, host in specs]
 
     def replace(self, rank: int) -> None:
@@ -107,18 +107,18 @@ class Cluster:
         if self.members:
             members, self.members, self.placement = self.members, [], None
             self._by_uid, self.unrepaired, self.known_partitions = {}, set(), ()
-            self.unreset = set()
+            self.unfinished, self.generation = None, 0
             for member in members:
                 member.die(hosts.Exited(member.spec.uid, 0))
             self.fleet.reset(self.fleet.present)
 
     @property
     def present(self) -> list[RankHandle]:
-        return [member for member in self.members if not member.host_lost]
+        return [member for member in self.members if not member.unreplaced]
 
     def dead(self) -> list[RankHandle]:
         """Those that are yet to be reported and replaced."""
-        return [member for member in self.members if member.death and not member.host_lost]
+        return [member for member in self.members if member.death and not member.unreplaced]
 
     def partitions(self) -> tuple[Partition, ...]:
         def ranks(host: Host) -> Ranks:
@@ -146,6 +146,15 @@ class Cluster:
     @property
     def groups_named(self) -> int:
         return max(member.snapshot.groups_named for member in self.members)
+
+    def drop_channels(self, channels: tuple[Settled, ...]) -> None:
+        """Does nothing until every rank has obeyed the last such request."""
+        if channels and all(m.snapshot.generation == self.generation for m in self.present):
+            self.generation += 1
+            request = DropChannels(self.generation, channels)
+            for member in self.present:
+                member.expect_drop(request)
+                self._tasks.run(member.drop_channels(request))
 
     def interrupt(self, members: Iterable[RankHandle]) -> None:
         for member in members:

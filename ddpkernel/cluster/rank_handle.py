@@ -1,6 +1,7 @@
 """One rank's process, as the front sees it."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from ddpkernel.protocol.errors import KernelError, RankDied
 from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.hosts import Exited, RankSpec
 from ddpkernel.protocol.incidents import Death, Loss
+from ddpkernel.protocol.repair import DropChannels
 from ddpkernel.protocol.snapshots import ChannelSummary, Op, Snapshot
 
 T = TypeVar("T")
@@ -34,12 +36,13 @@ class RankHandle:
         self.reachable = False
         self.joined = False  # has the default group
         self.death: Death | None = None
-        self.host_lost = False  # its death has been told, and its host is still away
+        self.unreplaced = False  # its death has been told, and no new process could be started
         self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.on_push: Callable[[Message], None] = lambda content: None
         self.killed = False
         self.snapshot = Snapshot()
         self.seconds: float | None = None  # in its last cell
+        self._dropping: DropChannels | None = None
         self.feed = Feed(notify)
         self._unanswered: dict[asyncio.Future[Message], str] = {}
 
@@ -84,8 +87,19 @@ class RankHandle:
         result = msgspec.convert(reply["content"]["result"], kind)
         snapshot = getattr(result, "snapshot", result)
         if isinstance(snapshot, Snapshot) and snapshot.serial > self.snapshot.serial:
-            self.snapshot = snapshot
+            behind = self._dropping and snapshot.generation < self._dropping.generation
+            self.snapshot = (
+                self._dropping.applied_to(snapshot) if self._dropping and behind else snapshot
+            )
         return result
+
+    async def drop_channels(self, request: DropChannels) -> None:
+        with contextlib.suppress(KernelError):
+            await self.ask(request, Snapshot)
+
+    def expect_drop(self, request: DropChannels) -> None:
+        """From now on its snapshots are numbered as if it had obeyed."""
+        self._dropping, self.snapshot = request, request.applied_to(self.snapshot)
 
     async def ask(self, request: requests.Request, kind: type[T], *buffers: Any) -> T:
         # Shielded: the rank stays busy with the request, whether or not we still want the reply.
@@ -111,6 +125,10 @@ class RankHandle:
                 ping.cancel()
         self.reachable = True
         self._notify()
+
+    def leave_unreplaced(self) -> None:
+        self.die(Exited(self.spec.uid, 1))
+        self.unreplaced, self.joined, self.snapshot = True, False, Snapshot()
 
     def die(self, exited: Exited, lost: Loss | None = None) -> None:
         if self.death:

@@ -21,6 +21,7 @@ from ddpkernel.protocol.environment import carried_over, host_environment
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.launches import Target
 from ddpkernel.protocol.network import EVERYWHERE, LOOPBACK
+from ddpkernel.workdir import WorkingDirectory
 
 _BUFFER_BYTES = 1 << 17
 
@@ -30,9 +31,20 @@ class Workspace:
 
     def __init__(self) -> None:
         self.path = tempfile.mkdtemp(prefix="ddpkernel-")
+        self._working_directory = WorkingDirectory()
         # A rank may write a last file as it goes.
         script = 'read _; rm -rf -- "$0" || { sleep 2; rm -rf -- "$0"; }'
         self._janitor = Child(["/bin/sh", "-c", script, self.path], {"PATH": os.defpath})
+
+    def restore(self) -> None:
+        """Before new processes or files. A cleaner of old files may have been at work."""
+        self._working_directory.restore()
+        os.makedirs(self.path, 0o700, exist_ok=True)
+        if (found := os.lstat(self.path)).st_uid != os.getuid() or found.st_mode & 0o077:
+            raise UsageError(
+                f"The kernel's directory {self.path} was removed, and the one now there is not "
+                "private to you. Remove it, or restart the kernel."
+            )
 
     def close(self) -> None:
         self._janitor.release()
@@ -42,6 +54,7 @@ class Workspace:
 class Services:
     def __init__(self, workspace: Workspace, target: Target) -> None:
         self.workspace, self.target = workspace, target
+        workspace.restore()
         self._addresses, self.ip = _where_to_listen(target)
         environment = host_environment(os.environ)
         # The agent itself, or the process that launches agents elsewhere.

@@ -13,12 +13,13 @@ from ddpkernel.protocol.placement import Placement
 
 
 def rank_specs(
-    placement: Placement, hosts: Sequence[Host], rendezvous: str, run_id: str, launcher: str
+    placement: Placement, hosts: Sequence[Host], run_id: str, launcher: str
 ) -> Iterator[tuple[RankSpec, Host]]:
     """What stays the same for a rank and any that takes its place."""
     first = hosts[placement.rank_slots[0].host]
     assert first.route is not None and first.ready is not None
     master = (first.route.address, first.ready.store_port)
+    run = uuid.uuid4().hex
     environments = rank_environments(placement, master, run_id, launcher == "slurm")
     for rank, (slot, environment) in enumerate(
         zip(placement.rank_slots, environments, strict=True)
@@ -33,7 +34,7 @@ def rank_specs(
             no_nccl=placement.no_nccl,
             environment=environment,
             connection={},
-            rendezvous=rendezvous,
+            run=run,
         )
         yield spec, hosts[slot.host]
 

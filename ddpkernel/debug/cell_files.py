@@ -6,10 +6,13 @@ from typing import Any
 
 from ipykernel.compiler import get_tmp_hash_seed, murmur2_x86
 
+from ddpkernel.cluster.services import Workspace
+
 
 class CellFiles:
-    def __init__(self, run_directory: str) -> None:
-        self.prefix = os.path.join(run_directory, "cells", "")
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self.prefix = os.path.join(workspace.path, "cells", "")
 
     def path(self, code: str) -> str:
         safe = code.encode(errors="replace").decode()
@@ -17,6 +20,7 @@ class CellFiles:
 
     def write(self, code: str) -> str:
         path = Path(self.path(code))
+        self._workspace.restore()
         path.parent.mkdir(exist_ok=True)
         path.write_text(code, encoding="utf-8", errors="replace")
         return str(path)

@@ -53,7 +53,7 @@ class Router:
 
     @property
     def files(self) -> CellFiles:
-        return CellFiles(self._cluster().services.workspace.path)
+        return CellFiles(self._cluster().services.workspace)
 
     @property
     def paused(self) -> set[int]:

@@ -21,12 +21,13 @@ from ddpkernel import curve
 from ddpkernel.host import reaping
 from ddpkernel.host.memory import free_bytes, resident
 from ddpkernel.host.probes import Probes
-from ddpkernel.host.ranks import RankProcess, read_available
+from ddpkernel.host.ranks import RankProcess, memory_file, read_available
 from ddpkernel.host.reachability import ReachabilityCheck
 from ddpkernel.host.zygote import Zygote, ZygoteGone, spawn_rank
 from ddpkernel.protocol import hosts
 from ddpkernel.protocol.network import LOOPBACK
 from ddpkernel.protocol.placement import Inventory
+from ddpkernel.workdir import WorkingDirectory
 
 _BUFFER_BYTES = 1 << 17
 _BURST = 8
@@ -50,6 +51,8 @@ class Agent:
         self._outputs = select.epoll()
         self._outbox: deque[bytes] = deque()
         self._burst = 0
+        self._store = memory_file()
+        self._directory = WorkingDirectory()
         self._probes, self._reachability = Probes(), ReachabilityCheck()
         identity = uuid.uuid4().hex.encode()
         bootstrap, hello = greet(identity)
@@ -125,6 +128,9 @@ class Agent:
         reaping.end_descendants(self.rank_pids, spare=[self._zygote.pid])
         for rank in list(self._ranks.values()):
             self._forget(rank)
+        os.close(self._store)
+        self._store = memory_file()
+        self._directory.restore()
         if self._inventory and not psutil.pid_exists(self._zygote.pid):
             self._zygote, self._inventory = Zygote(), None
         try:
@@ -139,11 +145,12 @@ class Agent:
         self._report(hosts.Ready(inventory, port))
 
     def _launch(self, command: hosts.Launch) -> None:
-        spec = command.spec
+        directory, notice = self._directory.restore()
+        spec = msgspec.structs.replace(command.spec, directory=directory, notice=notice)
         # A lone rank keeps torch's own thread count, as under torchrun. The zygote has just one.
         spawn = command.spawn or (spec.alone and "OMP_NUM_THREADS" not in os.environ)
         try:
-            rank = RankProcess(spec.uid)
+            rank = RankProcess(spec.uid, self._store)
             if not spawn:
                 with contextlib.suppress(ZygoteGone):
                     rank.pid = self._zygote.fork_rank(spec, rank.far_ends)

@@ -30,9 +30,9 @@ def _available(fd: int) -> int:
     return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0"))[0])
 
 
-def _memory_file() -> int:
-    """Conda's Python is built against a libc so old that it has no os.memfd_create."""
-    fd = int(ctypes.CDLL(None, use_errno=True).memfd_create(b"ddpkernel-last-op", _MFD_CLOEXEC))
+def memory_file() -> int:
+    # Conda's Python is built against a libc so old that it has no os.memfd_create.
+    fd = int(ctypes.CDLL(None, use_errno=True).memfd_create(b"ddpkernel", _MFD_CLOEXEC))
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
@@ -44,8 +44,8 @@ class RankProcess:
     The agent keeps both ends of each pipe, so none ever reports end of file.
     """
 
-    def __init__(self, uid: str) -> None:
-        self.uid = uid
+    def __init__(self, uid: str, store: int) -> None:
+        self.uid, self._store = uid, store
         self.pid = 0
         self._pipes = [os.pipe() for _ in range(4)]
         self._stdout, self._stderr, self._event_pipe, self._crash = (r for r, _ in self._pipes)
@@ -54,14 +54,14 @@ class RankProcess:
                 fcntl.fcntl(fd, _F_SETPIPE_SZ, _PIPE_BYTES)
         os.set_blocking(self._pipes[3][1], False)  # a crashing rank must never wait for us
         self._doorbell, self._far_doorbell = socket.socketpair()
-        self._last_op = _memory_file()
+        self._last_op = memory_file()
         os.ftruncate(self._last_op, LAST_OP_BYTES)
         self._rung = False
         self._warnings: dict[Warned, None] = {}
 
     @property
     def far_ends(self) -> list[int]:
-        """In the order of model.hosts.Descriptors."""
+        """In the order of protocol.hosts.Descriptors."""
         stdout, stderr, event_pipe, crash = (w for _, w in self._pipes)
         doorbell = self._far_doorbell.fileno()
         return [
@@ -73,6 +73,7 @@ class RankProcess:
             self._last_op,
             self._stdout,
             self._stderr,
+            self._store,
         ]
 
     @property

@@ -18,6 +18,7 @@ class Execute(Struct, frozen=True):
     file: str
     count: int
     groups_named: int
+    mark: str  # when it changes, the rank notes the state that a failure is later compared with
     silent: bool = False
     store_history: bool = True
     show_result: bool = True
@@ -43,8 +44,12 @@ class Failure(Struct, frozen=True):
     where: Site | None = None
     time: float = 0.0
     halted: bool = False  # the kernel or the user stopped it
-    transport: bool = False  # a peer's connection closed under it
+    op_failed: bool = False  # it is, or wraps, the error of one of the rank's operations
     handling: str = ""  # the exception that was on its way out when it was halted
+
+    def is_knock_on(self, deaths: bool) -> bool:
+        """Whether the kernel's abort or another rank's death caused it."""
+        return self.halted or (self.op_failed and deaths)
 
 
 class Executed(Struct, frozen=True):
@@ -56,3 +61,9 @@ class Executed(Struct, frozen=True):
     exit_code: int | None = None
     sharded_steps: int = 0  # of optimizers over DTensors
     sent: float = 0.0  # by the same clock as the failure's time
+
+
+class CheckSyntax(Struct, frozen=True):
+    """Answered with a list: the Failure of the first part that is not valid IPython, or none."""
+
+    parts: tuple[tuple[str, tuple[int, int]], ...]  # each as Execute's source and lines

@@ -33,6 +33,7 @@ class Descriptors(NamedTuple):
     last_op: int
     stdout_reader: int  # only to see whether the agent has emptied the pipe
     stderr_reader: int
+    store: int  # a file in memory, through which ranks on one machine meet
 
 
 def python_command(module: str, python: str = "") -> list[str]:
@@ -72,8 +73,10 @@ class RankSpec(Struct, frozen=True):
     no_nccl: str
     environment: dict[str, str]
     connection: dict[str, Any]  # the controller's, for engines
-    rendezvous: str  # a private directory that outlives any rank, or a prefix in the store
+    run: str  # names this set of ranks in the store
     store: StoreAddress | None = None
+    directory: str = ""  # to work in
+    notice: str = ""  # a warning for its first cell
 
     @property
     def alone(self) -> bool:

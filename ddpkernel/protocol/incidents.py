@@ -7,6 +7,7 @@ from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.hosts import Exited
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.snapshots import Site
+from ddpkernel.protocol.training import ModelError
 from ddpkernel.protocol.verdicts import Activity, Verdict, Wait
 
 
@@ -41,6 +42,16 @@ class Death:
 
 
 @dataclass
+class Damage:
+    """What the models' repair needs to know of a cell. It is kept until that repair succeeds."""
+
+    mark: str
+    failed: bool = False
+    communicated: bool = False
+    aborted_in_backward: set[str] = field(default_factory=set)  # keys of groups
+
+
+@dataclass
 class Incident:
     activity: dict[int, Activity] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
@@ -53,22 +64,24 @@ class Incident:
     rebuilt: bool = False
     aborted_nccl: bool = False
     replaced: set[int] = field(default_factory=set)
-    host_lost: Ranks = ()  # gone with their hosts, so nothing has taken their place
+    unreplaced: Ranks = ()  # their hosts are lost, or no new process would start
     stalled_by: tuple[Partition, ...] = ()  # the reason that the cell was stopped, if they were
     partitions: tuple[Partition, ...] = ()  # that are left, with the groups across them disabled
     lost_groups: set[Ranks] = field(default_factory=set)
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
     uneven: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)  # schedules, likewise
     uneven_scalers: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
-    static_graphs: set[str] = field(default_factory=set)  # models that must record theirs again
-    power_sgd: set[str] = field(default_factory=set)  # models whose compression starts again
+    caveats: set[str] = field(default_factory=set)  # what resetting models has changed
+    model_errors: dict[int, set[ModelError]] = field(default_factory=dict)
+    start_errors: dict[int, str] = field(default_factory=dict)  # of replacements
     discarded: set[str] = field(default_factory=set)  # models whose half-done step was
     sharded_steps: dict[int, int] = field(default_factory=dict)  # that each rank took in the cell
     unrepaired: str = ""  # why the repair was given up
-    cell: str = ""  # its token
 
     @property
     def failed(self) -> bool:
         """An interrupt that every rank caught, and that broke nothing, is no failure."""
         trouble = self.failures or self.deaths or self.verdict or self.stalled_by or self.unrepaired
-        return bool(trouble or (self.interrupted and (self.rebuilt or self.diverged)))
+        return bool(
+            trouble or (self.interrupted and (self.rebuilt or self.diverged or self.model_errors))
+        )

@@ -24,6 +24,7 @@ class Leaf(Struct, frozen=True, array_like=True):
 class Leaves(Struct, frozen=True):
     leaves: dict[str, Leaf] = {}
     error: str = ""
+    classes: dict[str, str] = {}  # a digest of each instance's code from cells, by path
 
 
 class Piece(Struct, frozen=True):

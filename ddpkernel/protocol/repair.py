@@ -1,14 +1,33 @@
-"""Watching, halting and repairing a rank."""
+"""Watching and halting a rank, and repairing its process groups."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ddpkernel.protocol.snapshots import Snapshot
+from ddpkernel.protocol.snapshots import Settled, Snapshot
 
 
 class GetSnapshot(Struct, frozen=True):
-    """Ask for a snapshot."""
+    """Ask for a Snapshot."""
 
     deep: bool = False  # with every operation on record
+
+
+class DropChannels(Struct, frozen=True):
+    """Forget these messages, and number later ones as if they had never been sent."""
+
+    generation: int
+    channels: tuple[Settled, ...]
+
+    def applied_to(self, snapshot: Snapshot) -> Snapshot:
+        """A snapshot from before the rank obeyed, numbered as those after will be."""
+        settled = {one.channel: one for one in self.channels}
+        summaries = (
+            settled[summary.channel].removed_from(summary)
+            if summary.channel in settled
+            else summary
+            for summary in snapshot.summaries
+        )
+        return replace(snapshot, summaries=tuple(summary for summary in summaries if summary.ops))
 
 
 class Halt(Struct, frozen=True):
@@ -17,63 +36,20 @@ class Halt(Struct, frozen=True):
     token: str
 
 
-class Replica(Struct, frozen=True):
-    """One rank's copy of a DDP model."""
-
-    key: str  # the same on every rank
-    name: str
-    group: str
-    phase: str  # equal on ranks whose next step will issue the same collectives
-    torn: bool  # a step was left half done
-    checksum: int | None = None
-    changed: bool = True  # since the last checksum
-    ran: bool = True  # a backward, in this cell
-    static_graph: bool = False
-    power_sgd: bool = False
+class CheckGroups(Struct, frozen=True):
+    """Ask an idle rank for a Snapshot, once any abort has ended."""
 
 
-class Shard(Struct, frozen=True):
-    """One rank's part of an FSDP model."""
-
-    key: str
-    name: str
-    mid_step: bool  # it awaits a backward, or holds gradients that are not yet reduced
-    touched: bool  # this cell changed that
-    torn: bool  # the cell's failure passed through some module
-
-
-class Schedule(Struct, frozen=True):
-    """Of an optimizer or a scheduler."""
-
-    state: str
-    changed: bool  # in this cell
-
-
-class GetState(Struct, frozen=True):
-    """Ask an idle rank for its RankState."""
-
-    cell: str  # the token of the one that has just ended
-
-
-class RankState(Struct, frozen=True):
-    snapshot: Snapshot
-    replicas: tuple[Replica, ...] = ()
-    shards: tuple[Shard, ...] = ()
-    schedules: dict[str, Schedule] = {}  # by variable
-    scalers: dict[str, str] = {}  # each GradScaler's state, likewise. Only with checksums
-
-
-class Repair(Struct, frozen=True):
-    """Bring groups and models back in step. A rank with no group yet joins the default one."""
+class RepairGroups(Struct, frozen=True):
+    """Bring groups back in step. A rank with no group yet joins the default one."""
 
     token: str
-    epoch: int = 0
-    rebuild: tuple[str, ...] = ()
-    discard: tuple[str, ...] = ()
-    disable: tuple[str, ...] = ()  # aborted, until a lost host or link is back
-    groups_named: int = 0
-    reset: tuple[str, ...] = ()  # keys of DDP and FSDP models
-    checksums: bool = False
+    epoch: int
+    rebuild: tuple[str, ...]
+    discard: tuple[str, ...]
+    disable: tuple[str, ...]  # until a lost host or link is back
+    groups_named: int
+    generation: int  # of the last DropChannels, for a fresh rank
 
 
 def default_group_key(world_size: int) -> str:

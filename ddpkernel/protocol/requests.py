@@ -4,11 +4,11 @@ from msgspec import Struct
 
 from ddpkernel.protocol.debug import Answer, Dap, Explore, Stacks
 from ddpkernel.protocol.insights import AskTime, AskUsage
-from ddpkernel.protocol.repair import GetSnapshot, Halt
+from ddpkernel.protocol.repair import DropChannels, GetSnapshot, Halt
 
 Request = Struct
 # Served by a thread of its own, even while a cell is blocked.
-ON_CONTROL = (GetSnapshot, Halt, Answer, Dap, Explore, Stacks, AskUsage, AskTime)
+ON_CONTROL = (GetSnapshot, DropChannels, Halt, Answer, Dap, Explore, Stacks, AskUsage, AskTime)
 PUSH = "ddp_push"  # the type of a message that a rank sends unasked
 
 

@@ -4,6 +4,7 @@ from enum import IntEnum
 from hashlib import blake2b
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddpkernel.protocol.ranksets import Ranks
 
@@ -59,9 +60,12 @@ class Op(Struct, frozen=True, array_like=True):
     balance: int = 0  # of this call and all before it: see balance_of
 
 
+_MULTIPLIER, _MODULUS = 0x9E3779B97F4A7C15, 2**61 - 1
+
+
 def chain(digest: int, code: int) -> int:
     """The digest after one more call. Taking the code away leaves a hash of the history."""
-    return (digest * 0x9E3779B97F4A7C15 + 1) % (2**61 - 1) + code
+    return (digest * _MULTIPLIER + 1) % _MODULUS + code
 
 
 def balance_of(call: Call, position: int) -> int:
@@ -88,6 +92,26 @@ class ChannelSummary(Struct, frozen=True, array_like=True):
         return self.ops[-1].seq if self.ops else 0
 
 
+class Settled(Struct, frozen=True, array_like=True):
+    """The first messages on a channel, which both ends have finished and agree on."""
+
+    channel: Channel
+    count: int
+    digest: int  # of the last of them
+
+    def rebase(self, seq: int, digest: int, code: int) -> tuple[int, int]:
+        """A later operation's seq and digest, had these never been issued."""
+        ours = self.digest * pow(_MULTIPLIER, seq - self.count, _MODULUS)  # chain is linear
+        return seq - self.count, (digest - code - ours) % _MODULUS + code
+
+    def removed_from(self, summary: ChannelSummary) -> ChannelSummary:
+        ops = []
+        for op in (op for op in summary.ops if op.seq > self.count):
+            seq, digest = self.rebase(op.seq, op.digest or 0, op.call.code)
+            ops.append(replace(op, seq=seq, digest=None if op.digest is None else digest))
+        return replace(summary, ops=tuple(ops))
+
+
 class Threads(IntEnum):
     """What the user's background threads might still do."""
 
@@ -109,10 +133,12 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     summaries: tuple[ChannelSummary, ...] = ()
     groups: tuple[GroupStatus, ...] = ()
     threads: Threads = Threads.IDLE
-    asleep: bool = False  # inside torch's C++, so waiting for one of its unfinished ops
+    asleep: bool = False  # where torch's C++ waits for one of its unfinished ops, and nothing else
+    maybe_waiting: bool = False  # asleep elsewhere in torch, perhaps for something unrelated
     where: Site | None = None
     groups_named: int = 0  # torch's counter for group names
     issued: int = 0  # operations since the rank started
+    generation: int = 0  # of the last DropChannels that it has obeyed
 
 
 class LastOp(Struct, frozen=True, array_like=True):

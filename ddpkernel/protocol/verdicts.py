@@ -22,6 +22,7 @@ class Wait(Struct, frozen=True):
     channel: Channel
     op: Op
     missing: Ranks
+    guessed: bool = False  # the rank may be waiting for something else
 
 
 class Deadlock(Struct, frozen=True):

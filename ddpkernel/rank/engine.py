@@ -8,14 +8,14 @@ from ipyparallel.engine import app as engine_app
 from traitlets.config import Config
 
 from ddpkernel.protocol.hosts import KEEPALIVE, Descriptors, RankSpec
+from ddpkernel.rank import patches
 from ddpkernel.rank.kernel import RankKernel
 
-for _name in ("Kernel", "IPEngine.redirect_output", "IPEngine.start_heartbeat"):
-    if not hasattr(engine_app.IPEngine if "." in _name else engine_app, _name.split(".")[-1]):
-        raise ImportError(f"ipyparallel.engine.app has no {_name}, so ranks can't be started.")
+for _name in ("redirect_output", "start_heartbeat"):
+    if not hasattr(engine_app.IPEngine, _name):
+        raise ImportError(f"ipyparallel's IPEngine has no {_name}, so ranks can't be started.")
 
-# There is no setting for the kernel's class.
-engine_app.Kernel = RankKernel
+patches.replace("ipyparallel.engine.app:Kernel", RankKernel)
 
 
 class RankEngine(engine_app.IPEngine):  # type: ignore[misc]
@@ -39,6 +39,7 @@ def run_engine(spec: RankSpec, descriptors: Descriptors) -> None:
     config.Session.session = spec.uid
     config.Session.digest_history_size = 0  # CurveZMQ already stops replays
     config.IPEngine.log_level = "ERROR"
+    config.IPEngine.work_dir = spec.directory
     config.IPEngine.timeout = 120.0
     # The host agent watches the rank, and ends it when the kernel goes.
     config.IPEngine.enable_nanny = False

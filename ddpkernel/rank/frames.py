@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 import torch
 
@@ -148,22 +147,11 @@ def _state(thread: threading.Thread, top: FrameType | None, has_communicated: bo
     return Threads.BUSY
 
 
-def with_visible_frame(wait: Callable[..., Any]) -> Callable[..., Any]:
-    """Called straight from a cell, a wait in C++ would look no different from time.sleep."""
-
-    def wait_in_torch(future: Any) -> Any:
-        return wait(future)
-
-    return wait_in_torch
-
-
-def main_asleep_in_torch() -> bool:
-    """Whether the main thread waits inside torch's C++, as DDP's backward does."""
+def main_asleep_in_torch() -> FrameType | None:
+    """The main thread's top frame, if it sleeps inside torch's C++, as DDP's backward does."""
     before = main_frame()
-    if before is None or not (
-        before.f_code.co_filename.startswith(_TORCH) or before.f_code.co_name == "wait_in_torch"
-    ):
-        return False
+    if before is None or not (before.f_code.co_filename.startswith(_TORCH) or _awaits(before)):
+        return None
     main = threading.main_thread()
     clock = time.pthread_getcpuclockid(main.ident or 0)
     position, used = before.f_lasti, time.clock_gettime_ns(clock)
@@ -171,4 +159,15 @@ def main_asleep_in_torch() -> bool:
     with open(f"/proc/self/task/{os.getpid()}/stat") as stat:
         sleeping = stat.read().rpartition(")")[2].split()[0] == "S"
     unmoved = main_frame() is before and before.f_lasti == position
-    return sleeping and unmoved and time.clock_gettime_ns(clock) == used
+    return before if sleeping and unmoved and time.clock_gettime_ns(clock) == used else None
+
+
+def native_thread_runs_python() -> bool:
+    """Whether one of autograd's or gloo's threads is in a hook, for which the main one may wait."""
+    pythons = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
+    tops = sys._current_frames().items()
+    return any(ident not in pythons and not _awaits(top) for ident, top in tops)
+
+
+def _awaits(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "wait_for_future" and is_kernels(frame)

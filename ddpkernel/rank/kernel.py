@@ -14,13 +14,14 @@ from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 
 from ddpkernel.protocol import insights, requests
-from ddpkernel.protocol.copy import Chunk, Dump, Load
+from ddpkernel.protocol.copy import Allocate, Chunk, Dump, Load
 from ddpkernel.protocol.debug import Answer, Dap, Explore, Stacks
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.events import Mark, pack
-from ddpkernel.protocol.execute import Execute, Executed
+from ddpkernel.protocol.events import Mark, Warned, pack
+from ddpkernel.protocol.execute import CheckSyntax, Execute, Executed
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
-from ddpkernel.protocol.repair import GetSnapshot, GetState, Halt, RankState, Repair
+from ddpkernel.protocol.repair import CheckGroups, DropChannels, GetSnapshot, Halt, RepairGroups
+from ddpkernel.protocol.training import GetTrainingState, ResetModels
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.copy.handlers import CopyHandlers
@@ -61,11 +62,13 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._event_pipe = EventPipe(descriptors)
         self._interrupts = Interrupts()
         self._interrupts.install()
-        self._recovery = RankRecovery(spec, descriptors.last_op, self._interrupts)
+        self._recovery = RankRecovery(spec, descriptors, self._interrupts, self.shell.user_ns)
         self._copy = CopyHandlers(self.shell.user_ns, self._recovery, spec)
         capture_streams(self._event_pipe)
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts
+        self.shell.from_op = self._recovery.op_log.came_from_an_operation
+        self._notices = [spec.notice] if spec.notice else []
         self.shell.after_statement = WarningCapture(
             self._event_pipe, self._describe_file
         ).raise_pending
@@ -91,9 +94,14 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.define_own_variables()
         for kind, handler in (
             (Execute, self._execute),
-            (GetState, lambda ask: self._recovery.get_state(self.shell.user_ns, ask.cell)),
-            (Repair, self._repair),
+            (CheckSyntax, self.shell.check_syntax),
+            (CheckGroups, lambda _: self._recovery.check_groups()),
+            (RepairGroups, self._repairing(self._recovery.repair_groups)),
+            (GetTrainingState, self._repairing(self._recovery.training_state)),
+            (ResetModels, self._repairing(lambda ask: self._recovery.models.reset(ask.keys))),
+            (DropChannels, self._recovery.drop_channels),
             (Dump, self._copy.dump),
+            (Allocate, self._copy.allocate),
             (Chunk, self._copy.chunk),
             (Load, self._copy.load),
             (GetSnapshot, lambda request: self._recovery.snapshot(request.deep)),
@@ -148,10 +156,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     async def _execute(self, request: Execute) -> Executed:
         self._event_pipe.flush_descriptors()
         self._event_pipe.emit(Mark("begin", request.token))
+        while self._notices and not request.silent:
+            self._event_pipe.emit(Warned("UserWarning", self._notices.pop(0)))
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
         with self._interrupts.serving(request.token):
-            self._recovery.begin_cell(request, self.shell.user_ns)
+            self._recovery.begin_cell(request)
             self.shell.define_own_variables()
             self._forward_input(request.allow_stdin)
             self.set_parent(self._parent_ident["shell"], {"header": request.parent, "content": {}})
@@ -170,7 +180,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         seconds = time.perf_counter() - started
         self._profiler.note_time()
         if failed:
-            self._recovery.note_failure(failed[0].__traceback__)
+            self._recovery.models.note_failure(failed[0].__traceback__)
         expressions = {} if failed else self.shell.user_expressions(request.user_expressions)
         payload = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()
@@ -180,7 +190,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         failure = failed[1] if failed else None
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
-        snapshot, steps = self._recovery.snapshot(), self._recovery.sharded.steps
+        snapshot, steps = self._recovery.snapshot(), self._recovery.fsdp.steps
         outcome = (failure, payload, expressions, status, steps)
         return Executed(snapshot, seconds, *outcome, sent=time.time())
 
@@ -194,11 +204,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._event_pipe.flush_descriptors()
             self._event_pipe.emit(Mark("unmute"))
 
-    def _repair(self, request: Repair) -> RankState:
-        with self._muted():
-            with self._interrupts.serving(request.token):
-                self._recovery.repair(request)
-            return self._recovery.rank_state(self.shell.user_ns, checksums=request.checksums)
+    def _repairing(self, handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def serve(request: Any) -> Any:
+            with self._muted(), self._interrupts.serving(request.token):
+                return handler(request)
+
+        return serve
 
     def _start_profile(self, request: insights.StartProfile) -> None:
         with self._muted():

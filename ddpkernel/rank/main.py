@@ -17,6 +17,7 @@ import numpy
 import torch
 
 from ddpkernel.protocol.hosts import FAREWELL_SIGNAL, Descriptors, RankSpec
+from ddpkernel.rank import patches
 from ddpkernel.rank.engine import run_engine
 from ddpkernel.rank.training.find_objects import is_a
 
@@ -38,6 +39,7 @@ def become_rank(spec: RankSpec, descriptors: Descriptors, agent: int) -> NoRetur
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(agent), 0, 0, 0)
         _take_descriptors(descriptors)
         os.environ.update(spec.environment)
+        os.chdir(spec.directory)
         sys.argv = ["ddpkernel"]
         # Forks would otherwise all draw the same numbers. Python's own generator reseeds itself.
         torch.default_generator.seed()
@@ -69,7 +71,7 @@ def _record_last_words(crash: int) -> None:
             faulthandler.dump_traceback(crash, all_threads=False)
         _exit(status)
 
-    os._exit = exit_with_stack
+    patches.replace("os:_exit", exit_with_stack)
 
 
 def _leave(number: int, frame: FrameType | None) -> None:

@@ -1,19 +1,40 @@
-"""A rank's place in torch.distributed: watching it, releasing it and repairing it."""
+"""Takes snapshots of this rank's collectives, aborts them, and repairs its groups and models.
+
+One failure, as a rank sees it (front/supervise/supervisor.py has the front's side):
+
+    Execute           main thread     the cell runs, and the intercept logs each operation
+    GetSnapshot       control thread  repeated, while the front looks for a verdict
+    Halt              control thread  arms the interrupt, then starts the release thread
+                      release thread  aborts the groups that the cell waits on, until it ends
+    CheckGroups       main thread     the last snapshot, from which the front plans
+    RepairGroups      main thread     gives each broken group a substitute
+    GetTrainingState  main thread     each model's state, from which the front plans again
+    ResetModels       main thread     discards half-done steps
+
+Invariants:
+
+- The control thread never waits for the main one, so a blocked rank still answers.
+- The interrupt is armed before any abort. An aborted NCCL call returns garbage and no error, and
+  the user's code must not get to use that.
+- An abort holds `Groups.lock`, and checks the token under it, so a late one can't hit a new group.
+- Repairing groups touches no object of the user's, so no broken model can keep them broken.
+- Every wait in a repair can be halted. What can't be, runs on a thread that can be left behind.
+"""
 
 import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Mapping
-from types import TracebackType
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
 from ddpkernel.protocol.execute import Execute
-from ddpkernel.protocol.hosts import RankSpec
-from ddpkernel.protocol.repair import RankState, Repair, default_group_key
+from ddpkernel.protocol.hosts import Descriptors, RankSpec
+from ddpkernel.protocol.repair import DropChannels, RepairGroups, default_group_key
 from ddpkernel.protocol.snapshots import Channel, Snapshot
+from ddpkernel.protocol.training import GetTrainingState, TrainingState
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.default_group import DefaultGroup
 from ddpkernel.rank.collectives.groups import Groups
@@ -22,9 +43,12 @@ from ddpkernel.rank.collectives.op_log import OpLog, OpRecord
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
 from ddpkernel.rank.compat import c10d, cuda
 from ddpkernel.rank.interrupts import Interrupts
-from ddpkernel.rank.training.ddp import Replicas
-from ddpkernel.rank.training.fsdp import Sharded
+from ddpkernel.rank.training.ddp import DdpHandler
+from ddpkernel.rank.training.fsdp import FsdpHandler
+from ddpkernel.rank.training.models import Models
 from ddpkernel.rank.training.schedulers import Schedules, read_scalers
+
+T = TypeVar("T")
 
 # Long enough for a rank that is not blocked to leave the cell, and be spared an abort.
 _RELEASE_SECONDS = 0.02
@@ -33,31 +57,37 @@ _STALLED_SECONDS = 0.4
 
 
 class RankRecovery:
-    def __init__(self, spec: RankSpec, last_op_fd: int, interrupts: Interrupts) -> None:
-        self._spec, self._interrupts = spec, interrupts
-        self.op_log = OpLog(last_op_fd)
-        self.rendezvous = Rendezvous(spec, interrupts.give_up_if_halted)
+    def __init__(
+        self,
+        spec: RankSpec,
+        descriptors: Descriptors,
+        interrupts: Interrupts,
+        namespace: Mapping[str, Any],
+    ) -> None:
+        self._spec, self._interrupts, self._namespace = spec, interrupts, namespace
+        self.op_log = OpLog(descriptors.last_op)
+        self.rendezvous = Rendezvous(spec, descriptors.store, interrupts.give_up_if_halted)
         self.groups = Groups(spec, self.op_log, self.rendezvous)
         self.intercept = Intercept(self.groups, self.op_log, self.rendezvous, interrupts)
         self._default = DefaultGroup(spec, self.groups)
-        self.replicas, self.sharded = Replicas(self._position), Sharded()
+        self.ddp, self.fsdp = DdpHandler(self._position), FsdpHandler()
+        self.models = Models((self.ddp, self.fsdp), namespace, self._run_with_deadline)
         self._schedules = Schedules()
-        self._last_cell = ""  # its token
+        self._mark = ""
         self._serials = itertools.count(1)
         if self.groups.device.type == "cuda":
             torch.cuda.set_device(self.groups.device)
 
-    def begin_cell(self, request: Execute, namespace: Mapping[str, Any]) -> None:
+    def begin_cell(self, request: Execute) -> None:
         self._prepare_groups(request.groups_named)
         self.intercept.check = request.check
-        self._last_cell = request.token
-        self.replicas.begin_cell()
-        self.sharded.begin_cell()
-        self._schedules.begin_cell(namespace)
-
-    def note_failure(self, traceback: TracebackType | None) -> None:
-        self.replicas.note_failure(traceback)
-        self.sharded.note_failure(traceback)
+        self.op_log.errors.clear()
+        self.fsdp.steps = 0
+        if request.mark != self._mark:
+            self._mark = request.mark
+            self.models.begin_cell()
+            with contextlib.suppress(Exception):
+                self._schedules.begin_cell(self._namespace)
 
     def _prepare_groups(self, groups_named: int) -> None:
         self._default.restore()
@@ -70,24 +100,35 @@ class RankRecovery:
             cuda.prepare_thread(self.groups.device)
         # Threads before counts: one that ends in between has then been seen, or its ops have.
         serial, threads = next(self._serials), frames.user_threads(self.op_log.communicators)
-        issued, summaries = self.op_log.issued, self.op_log.summaries(deep)
-        pending = [
-            op for summary in summaries for op in summary.ops if not (op.done or op.background)
-        ]
-        asleep = bool(pending) and not (on_main or any(op.blocking for op in pending))
+        issued, (generation, summaries) = self.op_log.issued, self.op_log.summaries(deep)
+        pending = [op for s in summaries for op in s.ops if not (op.done or op.background)]
+        unexplained = pending and not (on_main or any(op.blocking for op in pending))
+        top = frames.main_asleep_in_torch() if unexplained else None
+        asleep = top is not None and self.op_log.issued == issued
+        certain = (
+            top is not None
+            and c10d.waits_only_for_collectives(top, any(op.backward for op in pending))
+            and not frames.native_thread_runs_python()
+        )
         return Snapshot(
             serial=serial,
             summaries=summaries,
             groups=self.groups.describe(),
             threads=threads,
-            asleep=asleep and frames.main_asleep_in_torch() and self.op_log.issued == issued,
+            asleep=asleep and certain,
+            maybe_waiting=asleep and not certain,
             where=None if on_main else frames.site_of(frames.cell_frame(frames.main_frame())),
             groups_named=c10d.groups_named(),
             issued=issued,
+            generation=generation,
         )
 
+    def drop_channels(self, request: DropChannels) -> Snapshot:
+        self.op_log.drop(request)
+        return self.snapshot()
+
     def halt(self, token: str) -> None:
-        """Arms the interrupt first: a released NCCL call returns garbage rather than raising."""
+        """Interrupts that request, and releases it from any collective."""
         if self._interrupts.halt(token):
             frames.start_service_thread("release", lambda: self._release(token))
 
@@ -123,37 +164,40 @@ class RankRecovery:
                     c10d.close_batch(group.handle(), self.groups.device)
                 group.batch = None
 
-    def get_state(self, namespace: Mapping[str, Any], cell: str) -> RankState:
-        """NCCL can be stuck with every count in step, as when both sides send first."""
+    def check_groups(self) -> Snapshot:
+        # NCCL can be stuck with every count in step, as when both sides send first.
         if stalled := self._stalled_on_nccl(blocking_only=True):
             self.groups.fault(stalled.log.channel.group)
-        return self.rank_state(namespace, cell)
-
-    def rank_state(
-        self, namespace: Mapping[str, Any], cell: str = "", checksums: bool = False
-    ) -> RankState:
-        in_cell = cell == self._last_cell  # or this rank sat it out
         with self.groups.lock:  # an abort may still be under way
-            replicas = self.replicas.rank_state(namespace, in_cell, checksums)
-            shards = self.sharded.rank_state(namespace, in_cell)
-            schedules = self._schedules.rank_state(namespace, in_cell)
-            scalers = read_scalers(namespace) if checksums else {}
-            return RankState(self.snapshot(), replicas, shards, schedules, scalers)
+            return self.snapshot()
 
-    def repair(self, request: Repair) -> None:
+    def repair_groups(self, request: RepairGroups) -> Snapshot:
         self.rendezvous.enter(request.epoch)
-        rebuild = list(request.rebuild)
-        if (
-            self.groups.default is None
-            and (default := default_group_key(self._spec.world_size)) in rebuild
-        ):
+        self.op_log.generation = request.generation
+        rebuild, default = list(request.rebuild), default_group_key(self._spec.world_size)
+        if self.groups.default is None and default in rebuild:
             rebuild.remove(default)
             self._default.join()
         self._default.restore()  # torch can't make a subgroup without it
         self.groups.repair(rebuild, request.discard, request.disable)
         self._prepare_groups(request.groups_named)
-        self.replicas.reset(request.reset)
-        self.sharded.reset(request.reset)
+        return self.snapshot()
+
+    def training_state(self, request: GetTrainingState) -> TrainingState:
+        in_cell = request.mark == self._mark  # or this rank sat it out
+        models, errors = self.models.states(request, in_cell)
+        schedules, scalers = {}, {}
+        with contextlib.suppress(Exception):
+            schedules = self._schedules.states(self._namespace, in_cell)
+            scalers = read_scalers(self._namespace) if request.checksums else {}
+        return TrainingState(tuple(models), tuple(errors), schedules, scalers)
+
+    def _run_with_deadline(self, function: Callable[[], T], seconds: float) -> T:
+        def on_our_device() -> T:
+            cuda.prepare_thread(self.groups.device)
+            return function()
+
+        return self.rendezvous.run_abandonable(on_our_device, seconds)
 
     def _position(self, handle: Any) -> tuple[str, str]:
         group = self.groups.by_handle.get(id(handle))

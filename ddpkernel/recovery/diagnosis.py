@@ -7,6 +7,8 @@ of ranks that each need another in the set, or one that has gone, was stuck when
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.snapshots import Snapshot, Threads
 from ddpkernel.protocol.verdicts import Activity, Deadlock, Verdict, Wait
@@ -57,6 +59,11 @@ def diagnose(snapshots: Mapping[int, Snapshot], activity: Mapping[int, Activity]
         if wait.op.background
         and activity[wait.rank] is Activity.RUNNING
         and all(activity[rank] is not Activity.RUNNING for rank in wait.missing)
+    )
+    waits += tuple(
+        replace(wait, guessed=True)
+        for wait in lacking
+        if snapshots[wait.rank].maybe_waiting and wait.rank not in blocks and not wait.op.done
     )
     return Diagnosis(verdict, waits, graph.stuck, unmatched)
 

@@ -95,10 +95,13 @@ _DEADLINES = {
     Phase.REPAIRING: 3.0,
     Phase.OVERDUE: 120.0,
 }
+_RETRY_SECONDS = 10.0
 
 
-def deadline(phase: Phase, keep_going: bool, attended: bool) -> float | None:
+def deadline(
+    phase: Phase, keep_going: bool, attended: bool, retrying: bool = False
+) -> float | None:
     """Seconds in this phase before Event.DEADLINE. Unattended, nobody could interrupt again."""
     if (phase is Phase.GRACE_PERIOD and keep_going) or (phase is Phase.UNRESPONSIVE and attended):
         return None
-    return _DEADLINES.get(phase)
+    return _RETRY_SECONDS if retrying and phase is Phase.OVERDUE else _DEADLINES.get(phase)

@@ -2,29 +2,32 @@
 
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import Ranks, format_ranks, name_ranks
+from ddpkernel.protocol.training import ModelError
 from ddpkernel.render.hosts import unreachable
 from ddpkernel.render.labels import agree, alike, at_most
 
 
 def what_is_left(incident: Incident) -> list[str]:
     lines = ["This cell was not run."] if incident.before_cell else []
-    lines += _models(incident)
+    lines += about_models(incident)
     if incident.lost_groups:
         groups = "; ".join(at_most([name_ranks(g) for g in sorted(incident.lost_groups)], 8))
         lines.append(f"These subgroups are gone, and must be made again on all ranks: {groups}.")
-    survivors = sorted(incident.activity.keys() - incident.deaths.keys() - set(incident.host_lost))
+    survivors = sorted(incident.activity.keys() - incident.deaths.keys() - set(incident.unreplaced))
     if replaced := tuple(sorted(incident.replaced)):
         fresh = agree(replaced, "A fresh, empty rank has", "Fresh, empty ranks have")
         lines.append(f"{fresh} taken the place of {name_ranks(replaced)}.")
         if survivors:
             command = f"%ddp copy NAMES --from {survivors[0]} --to {format_ranks(replaced)}"
             lines[-1] += f" To refill: {command}"
-    if incident.host_lost:
-        it = agree(incident.host_lost, "it", "them")
+    for ranks, why in alike(incident.start_errors):
+        lines.append(f"No new process could take the place of {name_ranks(ranks)}: {why}")
+    if incident.unreplaced:
+        it = agree(incident.unreplaced, "it", "them")
         lines.append(
-            f"Without {name_ranks(incident.host_lost)}, the default group can't be used. Cells "
+            f"Without {name_ranks(incident.unreplaced)}, the default group can't be used. Cells "
             f"under `%%rank {format_ranks(survivors)}` still run. The next cell that needs {it} "
-            f"tries the host again, and gets {it} fresh and empty."
+            f"tries again, and gets {it} fresh and empty."
         )
     if incident.partitions:
         lines.append(
@@ -34,30 +37,26 @@ def what_is_left(incident: Incident) -> list[str]:
     if incident.unrepaired:
         lines.append(
             f"The process group could not be repaired: {incident.unrepaired}\n"
-            "Save what you need, then run `%ddp restart`."
+            "Cells still run, and each tries the repair again first. If the cause stays, save what "
+            "you need, then run `%ddp restart`."
         )
     ready = (
         "The process group is ready again. " if incident.rebuilt and not incident.unrepaired else ""
     )
     if not survivors:
         return [*lines, f"{ready}All variables are lost."]
-    where = f" on {name_ranks(survivors)}" if incident.deaths or incident.host_lost else ""
+    where = f" on {name_ranks(survivors)}" if incident.deaths or incident.unreplaced else ""
     return [*lines, f"{ready}Variables{where} are intact."]
 
 
-def _models(incident: Incident) -> list[str]:
-    lines, size = [], len(incident.activity)
+def about_models(incident: Incident) -> list[str]:
+    lines, size = model_errors(incident), len(incident.activity)
     if incident.discarded:
         lines.append(
             f"Any step under way in {_quoted(incident.discarded) or 'a model'} was discarded: "
             "start again from zero_grad() and the forward."
         )
-    if names := _quoted(incident.static_graphs):
-        lines.append(
-            f"The next step of {names} records the static graph again, so it can't use no_sync()."
-        )
-    if names := _quoted(incident.power_sgd):
-        lines.append(f"PowerSGD starts afresh in {names}, with its uncompressed steps.")
+    lines += sorted(incident.caveats)
     for name, sets in incident.diverged.items():
         model = f"`{name}`" if name else "a DDP model"
         command = _to_even(f"{name or 'MODEL'} OPTIMIZER", sets, size)
@@ -84,6 +83,18 @@ def _models(incident: Incident) -> list[str]:
             "Load a checkpoint if that matters."
         )
     return lines
+
+
+def model_errors(incident: Incident) -> list[str]:
+    ranks: dict[ModelError, list[int]] = {}
+    for rank, errors in sorted(incident.model_errors.items()):
+        for error in errors:
+            ranks.setdefault(error, []).append(rank)
+    return sorted(
+        f"{f'`{error.name}`' if error.name else f'A {error.kind} model'} could not be checked or "
+        f"reset on {name_ranks(where)} ({error.error}). Make it again before you train it."
+        for error, where in ranks.items()
+    )
 
 
 def _quoted(names: set[str]) -> str:

@@ -1,10 +1,10 @@
 """Shows several ranks' rich outputs inside a single one."""
 
 from collections.abc import Sequence
-from html import escape
 
 from ddpkernel.protocol.events import Bundle
 from ddpkernel.protocol.ranksets import Ranks, name_ranks
+from ddpkernel.render.ansi import as_html
 from ddpkernel.render.labels import label, label_lines
 
 Variants = Sequence[tuple[Ranks, Bundle]]
@@ -38,7 +38,7 @@ def folded(variants: Variants) -> Bundle:
 
 def _stacked_html(variants: Variants) -> str:
     return "".join(
-        f"<pre>{escape(labelled_plain(ranks, data))}</pre>"
+        f"<pre>{as_html(labelled_plain(ranks, data))}</pre>"
         if (body := _html(data)) is None
         else f"<pre>{label(ranks)}</pre><div>{body}</div>"
         for ranks, data in variants
@@ -50,8 +50,8 @@ def _html(data: Bundle) -> str | None:
         return str(data["text/html"])
     for mime in ("image/png", "image/jpeg", "image/gif"):
         if mime in data:
-            return f'<img src="data:{mime};base64,{escape(str(data[mime]))}">'
+            return f'<img src="data:{mime};base64,{as_html(str(data[mime]))}">'
     for mime in ("text/markdown", "text/latex"):
         if mime in data:
-            return f"<pre>{escape(str(data[mime]))}</pre>"
+            return f"<pre>{as_html(str(data[mime]))}</pre>"
     return str(data["image/svg+xml"]) if "image/svg+xml" in data else None

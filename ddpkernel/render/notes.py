@@ -18,7 +18,7 @@ Places = Mapping[int, Site | None]  # of the ranks that answered; None outside a
 
 
 def early_cause(failures: dict[int, Failure], deaths: dict[int, Death], sources: Sources) -> str:
-    own = {rank: f for rank, f in failures.items() if not (f.halted or f.transport)}
+    own = {rank: f for rank, f in failures.items() if not f.is_knock_on(bool(deaths))}
     if not (own or deaths):
         return ""
     return "\n".join(cause(Incident(failures=own, deaths=deaths), sources).traceback)
@@ -29,7 +29,8 @@ def slow(
 ) -> str:
     waits = [w for w in waits if w.op.age >= SLOW_SECONDS or paused.intersection(w.missing)]
     lines = [
-        f"{label(ranks)} {agree(ranks, 'has', 'have')} waited {wait.op.age:.0f} s for "
+        f"{label(ranks)} {'may have' if wait.guessed else agree(ranks, 'has', 'have')} "
+        f"waited {wait.op.age:.0f} s for "
         f"{verdicts.awaited(wait)} in {verdicts.operation(wait, world_size, sources)}."
         for ranks, wait in verdicts.grouped(waits)
     ]

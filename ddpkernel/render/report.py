@@ -72,7 +72,7 @@ def _join(first: Error, *others: Error | None) -> Error:
 
 def _own_failures(incident: Incident) -> dict[int, Failure]:
     failures = incident.failures
-    own = {rank: f for rank, f in failures.items() if not (f.halted or f.transport)}
+    own = {rank: f for rank, f in failures.items() if not f.is_knock_on(bool(incident.deaths))}
     if own or incident.deaths or incident.verdict or incident.stalled_by or incident.interrupted:
         return own
     return {rank: f for rank, f in failures.items() if not f.halted} or failures
@@ -177,14 +177,14 @@ def _stopped(incident: Incident, sources: Sources) -> list[str]:
         )
     for wait in waits:
         del stopped[wait.rank]
-    for index, (ranks, failure) in enumerate(alike(stopped, lambda f: (f.where, f.transport))):
+    for index, (ranks, failure) in enumerate(alike(stopped, lambda f: (f.where, f.op_failed))):
         were = agree(ranks, "was", "were")
-        did = "released from a collective" if failure.transport else "interrupted"
+        did = "released from a collective" if failure.op_failed else "interrupted"
         place = f"at {sources.describe(failure.where)}" if failure.where else "between statements"
         lines.append(f"{label(ranks)} {were} {did} {place}")
         if (
             incident.interrupted
-            and not (culprits or failure.transport)
+            and not (culprits or failure.op_failed)
             and index < _MOST_TRACEBACKS
         ):
             lines[-1] = "\n".join([lines[-1], *failure.traceback])
@@ -193,7 +193,7 @@ def _stopped(incident: Incident, sources: Sources) -> list[str]:
 
 def _wait_of(waits: list[Wait], failure: Failure, culprits: set[int]) -> Wait | None:
     here = [wait for wait in waits if wait.op.site == failure.where]
-    wait = min(here or (waits if failure.transport else []), key=lambda w: w.op.age, default=None)
+    wait = min(here or (waits if failure.op_failed else []), key=lambda w: w.op.age, default=None)
     if wait and (blamed := tuple(rank for rank in wait.missing if rank in culprits)):
         return Wait(wait.rank, wait.channel, wait.op, blamed)
     return wait

@@ -1,9 +1,9 @@
 """Tables, as plain text and as HTML."""
 
 from collections.abc import Sequence
-from html import escape
 
 from ddpkernel.protocol.events import Bundle
+from ddpkernel.render.ansi import as_html
 
 Rows = Sequence[Sequence[str]]
 
@@ -19,12 +19,12 @@ def text_table(rows: Rows) -> str:
 def table(caption: str, header: Sequence[str], rows: Rows, footer: str = "") -> Bundle:
     def html_row(cells: Sequence[str], tag: str) -> str:
         style = 'style="text-align: left"'
-        return f"<tr>{''.join(f'<{tag} {style}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+        return f"<tr>{''.join(f'<{tag} {style}>{as_html(cell)}</{tag}>' for cell in cells)}</tr>"
 
     html = (
-        f"<p>{escape(caption)}</p><table><thead>{html_row(header, 'th')}</thead>"
+        f"<p>{as_html(caption)}</p><table><thead>{html_row(header, 'th')}</thead>"
         f"<tbody>{''.join(html_row(row, 'td') for row in rows)}</tbody></table>"
-        + (f"<pre>{escape(footer)}</pre>" if footer else "")
+        + (f"<pre>{as_html(footer)}</pre>" if footer else "")
     )
     text = "\n".join(filter(None, [caption, text_table([header, *rows]), footer]))
     return {"text/plain": text, "text/html": html}

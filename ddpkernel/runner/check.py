@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.ranksets import Ranks, name_ranks, parse_ranks
+from ddpkernel.render.ansi import ANSI
 from ddpkernel.render.labels import alike, at_most
 
-ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LABEL = re.compile(r"\[ranks? ([0-9,-]+)\](?: (.*)|$)")
 _WARNING = re.compile(r"\w*Warning\w*: ")
 _NUMBER = re.compile(r"(?<![\w.])(-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?![\w.]\w|\w)")

@@ -30,6 +30,10 @@ from ddpkernel.protocol.placement import count_gpus
 from ddpkernel.rank.gpus import take_inventory
 found = take_inventory()
 print((found.cuda, found.nccl, count_gpus(found), dist.get_backend()))"""
+_PATCHES = """%%rank 0
+import debugpy.server.api
+from ddpkernel.rank import patches
+print((len(patches.PATCHES), [patches.describe(patch) for patch in patches.missing()]))"""
 
 
 class Check(NamedTuple):
@@ -123,6 +127,7 @@ def _trial() -> Iterator[Check]:
     steps = {
         "two ranks": "import torch, torch.distributed as dist",
         "facts": _FACTS,
+        "patches": _PATCHES,
         "a collective": _SUM,
         "a deadlock": "if rank: dist.barrier()",
         "its repair": _SUM,
@@ -157,6 +162,11 @@ def _trial() -> Iterator[Check]:
     )
     yield _check("GPUs", usable, f"{gpus} usable; {build}", remedy, "warning")
     yield Check("ok", "two ranks", f"started on {backend}, and summed correctly")
+    count, missing = ast.literal_eval(printed["patches"].strip())
+    for sentence in missing:
+        yield Check("warning", "patches", sentence, "Everything else works.")
+    if not missing:
+        yield Check("ok", "patches", f"none of the {count} to torch, IPython and Python is missing")
     found = [output.get("ename") for output in cells["a deadlock"].outputs] == [
         "CollectiveDeadlock"
     ]

@@ -13,7 +13,8 @@ from nbclient.exceptions import CellExecutionError
 
 from ddpkernel.front.syntax import Command, normalise, parse_cell
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.runner.check import ANSI, Tolerance, differences
+from ddpkernel.render.ansi import ANSI
+from ddpkernel.runner.check import Tolerance, differences
 from ddpkernel.runner.client import Client
 from ddpkernel.runner.files import name_cell, read_notebook, write_notebook
 
@@ -69,6 +70,7 @@ class _Run:
     ) -> None:
         self._outcome, self._options = outcome, options
         self._saved = read_notebook(outcome.path)
+        self._saved_size = _size_of_baseline(self._saved) if options.check else None
         self._stamp = outcome.path.stat().st_mtime_ns
         self._fresh = copy.deepcopy(self._saved)
         self._own_cells = list(self._fresh.cells)  # without the parameters' cell
@@ -139,7 +141,7 @@ class _Run:
             )
 
     def _check(self) -> None:
-        outcome, size = self._outcome, self._saved.metadata.get("ddpkernel", {}).get("world_size")
+        outcome, size = self._outcome, self._saved_size
         code = [
             cell for cell in self._saved.cells if cell.cell_type == "code" and cell.source.strip()
         ]
@@ -173,6 +175,17 @@ class _Run:
         ]
         if reports:
             outcome.set("differs", reports[0].partition(":\n")[0], "\n".join(reports))
+
+
+def _size_of_baseline(notebook: Any) -> int | None:
+    ours = notebook.metadata.get("ddpkernel", {})
+    size = ours.get("world_size") if isinstance(ours, dict) else ours
+    if not isinstance(ours, dict) or not (size is None or type(size) is int):
+        raise UsageError(
+            f'its metadata.ddpkernel is {ours!r:.80}, and should be like {{"world_size": 2}}. '
+            "Correct it, or save a new baseline with --update"
+        )
+    return size
 
 
 def _inject(notebook: Any, parameters: dict[str, str]) -> None:

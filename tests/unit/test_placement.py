@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ddpkernel.protocol.errors import UsageError
@@ -74,19 +74,23 @@ def test_slices_of_one_gpu_never_meet_on_nccl():
 
 
 @given(
-    st.lists(st.sampled_from(["0", "1", "2", "MIG-one", "MIG-two", "MIG-three", "GPU-aa11", "x"])),
+    st.lists(
+        st.sampled_from(["0", "1", "2", "MIG-one", "MIG-two", "MIG-three", "GPU-aa11", "x"]),
+        max_size=4,
+        unique=True,
+    ),
     st.sampled_from([FOUR, SLICED, ()]),
     st.none() | st.integers(1, 6),
 )
+@example(["MIG-one", "MIG-two"], SLICED, 2)
+@example(["0", "1"], FOUR, 3)
 def test_nccl_never_gets_a_duplicate_gpu(names, gpus, ranks):
     placement = placed(gpus, ",".join(names), ranks)
-    assert len(placement.rank_slots) == (ranks or len(placement.rank_slots))
-    if placement.backend == "nccl":
-        parents = {"MIG-two": "MIG-one"}
-        used = {
-            (slot.device, parents.get(slot.visible, slot.visible)) for slot in placement.rank_slots
-        }
-        assert len(used) == len(placement.rank_slots)
+    parents = {"MIG-one": "GPU-aa11", "MIG-two": "GPU-aa11", "MIG-three": "GPU-bb22"}
+    used = [parents.get(slot.visible, slot.device) for slot in placement.rank_slots]
+    assert ranks in (None, len(used))
+    # NCCL exactly where each rank has a GPU to itself.
+    assert (placement.backend == "nccl") == ("cpu" not in used and len(set(used)) == len(used))
 
 
 def test_limits():

@@ -6,14 +6,16 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import create_autospec
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from ddpkernel.protocol.environment import SURVIVAL
+from ddpkernel.protocol.insights import Memory
 from ddpkernel.rank.collectives.signatures import OPERATORS
-from ddpkernel.rank.compat import c10d
+from ddpkernel.rank.compat import c10d, cuda
 
 needs_nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
 TORCH = Path(torch.__file__).parent
@@ -70,22 +72,30 @@ def test_torch_reads_the_variables_that_keep_ranks_alive():
     assert not wanted
 
 
-@needs_nccl
-@pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        ("set_device", ["cuda:0"]),
-        ("current_stream", []),
-        ("default_stream", []),
-        ("is_current_stream_capturing", []),
-        ("memory_allocated", ["cuda:0"]),
-        ("max_memory_allocated", ["cuda:0"]),
-        ("Event.record", ["self"]),
-        ("Event.query", ["self"]),
-    ],
-)
-def test_cuda_takes_our_calls(name, arguments):
-    function = torch.cuda
-    for part in name.split("."):
-        function = getattr(function, part)
-    assert inspect.signature(function).bind(*arguments).args == tuple(arguments)
+def test_cuda_takes_our_calls(monkeypatch):
+    """Each of torch's functions is a mock with its real signature, which a wrong call breaks."""
+    returns = {
+        "set_device": None,
+        "current_stream": "side",
+        "default_stream": "default",
+        "is_current_stream_capturing": True,
+        "memory_allocated": 1,
+        "max_memory_allocated": 2,
+    }
+    for name, value in returns.items():
+        monkeypatch.setattr(
+            torch.cuda, name, create_autospec(getattr(torch.cuda, name), return_value=value)
+        )
+    event = create_autospec(torch.cuda.Event, instance=True)
+    event.query.return_value = False
+    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
+    device = torch.device("cuda:1")
+
+    assert cuda.capturing() and not cuda.on_default_stream()
+    assert cuda.memory(device) == Memory(1, 2)
+    assert not cuda.StreamMark().is_completed()
+    event.record.assert_called_once_with()
+    backend = create_autospec(dist.ProcessGroup, instance=True)
+    assert cuda.abort_together([backend], device, 30)
+    backend.abort.assert_called_once_with()
+    torch.cuda.set_device.assert_called_once_with(device)

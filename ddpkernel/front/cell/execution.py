@@ -18,13 +18,16 @@ from ddpkernel.front.supervise.repair import regain_hosts
 from ddpkernel.front.supervise.supervisor import Supervisor, UserHooks
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.events import Relay
-from ddpkernel.protocol.execute import Execute
+from ddpkernel.protocol.events import Relay, Warned
+from ddpkernel.protocol.execute import CheckSyntax, Execute, Failure
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.render.aftermath import about_models, model_errors
 from ddpkernel.render.report import Error, culprit, kernel_error, report
 
 T = TypeVar("T")
+
+_SYNTAX_SECONDS = 10.0
 
 
 class Interrupted(Exception):
@@ -47,8 +50,16 @@ class Execution:
         self._sources, self._debugging = context.sources, context.debugging
         self._typed = normalise(request.code)
         self._result = Result()
+        self._own_mark = uuid.uuid4().hex
+        self._retried = request.silent
         self._profiling: Profiling | None = None
         self._interrupted = asyncio.Event()
+
+    @property
+    def _mark(self) -> str:
+        """Ranks keep what they noted of an earlier cell until its repair is finished."""
+        unfinished = self._session.cluster.unfinished
+        return unfinished.mark if unfinished else self._own_mark
 
     def interrupt(self) -> None:
         self._interrupted.set()
@@ -94,6 +105,7 @@ class Execution:
             "",
             request.count,
             named,
+            self._mark,
             check=check,
             parent=request.parent,
             comm=relay,
@@ -131,7 +143,27 @@ class Execution:
         await require.check_ranks(self._context, needs)
         if cell.spec is not None:
             cell.selected(await self._context.world_size())
+        if given and (failure := await self._syntax_error(cell)):
+            self._result.error = kernel_error(failure.ename, failure.evalue, [*failure.traceback])
+            return []
         return steps
+
+    async def _syntax_error(self, cell: Cell) -> Failure | None:
+        """Asks a rank, since only its IPython knows what the user's extensions allow."""
+        parts = [(step.start, step.stop) for step in cell.steps if isinstance(step, Code)]
+        idle = [
+            member for member in self._session.cluster.members if not (member.busy or member.death)
+        ]
+        if not (parts and idle):
+            return None
+        size = await self._context.world_size()
+        sources = dict.fromkeys(cell.source(rank, size) for rank in cell.selected(size))
+        request = CheckSyntax(tuple((source, part) for source in sources for part in parts))
+        # A restart must work even if the rank has stopped answering.
+        with contextlib.suppress(KernelError, asyncio.TimeoutError):
+            found = await asyncio.wait_for(idle[0].ask(request, list[Failure]), _SYNTAX_SECONDS)
+            return found[0] if found else None
+        return None
 
     async def _run_command(self, run: Run) -> None:
         await self._interruptible(run())
@@ -156,18 +188,26 @@ class Execution:
         if not self._request.silent:
             self._session.say_notices()
         cluster = self._session.cluster
-        host_lost = {member.rank for member in cluster.members if member.host_lost}
-        if not cluster.dead() and host_lost.intersection(host_lost if needed is None else needed):
+        unreplaced = {member.rank for member in cluster.members if member.unreplaced}
+        if not cluster.dead() and unreplaced.intersection(unreplaced if needed is None else needed):
             await self._interruptible(regain_hosts(cluster, self._publisher.note))
-        if cluster.dead() or cluster.healed:
+        retry = cluster.unfinished and not self._retried
+        if cluster.dead() or cluster.healed or retry:
+            self._retried = True
             incident = await self._supervise(Job(cluster, uuid.uuid4().hex, {}), keep_going=False)
             incident.before_cell = True
-            if (
-                incident.unrepaired
-                or (incident.deaths and incident.host_lost)
-                or incident.deaths.keys() - host_lost
-            ):
+            news = incident.deaths.keys() - unreplaced or (incident.deaths and incident.unreplaced)
+            if news or cluster.failure or incident.interrupted:
                 self._fail(incident)
+            elif not incident.unrepaired:
+                self._warn(about_models(incident))
+
+    def _warn(self, lines: list[str]) -> None:
+        """Of what a repair did, where no error says so."""
+        if lines:
+            for member in self._session.cluster.present:
+                self._publisher.add(member.rank, [Warned("UserWarning", "\n".join(lines))])
+            self._publisher.end()
 
     async def _run_code(self, cell: Cell, code: Code) -> None:
         cluster, token = self._session.cluster, uuid.uuid4().hex
@@ -186,7 +226,9 @@ class Execution:
             if cell.gdb_symbol:
                 await self._attach_gdb(cell, selected[0], debuggers)
             self._session.used |= not self._request.silent
-            parts = requests_for(self._context, self._request, cell, code, selected, token, stops)
+            parts = requests_for(
+                self._context, self._request, cell, code, selected, token, self._mark, stops
+            )
             job = Job(cluster, token, parts)
             keep_going = cell.keep_going or self._session.settings().keep_going
             incident = await self._supervise(job, keep_going)
@@ -198,7 +240,9 @@ class Execution:
         self._result.user_expressions = results[0].user_expressions if results else {}
         if incident.failed:
             self._fail(incident)
-        elif incident.interrupted and code != cell.steps[-1]:
+            return
+        self._warn(model_errors(incident))
+        if incident.interrupted and code != cell.steps[-1]:
             raise Interrupted
 
     async def _attach_gdb(

@@ -28,6 +28,7 @@ def requests_for(
     code: Code,
     selected: Ranks,
     token: str,
+    mark: str,
     stops: Stops,
 ) -> dict[int, Execute]:
     session, cluster, typed = context.session, context.session.cluster, normalise(request.code)
@@ -41,6 +42,7 @@ def requests_for(
     return {
         rank: Execute(
             token=token,
+            mark=mark,
             typed=typed,
             source=cell.source(rank, size),
             lines=(code.start, code.stop),

@@ -124,7 +124,12 @@ COMMANDS = {
     ),
     "status": _Definition("[--collectives]", "Show the ranks and the process groups", _status),
     "warnings": _Definition("", "List every warning so far", _warnings),
-    "copy": _Definition("NAMES --from R --to SPEC", "Copy variables between ranks", _copy, True),
+    "copy": _Definition(
+        "NAMES --from R --to SPEC [--replace|--in-place]",
+        "Copy variables between ranks",
+        _copy,
+        True,
+    ),
     "compare": _Definition(
         "EXPR [--grads --rtol R --atol A --assert]", "Say where ranks differ", prepare_compare, True
     ),

@@ -8,7 +8,7 @@ from types import NoneType
 from typing import NamedTuple
 
 from ddpkernel.analysis.compare_report import report
-from ddpkernel.analysis.comparison import Suspect, find_suspects
+from ddpkernel.analysis.comparison import Suspect, find_suspects, with_unequal_classes
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.session.context import Context, Run
 from ddpkernel.front.syntax import Command
@@ -64,7 +64,9 @@ async def prepare_compare(context: Context, command: Command) -> Run:
         request = Fingerprint(token, options.expression, "--grads" in options.flags)
         try:
             replies = await asyncio.gather(*(m.ask(request, Leaves) for m in cluster.members))
-            leaves = {rank: reply.leaves for rank, reply in enumerate(replies) if not reply.error}
+            leaves = with_unequal_classes(
+                {r: one for r, one in enumerate(replies) if not one.error}
+            )
             errors = {rank: reply.error for rank, reply in enumerate(replies) if reply.error}
             if not leaves:
                 raise UsageError(f"No rank could compare {options.expression}: {errors[0]}")

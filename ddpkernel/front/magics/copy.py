@@ -9,26 +9,27 @@ from typing import NamedTuple
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankError
 from ddpkernel.front.publish.publisher import Publisher
-from ddpkernel.protocol.copy import Chunk, Dump, Dumped, Load, Loaded
+from ddpkernel.protocol.copy import Allocate, Chunk, Dump, Dumped, Load, Loaded, Mode
 from ddpkernel.protocol.errors import UsageError, suggest
 from ddpkernel.protocol.events import Warned
 from ddpkernel.protocol.ranksets import Ranks, parse_ranks
-from ddpkernel.protocol.repair import RankState, Repair
+from ddpkernel.protocol.training import ModelError, ResetModels
 from ddpkernel.render.labels import at_most
 
 _USAGE = "Write %ddp copy NAMES --from R --to SPEC."
+_MODES: dict[str, Mode] = {"--replace": "replace", "--in-place": "in-place"}
 _CAVEATS = {
-    "unequal": "A model that a rank already has gets only the state dict, so these still differ "
-    "from rank {source}'s: {names}. "
-    "For a whole copy, `del` the model and its optimizer there first.",
+    "unequal": "Loading in place has left these different from rank {source}'s: {names}. For a "
+    "whole copy, add --replace.",
     "untied": "On rank {source} these share a model, optimizer or schedule with what was copied, "
     "and here they hold others: {names}. To tie them, copy all in one command.",
     "unhooked": "Hooks on tensors are not copied. Register again those that rank {source} has on: "
     "{names}.",
     "foreign": "These still hold the number that they had on rank {source}: {names}. If they are "
     "meant to be this rank's, set them, or make their objects here.",
-    "redefined": "These classes are not defined here as on rank {source}: {names}. Define them "
-    "alike, or copy them too.",
+    "updated": "What was copied uses these, so they are now defined as on rank {source}: {names}.",
+    "kept": "What was copied uses these, and they are not as on rank {source}: {names}. Copy them "
+    "too, unless they are meant to differ.",
 }
 
 
@@ -36,16 +37,19 @@ class Copy(NamedTuple):
     names: tuple[str, ...]
     source: int
     targets: Ranks
+    mode: Mode
 
 
 def parse_copy(words: list[str], world_size: int) -> Copy:
     parts: dict[str, list[str]] = {"": []}
-    current = ""
-    for word in words:
+    current, modes = "", {_MODES[word] for word in words if word in _MODES}
+    if len(modes) > 1:
+        raise UsageError("%ddp copy takes --replace or --in-place, not both.")
+    for word in (word for word in words if word not in _MODES):
         if word.startswith("--"):
             current, _, word = word.partition("=")
             if current not in ("--from", "--to"):
-                hint = suggest(current, ["--from", "--to"])
+                hint = suggest(current, ["--from", "--to", *_MODES])
                 raise UsageError(f"%ddp copy has no option {current!r}. {hint}")
         elif word.rstrip(",").isidentifier() and word != "all":
             current = ""
@@ -59,7 +63,12 @@ def parse_copy(words: list[str], world_size: int) -> Copy:
     if others:
         raise UsageError(f"--from takes one rank. {_USAGE}")
     targets = parse_ranks(" ".join(parts["--to"]), world_size)
-    return Copy(names, source, tuple(rank for rank in targets if rank != source))
+    return Copy(
+        names,
+        source,
+        tuple(rank for rank in targets if rank != source),
+        next(iter(modes), "either"),
+    )
 
 
 async def copy_variables(cluster: Cluster, copy: Copy, publisher: Publisher) -> None:
@@ -67,17 +76,23 @@ async def copy_variables(cluster: Cluster, copy: Copy, publisher: Publisher) -> 
     targets = [cluster.members[rank] for rank in copy.targets]
     try:
         dumped = await source.ask(Dump(copy.names), Dumped)
-        async for offset, data in source.download(dumped.size):
+        room = Allocate(dumped.segments, source.spec.device)
+        await asyncio.gather(*(target.ask(room, NoneType) for target in targets))
+        async for offset, data in source.download(sum(part.size for part in dumped.segments)):
             await asyncio.gather(*(target.ask(Chunk(offset), NoneType, data) for target in targets))
         if dumped.replicas:
             # A copy starts with DDP's first bucket layout, so its peers must go back to that.
             # They go first, in case loading fails or is interrupted on only some ranks.
-            repair = Repair("copy", cluster.epoch, reset=dumped.replicas)
-            await asyncio.gather(*(member.ask(repair, RankState) for member in cluster.members))
-        load = Load(source.spec.device)
-        loaded = await asyncio.gather(*(target.ask(load, Loaded) for target in targets))
+            reset, errors = ResetModels("copy", dumped.replicas), tuple[ModelError, ...]
+            for found in await asyncio.gather(*(m.ask(reset, errors) for m in cluster.members)):
+                for error in found:
+                    raise RankError(f"a DDP model could not be reset: {error.error}")
+        loaded = await asyncio.gather(*(target.ask(Load(copy.mode), Loaded) for target in targets))
     except RankError as error:
         raise UsageError(f"%ddp copy failed: {error}") from None
+    finally:
+        for member in (source, *targets):
+            member.post(Allocate())
     for target, outcome in zip(targets, loaded, strict=True):
         publisher.add(
             target.rank, [Warned("UserWarning", t) for t in _caveats(outcome, copy.source)]

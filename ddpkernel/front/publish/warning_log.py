@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ddpkernel.protocol.events import Bundle, Warned
 from ddpkernel.protocol.ranksets import format_ranks
+from ddpkernel.render.ansi import ANSI
 from ddpkernel.render.tables import table
 
 _MOST_KEPT = 1000
@@ -43,7 +44,7 @@ class WarningLog:
                 format_ranks(record.cells),
                 format_ranks(record.ranks),
                 str(record.count),
-                f"{category}: {' '.join(message.split())}",
+                f"{category}: {' '.join(ANSI.sub('', message).split())}",
             )
             for (category, message), record in sorted(
                 self._records.items(), key=lambda item: (min(item[1].cells), min(item[1].ranks))

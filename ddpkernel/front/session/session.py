@@ -14,7 +14,7 @@ from ddpkernel.front.supervise.repair import repair
 from ddpkernel.protocol.errors import KernelError, RankDied, UsageError
 from ddpkernel.protocol.events import Warned
 from ddpkernel.protocol.hostlists import share
-from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.incidents import Damage, Incident
 from ddpkernel.protocol.placement import Offer, Placement, count_gpus, place_on_hosts
 from ddpkernel.render import deaths
 from ddpkernel.render.hosts import differences, unreachable
@@ -93,6 +93,7 @@ class Session:
 
     async def start(self, more: config.Layer, discard: bool = False) -> None:
         async with self._starting:
+            self.cluster_choice.workspace.restore()
             settings = self.settings(more)
             cluster_request = config.cluster_request_of(settings)
             if discard or not self._already_running(cluster_request):
@@ -194,7 +195,7 @@ def _refuse_across_partitions(cluster: Cluster) -> None:
 
 async def _join(cluster: Cluster) -> None:
     """Hosts that can't reach each other would otherwise try for ever."""
-    joining = repair(cluster, Incident(), "join", communicated=False)
+    joining = repair(cluster, Incident(), "join", Damage(""))
     if cluster.remote is None:
         return await joining
     routes = [f"{h.name} is {h.route[0]} on {h.route[1]}" for h in cluster.fleet.hosts if h.route]

@@ -18,10 +18,14 @@ class Job:
     def __init__(self, cluster: Cluster, token: str, requests: Mapping[int, Execute]) -> None:
         self._cluster, self.token = cluster, token
         self._members = [cluster.members[rank] for rank in requests]
+        self.ranks = tuple(requests)
+        self.mark = next((request.mark for request in requests.values()), token)
+        self.check = any(request.check for request in requests.values())
         self._issued = {member.rank: member.snapshot.issued for member in self._members}
         self.results: dict[int, Executed] = {}
         self.failures: dict[int, Failure] = {}
         self.signalled: set[int] = set()  # by the kernel, which may overtake its own Halt
+        self.halted = False  # so any operation that fails from now on may be one that we aborted
         self.on_failure: Callable[[], None] = lambda: None
         for member in self._members:
             member.post(requests[member.rank]).add_done_callback(partial(self._returned, member))
@@ -42,6 +46,8 @@ class Job:
             overtaken = member.rank in self.signalled and failure.ename == "KeyboardInterrupt"
             if overtaken and not failure.halted:
                 failure = replace(failure, halted=True, traceback=())
+            elif self.halted and failure.op_failed:  # a peer's abort came before its own Halt
+                failure = replace(failure, halted=True)
             self.failures[member.rank] = failure
             self.on_failure()
 

@@ -1,46 +1,39 @@
-"""One try at bringing every rank, group and model back in step."""
+"""One try at bringing everything back in step: first ranks, then groups, then models."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeVar
 
 from ddpkernel.cluster.cluster import Cluster
+from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.front.supervise.watch import take_snapshots
 from ddpkernel.protocol.errors import KernelError, RankDied
-from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.incidents import Damage, Incident
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
-from ddpkernel.protocol.repair import GetState, RankState, Repair
+from ddpkernel.protocol.repair import CheckGroups, RepairGroups
 from ddpkernel.protocol.requests import Request
 from ddpkernel.protocol.snapshots import Snapshot
+from ddpkernel.protocol.training import GetTrainingState, ModelError, ResetModels, TrainingState
 from ddpkernel.protocol.verdicts import Mismatch
+from ddpkernel.recovery import models
 from ddpkernel.recovery.diagnosis import diagnose
-from ddpkernel.recovery.plan import (
-    discarded_steps,
-    diverged_models,
-    plan_repair,
-    restarted,
-    shards_to_reset,
-    uneven_scalers,
-    uneven_schedules,
-)
+from ddpkernel.recovery.plan import aborted_in_backward, plan_repair
+from ddpkernel.render import deaths
 from ddpkernel.render.hosts import unreachable
 
 T = TypeVar("T")
 
 _EVIDENCE_SECONDS = 5.0
+_START_SECONDS = 90.0
 _PARTITION_SECONDS = 0.25
 
 
-async def _ask_all(cluster: Cluster, request: Callable[[], Request]) -> dict[int, RankState]:
+async def _ask_all(cluster: Cluster, request: Request, kind: type[T]) -> dict[int, T]:
     present = cluster.present
-    rank_states = await asyncio.gather(*(member.ask(request(), RankState) for member in present))
-    found = {
-        member.rank: rank_state for member, rank_state in zip(present, rank_states, strict=True)
-    }
-    return {
-        member.rank: found.get(member.rank) or RankState(Snapshot()) for member in cluster.members
-    }
+    replies = await asyncio.gather(*(member.ask(request, kind) for member in present))
+    return {member.rank: reply for member, reply in zip(present, replies, strict=True)}
 
 
 async def _unless_partitioned(cluster: Cluster, work: Awaitable[T]) -> T:
@@ -69,18 +62,18 @@ def record_deaths(cluster: Cluster, incident: Incident) -> None:
 
 async def regain_hosts(cluster: Cluster, note: Callable[[str], None]) -> None:
     """Afterwards their ranks count as dead again, so that the next repair replaces them."""
-    host_lost = [member for member in cluster.members if member.host_lost]
+    unreplaced = [member for member in cluster.members if member.unreplaced]
     try:
         await cluster.open(note)
     except RankDied as error:
         left = format_ranks(member.rank for member in cluster.present)
         raise RankDied(
-            f"{name_ranks(m.rank for m in host_lost)} can't be replaced, because {error}\n"
+            f"{name_ranks(m.rank for m in unreplaced)} can't be replaced, because {error}\n"
             f"This cell was not run. Cells under `%%rank {left}` still run, and `%ddp restart` "
             "starts afresh."
         ) from None
-    for member in host_lost:
-        member.host_lost = False
+    for member in unreplaced:
+        member.unreplaced = False
 
 
 async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
@@ -95,55 +88,93 @@ async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
     incident.waits = diagnosis.unmatched
 
 
-async def repair(cluster: Cluster, incident: Incident, token: str, communicated: bool) -> None:
-    """Raises KernelError if a rank fails or dies in it."""
+async def repair(cluster: Cluster, incident: Incident, token: str, damage: Damage) -> None:
+    """Raises KernelError if a rank fails or dies in it. A model that fails is only noted."""
     record_deaths(cluster, incident)
+    communicated, damage = damage.communicated, cluster.unfinished or damage
+    cluster.unfinished = damage
+    damage.communicated |= communicated
+    damage.failed |= incident.failed or incident.interrupted
+    await _replace_dead(cluster, incident)
+    await _repair_groups(cluster, incident, token, damage)
+    await _repair_models(cluster, incident, token, damage)
+    cluster.unfinished = None
+
+
+async def _replace_dead(cluster: Cluster, incident: Incident) -> None:
+    """A rank that can't be replaced is left out, so that the others can go on."""
     for member in cluster.dead() if cluster.failure is None else ():
         if member.host.loss:
-            member.host_lost, member.joined, member.snapshot = True, False, Snapshot()
+            member.leave_unreplaced()
         else:
             cluster.replace(member.rank)
-    host_lost = tuple(member.rank for member in cluster.members if member.host_lost)
+    starting = [member for member in cluster.present if not (member.reachable or member.death)]
+    started = cluster.fleet.until(lambda: all(m.reachable or m.death for m in starting))
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(started, _START_SECONDS)
+    for member in (member for member in starting if not member.reachable):
+        incident.start_errors[member.rank] = _why_not_started(member)
+        cluster.kill([member])
+        member.leave_unreplaced()
+    incident.unreplaced = tuple(member.rank for member in cluster.members if member.unreplaced)
+    incident.replaced = incident.deaths.keys() - set(incident.unreplaced)
     await cluster.reached()
-    rank_states = await _ask_all(cluster, lambda: GetState(incident.cell))
+
+
+def _why_not_started(member: RankHandle) -> str:
+    if member.death is None:
+        return f"it was not ready in {_START_SECONDS:.0f} s"
+    last_line = member.death.last_words.strip().rpartition("\n")[2]
+    return f"it {deaths.how(member.death)}" + (last_line and f": {last_line}")
+
+
+async def _repair_groups(cluster: Cluster, incident: Incident, token: str, damage: Damage) -> None:
+    found = await _ask_all(cluster, CheckGroups(), Snapshot)
+    snapshots = {member.rank: found.get(member.rank, Snapshot()) for member in cluster.members}
     fresh = [member.rank for member in cluster.members if not member.joined]
     partitions = incident.partitions = cluster.known_partitions = cluster.partitions()
-    plan = plan_repair(rank_states, fresh, whole=not host_lost, partitions=partitions)
-    cluster.unrepaired = {*plan.rebuild, *plan.discard, *plan.disable}
-    groups = (group for rank_state in rank_states.values() for group in rank_state.snapshot.groups)
-    incident.aborted_nccl |= any(
-        "nccl" in g.backend and g.key in cluster.unrepaired for g in groups
-    )
+    plan = plan_repair(snapshots, fresh, whole=not incident.unreplaced, partitions=partitions)
+    broken = cluster.unrepaired = {*plan.rebuild, *plan.discard, *plan.disable}
+    groups = (group for snapshot in snapshots.values() for group in snapshot.groups)
+    incident.aborted_nccl |= any("nccl" in g.backend and g.key in broken for g in groups)
     incident.lost_groups.update(plan.lost)
-    cluster.epoch += bool(cluster.unrepaired)
-    failed = incident.failed or incident.interrupted
-    # The same typo on every rank can't have moved the replicas apart, and hashing takes time.
-    places = {failure.path for failure in incident.failures.values()}
-    uneven = len(incident.failures) < len(rank_states) or len(places) > 1 or incident.interrupted
-    # Kept until a try succeeds, since the evidence goes with the first.
-    cluster.unreset.update(plan.reset_replicas, shards_to_reset(rank_states, communicated) * failed)
-    incident.uneven = uneven_schedules(rank_states) if uneven else {}
-    incident.discarded |= discarded_steps(rank_states, cluster.unreset)
-    again = restarted(rank_states, cluster.unreset)
-    incident.static_graphs |= {replica.name for replica in again if replica.static_graph}
-    incident.power_sgd |= {replica.name for replica in again if replica.power_sgd}
-    repair = Repair(
-        token=token,
-        epoch=cluster.epoch,
-        rebuild=plan.rebuild,
-        discard=plan.discard,
-        disable=plan.disable,
-        groups_named=cluster.groups_named,
-        reset=tuple(cluster.unreset),
-        checksums=failed and (communicated or uneven),
-    )
-    rank_states = await _unless_partitioned(cluster, _ask_all(cluster, lambda: repair))
+    damage.aborted_in_backward |= aborted_in_backward(snapshots, fresh)  # the repair wipes the logs
+    if broken:
+        cluster.epoch += 1
+        keys = plan.rebuild, plan.discard, plan.disable
+        request = RepairGroups(
+            token, cluster.epoch, *keys, cluster.groups_named, cluster.generation
+        )
+        await _unless_partitioned(cluster, _ask_all(cluster, request, Snapshot))
     for member in cluster.present:
         member.joined |= not plan.disable
-    incident.rebuilt = (incident.rebuilt or bool(cluster.unrepaired)) and not plan.disable
-    incident.replaced, incident.host_lost = incident.deaths.keys() - set(host_lost), host_lost
-    incident.diverged, incident.uneven_scalers = (
-        diverged_models(rank_states),
-        uneven_scalers(rank_states),
+    incident.rebuilt = (incident.rebuilt or bool(broken)) and not plan.disable
+    cluster.unrepaired = set(plan.disable)
+
+
+async def _repair_models(cluster: Cluster, incident: Incident, token: str, damage: Damage) -> None:
+    # The same typo on every rank can't have moved the replicas apart, and hashing takes time.
+    places = {failure.path for failure in incident.failures.values()}
+    uneven = (
+        len(incident.failures) < len(cluster.members) or len(places) > 1 or incident.interrupted
     )
-    cluster.unrepaired, cluster.unreset = set(plan.disable), set()
+    request = GetTrainingState(
+        token,
+        damage.mark,
+        damage.failed,
+        damage.communicated,
+        tuple(damage.aborted_in_backward),
+        checksums=damage.failed and (damage.communicated or uneven),
+    )
+    states = await _ask_all(cluster, request, TrainingState)
+    errors = {rank: set(state.errors) for rank, state in states.items()}
+    if keys := models.models_to_reset(states):
+        replies = await _ask_all(cluster, ResetModels(token, keys), tuple[ModelError, ...])
+        errors = {rank: errors[rank].union(replies[rank]) for rank in errors}
+    incident.model_errors = {rank: found for rank, found in errors.items() if found}
+    not_reset = {error.name for found in errors.values() for error in found}
+    incident.discarded |= models.discarded_steps(states, keys) - not_reset
+    incident.caveats |= models.caveats(states, keys)
+    incident.uneven = models.uneven_schedules(states) if uneven else {}
+    incident.diverged = models.diverged_models(states)
+    incident.uneven_scalers = models.uneven_scalers(states)

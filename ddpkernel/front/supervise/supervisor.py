@@ -1,4 +1,21 @@
-"""Drives the recovery table for one job: observes events, and carries out the table's actions."""
+"""Sees one job through: observes events, and carries out the actions of the state machine.
+
+One failure, as the front sees it (rank/recovery.py has a rank's side):
+
+1. The job's ranks run. A Watch takes their snapshots, and confirms any verdict with a second look.
+2. A rank raises or dies, a verdict is reached, or the user interrupts. Every busy rank gets a Halt.
+3. One that is slow to stop gets SIGINT from its agent, is named, and is killed only on request.
+4. Once all are back, repair.py replaces the dead, repairs the groups, and then resets the models.
+5. A rank that fails or dies in that sends it back to step 2, a few times at most.
+
+Invariants:
+
+- All of this runs on the front's event loop. Whatever changes a rank sets `cluster.changed`, and
+  every wait is for that or for a deadline.
+- Events are read from the present state, never queued, so none can be missed or go stale.
+- recovery/state_machine.py makes every decision. Each phase but RUNNING has a deadline.
+- A repair that is given up leaves `cluster.unfinished`. Cells still run, and each tries it again.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +29,7 @@ from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.supervise.repair import gather_evidence, record_deaths, repair
 from ddpkernel.front.supervise.watch import Watch
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.incidents import Incident, Partition
+from ddpkernel.protocol.incidents import Damage, Incident, Partition
 from ddpkernel.protocol.ranksets import name_ranks
 from ddpkernel.protocol.repair import Halt
 from ddpkernel.protocol.verdicts import Activity, Mismatch
@@ -38,13 +55,15 @@ class Supervisor:
     def __init__(self, cluster: Cluster, job: Job, user: UserHooks, keep_going: bool) -> None:
         self._cluster, self._job, self._user = cluster, job, user
         self._keep_going = keep_going
-        self._incident = Incident(failures=job.failures, cell=job.token)
-        self._watch = Watch(cluster, job.activity)
+        self._incident = Incident(failures=job.failures)
+        self._watch = Watch(cluster, job.activity, drops=not job.check)
         self._phase = Phase.RUNNING
         self._deadline: float | None = None
         self._token = job.token
         self._repairing: asyncio.Future[None] | None = None
-        self._tries = 0
+        # With nothing new wrong, this is one more try before a cell, which must not wait long.
+        self._retrying = bool(cluster.unfinished and not (job.ranks or cluster.dead()))
+        self._tries, self._most_tries = 0, 1 if self._retrying else REPAIR_TRIES
         self._repair_error = ""
         self._awaiting_device = False
         job.on_failure = self._watch.hurry
@@ -72,6 +91,7 @@ class Supervisor:
                 failure.sentence if failure else self._repair_error or self._stalled()
             )
             self._record()
+        self._watch.drop_settled()
         return self._incident
 
     async def _wait(self) -> None:
@@ -85,6 +105,11 @@ class Supervisor:
             self._incident.verdict = self._watch.verdict
             self._incident.stalled_by = self._partitions_in_the_way()
             self._incident.activity = self._job.activity()
+        if self._phase is Phase.OVERDUE and event in (Event.INTERRUPT, Event.DEADLINE):
+            self._most_tries = self._tries  # another try would stall alike
+            self._repair_error = (
+                "it was interrupted." if event is Event.INTERRUPT else self._stalled()
+            )
         if event is Event.FAILURE:
             self._watch.hurry()
         self._phase, action = TABLE[self._phase][event]
@@ -101,7 +126,7 @@ class Supervisor:
             self._repair()
 
     def _start_clock(self) -> None:
-        seconds = deadline(self._phase, self._keep_going, self._user.attended)
+        seconds = deadline(self._phase, self._keep_going, self._user.attended, self._retrying)
         self._deadline = None if seconds is None else time.monotonic() + seconds
 
     def _quit(self) -> bool:
@@ -120,6 +145,9 @@ class Supervisor:
         if not self._repairing and not self._busy() and self._job.output_arrived():
             yield from self._all_back()
         if self._user.take_interrupt() or self._quit():
+            self._incident.interrupted |= (
+                not self._job.ranks
+            )  # the cell is yet to run, and must not
             yield Event.INTERRUPT
         if self._troubled():
             yield Event.FAILURE
@@ -134,7 +162,7 @@ class Supervisor:
     def _all_back(self) -> Iterator[Event]:
         if self._job.running():  # a reply is in, and about to be read
             return
-        if self._tries >= REPAIR_TRIES or (self._tries and self._cluster.failure):
+        if self._tries >= self._most_tries or (self._tries and self._cluster.failure):
             yield Event.EXHAUSTED
         elif self._phase is not Phase.RUNNING or self._troubled():
             yield Event.RETURNED
@@ -143,7 +171,11 @@ class Supervisor:
             verdict = diagnose(snapshots, self._job.activity()).verdict
             faulted = any(group.faulted for s in snapshots.values() for group in s.groups)
             if not self._job.on_device():
-                yield Event.RETURNED if verdict or faulted or self._cluster.healed else Event.CLEAN
+                yield (
+                    Event.RETURNED
+                    if verdict or faulted or self._cluster.healed or self._retrying
+                    else Event.CLEAN
+                )
             elif not self._awaiting_device:
                 self._awaiting_device = True
                 self._watch.hurry()
@@ -177,6 +209,7 @@ class Supervisor:
         if self._repairing:
             self._repairing.cancel()
             self._repairing = None
+        self._job.halted = True
         for member in self._busy():
             if member.reachable:
                 member.post(Halt(self._token))
@@ -200,13 +233,18 @@ class Supervisor:
         try:
             if self._tries == 1:
                 await gather_evidence(self._cluster, self._incident)
-            await repair(self._cluster, self._incident, self._token, self._job.communicated())
+            await repair(
+                self._cluster,
+                self._incident,
+                self._token,
+                Damage(self._job.mark, communicated=self._job.communicated()),
+            )
         except Exception as error:
             self._repair_error = str(error) if isinstance(error, KernelError) else repr(error)
 
     def _stalled(self) -> str:
         busy = [member.rank for member in self._busy()]
-        return f"{name_ranks(busy)} did not respond." if busy else "it was interrupted."
+        return f"{name_ranks(busy)} did not respond." if busy else "it did not end."
 
     def _note(self) -> str:
         sources, busy = self._user.sources, tuple(member.rank for member in self._busy())

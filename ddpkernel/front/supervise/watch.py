@@ -13,6 +13,7 @@ from ddpkernel.protocol.repair import GetSnapshot
 from ddpkernel.protocol.snapshots import Site, Snapshot
 from ddpkernel.protocol.verdicts import Activity, Mismatch, Verdict
 from ddpkernel.recovery.diagnosis import Diagnosis, diagnose
+from ddpkernel.recovery.settled import find_settled
 
 _FIRST_LOOK = 0.25
 _SLOWEST = 0.5
@@ -45,8 +46,11 @@ async def take_snapshots(
 
 
 class Watch:
-    def __init__(self, cluster: Cluster, activity: Callable[[], dict[int, Activity]]) -> None:
-        self._cluster, self._activity = cluster, activity
+    def __init__(
+        self, cluster: Cluster, activity: Callable[[], dict[int, Activity]], drops: bool
+    ) -> None:
+        """Under --check it `drops` no channels, since their numbers are keys in the store."""
+        self._cluster, self._activity, self._drops = cluster, activity, drops
         self.diagnosis: Diagnosis | None = None
         self.verdict: Verdict | None = None
         self.places: dict[int, Site | None] = {}  # of the ranks that answered
@@ -70,6 +74,10 @@ class Watch:
         self._timer.cancel()
         if self._task:
             self._task.cancel()
+
+    def drop_settled(self) -> None:
+        if self._drops and not (self._cluster.unrepaired or self._cluster.dead()):
+            self._cluster.drop_channels(find_settled(self._cluster.snapshots()))
 
     def _look_now(self) -> None:
         self._hurried.set()
@@ -96,11 +104,13 @@ class Watch:
             if verdict and not suspect:
                 self._hurried.set()
             suspect = verdict
+            if not verdict:
+                self.drop_settled()
             self._cluster.changed.set()
 
 
 def _time_to_confirm(verdict: Verdict) -> float:
-    # A cycle may rest on a guess that a sleeping thread is waiting, so it gets longer to break.
+    # A cycle may rest on a thread that was seen asleep for a moment, so it gets longer to break.
     return 0.0 if isinstance(verdict, Mismatch) else 0.4 if verdict.cycle else 0.03
 
 

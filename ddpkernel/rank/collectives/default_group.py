@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.hosts import RankSpec
+from ddpkernel.rank import patches
 from ddpkernel.rank.collectives.groups import Groups
 from ddpkernel.rank.compat import c10d
 from ddpkernel.rank.compat.c10d import untraced
@@ -25,12 +26,14 @@ class DefaultGroup:
         self._spec, self._groups = spec, groups
         self._pid = os.getpid()
         self._inherited: list[Any] = []
-        self._stand_in(_real_init, self._init)
-        self._stand_in(_real_destroy, self._destroy)
-        self._stand_in(c10d.create_group, self._create)
-        # torchrun says this in a variable, which would make children with their own port hang.
+        self._stand_in("init_process_group", self._init)
+        self._stand_in("destroy_process_group", self._destroy)
+        self._stand_in("_new_process_group_helper", self._create)
         port = spec.environment["MASTER_PORT"]
-        c10d.use_agent_store_when(lambda: os.environ.get("MASTER_PORT") == port)
+        patches.replace(
+            "torch.distributed.rendezvous:_torchelastic_use_agent_store",
+            lambda: os.environ.get("MASTER_PORT") == port,
+        )
         os.register_at_fork(after_in_child=groups.by_handle.clear)
         # The device is chosen already, and passing device_id would change nothing.
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
@@ -47,7 +50,9 @@ class DefaultGroup:
         if (current is None or (group and group.discarded)) and self._groups.default:
             c10d.set_default_group(self._groups.default.handle())
 
-    def _stand_in(self, real: Any, ours: Any) -> None:
+    def _stand_in(self, name: str, ours: Any) -> None:
+        target = f"torch.distributed.distributed_c10d:{name}"
+        real = patches.original(target)
         signature = inspect.signature(real)
 
         @functools.wraps(real)
@@ -60,7 +65,7 @@ class DefaultGroup:
                 self._inherited = c10d.unlist_all()
             return real(*args, **kwargs)
 
-        c10d.replace_everywhere(real, stand_in)
+        patches.wrap(target, lambda _: stand_in, also_under="torch.distributed")
 
     def _init(self, arguments: dict[str, Any]) -> None:
         backend = self._usable(arguments.get("backend"))

@@ -105,6 +105,9 @@ class Groups:
             entry = self._op_log.begin(log, origin, frames.in_user_thread())
             try:
                 handle, store = self._connect(group)
+            except RuntimeError as error:
+                self._op_log.note_error(error)
+                raise
             finally:
                 self._op_log.finish(entry)
         identity = id(handle)

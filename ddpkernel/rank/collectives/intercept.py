@@ -9,15 +9,15 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ddpkernel.protocol.errors import CollectiveMismatch, UsageError
 from ddpkernel.protocol.snapshots import Channel, Site
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, patches
 from ddpkernel.rank.collectives.groups import Group, Groups
 from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog, OpRecord, Origin
 from ddpkernel.rank.collectives.pending_ops import PendingOps
@@ -41,10 +41,12 @@ class Intercept:
         self.library = self.register_kernels()
         self._pending_ops = PendingOps(groups, op_log, rendezvous)
         for method in c10d.BACKEND_METHODS:
-            self._redirect(method)
+            patches.wrap(
+                f"torch.distributed:ProcessGroup.{method}", partial(self._redirect, method)
+            )
 
     def register_kernels(self) -> torch.library.Library:
-        """They stay for as long as the library is held."""
+        """Registers a kernel for each c10d operator. Dropping the library removes them."""
         library = torch.library.Library("c10d", "IMPL")
         for name, operator in OPERATORS.items():
             if found := c10d.operator(name):
@@ -83,11 +85,12 @@ class Intercept:
                     op_log.attach(entry, unbox_work(result[1] if type(result) is tuple else result))
                     entry.blocking = False
                 return result
-            except BaseException:
+            except BaseException as error:
                 group.faulted = True
+                op_log.note_error(error)
                 if not (group.aborted or self._interrupts.halted):
                     op_log.withdraw(entry)
-                    for key in _claims(entry, group) if self.check else ():
+                    for key in _claims(entry, group, op_log.generation) if self.check else ():
                         self._rendezvous.retract(key)
                 raise
 
@@ -128,7 +131,7 @@ class Intercept:
         if log.unfinished and not (log.on_nccl and cuda.capturing()):
             self._op_log.prune(log, oldest_only=True)
         entry = self._op_log.begin(log, origin, background)
-        if self.check and log.ordered and not log.channel.any_source:
+        if self.check and entry.log.ordered and not log.channel.any_source:
             self._compare(entry, group)
         return entry
 
@@ -160,7 +163,8 @@ class Intercept:
         return log
 
     def _compare(self, entry: OpRecord, group: Group) -> None:
-        if not all(self._rendezvous.agrees(*claim) for claim in _claims(entry, group).items()):
+        claims = _claims(entry, group, self._op_log.generation)
+        if not all(self._rendezvous.agrees(*claim) for claim in claims.items()):
             # It stays on record, where the front finds the mismatch.
             self._op_log.finish(entry)
             group.faulted = True
@@ -194,9 +198,7 @@ class Intercept:
             )  # None for most synchronous calls
         return result
 
-    def _redirect(self, name: str) -> None:
-        real = getattr(dist.ProcessGroup, name)
-
+    def _redirect(self, name: str, real: Any) -> Any:
         @untraced
         def method(handle: Any, *args: Any, **kwargs: Any) -> Any:
             group = self._groups.by_handle.get(id(handle))
@@ -211,7 +213,7 @@ class Intercept:
             return result
 
         method.__name__ = name
-        setattr(dist.ProcessGroup, name, method)
+        return method
 
 
 def _warn_of_gaps(op: str, frame: FrameType | None) -> None:
@@ -223,10 +225,10 @@ def _warn_of_gaps(op: str, frame: FrameType | None) -> None:
     warnings.warn_explicit(text, UserWarning, site.file or "<unknown>", site.line)
 
 
-def _claims(entry: OpRecord, group: Group) -> dict[str, int]:
+def _claims(entry: OpRecord, group: Group, generation: int) -> dict[str, int]:
     """What --check compares, by key."""
     channel, call, own = entry.log.channel, entry.origin.call, group.arguments["group_rank"]
-    ends = "" if channel.tag is None else f"{channel.members}{channel.tag}"
+    ends = "" if channel.tag is None else f"{channel.members}{channel.tag}@{generation}"
     key = f"{channel.group}{channel.device}{ends}/{entry.seq}"
     return {
         key: call.code,

@@ -1,5 +1,6 @@
 """The record of every operation that this rank has issued on a process group."""
 
+import contextlib
 import mmap
 import threading
 import time
@@ -9,7 +10,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import msgspec
+import torch.distributed as dist
 
+from ddpkernel.protocol.repair import DropChannels
 from ddpkernel.protocol.snapshots import (
     LAST_OP_BYTES,
     LAST_OP_SEQ_BYTES,
@@ -26,7 +29,10 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.compat import c10d
 
 _REMEMBERED = 4096
+_REMEMBERED_ERRORS = 64
 _REPORTED = 4
+# Torch's own, since the patched ones would take our calls for the user's.
+_poll, _get_future = dist.Work.is_completed, dist.Work.get_future
 
 
 class Origin(NamedTuple):
@@ -41,39 +47,25 @@ class Origin(NamedTuple):
 
 class OpRecord:
     __slots__ = (
-        "awaited",
-        "background",
-        "balance",
-        "blocking",
-        "blocks_after",
-        "digest",
-        "done",
-        "issued",
-        "log",
-        "on_stream",
-        "origin",
-        "seq",
-        "serial",
-        "work",
+        "awaited", "background", "balance", "blocking", "blocks_after", "digest", "done", "issued",
+        "log", "on_stream", "origin", "seq", "serial", "work",
     )  # fmt: skip
 
     def __init__(self, log: "ChannelLog", origin: Origin, serial: int, background: bool) -> None:
-        last = log.entries[-1] if log.entries else None
-        self.log, self.origin, self.serial, self.background = (
-            log,
-            origin,
-            serial,
-            background,
-        )
-        self.seq: int = last.seq + 1 if last else 1
-        self.digest: int = chain(last.digest if last else 0, origin.call.code)
-        self.balance: int = (last.balance if last else 0) + origin.balance
+        self.log, self.origin, self.serial, self.background = log, origin, serial, background
+        self.follow(log.entries[-1] if log.entries else None)
         self.issued = time.monotonic()
         self.work: Any = None
         self.done = self.awaited = False
         self.blocking = True  # until the backend has taken it, which can itself block
         self.on_stream = False  # issued on NCCL from the default stream
         self.blocks_after: int | None = None  # holds up that stream's later serials
+
+    def follow(self, last: "OpRecord | None") -> None:
+        """Numbers it as the one after `last`."""
+        self.seq: int = last.seq + 1 if last else 1
+        self.digest: int = chain(last.digest if last else 0, self.origin.call.code)
+        self.balance: int = (last.balance if last else 0) + self.origin.balance
 
     def op(self, now: float) -> Op:
         live = not self.done
@@ -104,36 +96,42 @@ class ChannelLog:
 
 
 class OpLog:
-    """Written by whichever thread communicates, and read by the control thread without a lock."""
+    """Written by whichever thread communicates, and read by the control thread.
+
+    The lock guards numbering only, and is never held while an operation blocks.
+    """
 
     def __init__(self, last_op_fd: int) -> None:
         self.channel_logs: dict[Channel, ChannelLog] = {}
         self.issued = 0
+        self.generation = 0  # of the last DropChannels
         self.communicators: set[int] = set()  # user threads that have issued something
         self.abandoned: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.errors: deque[str] = deque(maxlen=_REMEMBERED_ERRORS)  # of operations, in this cell
+        self._lock = threading.RLock()
         self._by_work: dict[int, list[OpRecord]] = {}
         self._last_op = mmap.mmap(last_op_fd, LAST_OP_BYTES)
         self._last_origin: Origin | None = None
 
     def channel_log(self, channel: Channel, on_nccl: bool) -> ChannelLog:
-        return self.channel_logs.get(channel) or self.channel_logs.setdefault(
-            channel, ChannelLog(channel, on_nccl)
-        )
+        logs = self.channel_logs
+        return logs.get(channel) or logs.setdefault(channel, ChannelLog(channel, on_nccl))
 
     def begin(self, log: ChannelLog, origin: Origin, background: bool) -> OpRecord:
-        self.issued += 1
-        entry = OpRecord(log, origin, self.issued, background)
-        log.unfinished[entry] = None
-        log.entries.append(entry)
-        if background:
-            self.communicators.add(threading.get_ident())
-        if origin is not self._last_origin:
-            self._last_origin = origin
-            self._last_op[LAST_OP_SEQ_BYTES : LAST_OP_SEQ_BYTES + len(origin.last_op)] = (
-                origin.last_op
-            )
-        self._last_op[:LAST_OP_SEQ_BYTES] = entry.seq.to_bytes(LAST_OP_SEQ_BYTES, "little")
-        return entry
+        with self._lock:
+            if not log.entries:  # it may have been dropped since it was looked up
+                log = self.channel_logs.setdefault(log.channel, log)
+            self.issued += 1
+            entry = OpRecord(log, origin, self.issued, background)
+            log.unfinished[entry] = None
+            log.entries.append(entry)
+            if background:
+                self.communicators.add(threading.get_ident())
+            if origin is not self._last_origin:
+                self._last_origin, end = origin, LAST_OP_SEQ_BYTES + len(origin.last_op)
+                self._last_op[LAST_OP_SEQ_BYTES:end] = origin.last_op
+            self._last_op[:LAST_OP_SEQ_BYTES] = entry.seq.to_bytes(LAST_OP_SEQ_BYTES, "little")
+            return entry
 
     def attach(self, entry: OpRecord, work: Any) -> None:
         entry.work = work
@@ -149,70 +147,119 @@ class OpLog:
         entry.log.unfinished.pop(entry, None)
 
     def withdraw(self, entry: OpRecord) -> None:
-        """The backend refused the operation, or it turned out to belong to another channel."""
+        """Takes back an operation that the backend refused, or that belongs to another channel."""
         self.finish(entry)
-        self._erase_last_op()
-        if entry.log.entries and entry.log.entries[-1] is entry:
-            entry.log.entries.pop()
-        elif entry in entry.log.entries:
-            entry.log.entries.remove(entry)
-            for later in entry.log.entries:
-                later.seq -= later.seq > entry.seq
+        with self._lock:
+            self._erase_last_op()
+            entries, later = entry.log.entries, []
+            while entries and entries[-1].serial > entry.serial:
+                later.append(entries.pop())
+            if entries and entries[-1] is entry:
+                entries.pop()
+            for other in reversed(later):
+                other.follow(entries[-1] if entries else None)
+                entries.append(other)
+            self._drop_if_empty(entry.log)
+
+    def drop(self, request: DropChannels) -> None:
+        with self._lock:
+            self._erase_last_op()
+            for settled in request.channels:
+                if log := self.channel_logs.get(settled.channel):
+                    while log.entries and log.entries[0].seq <= settled.count:
+                        log.entries.popleft()
+                    for entry in log.entries:
+                        code = entry.origin.call.code
+                        entry.seq, entry.digest = settled.rebase(entry.seq, entry.digest, code)
+                    self._drop_if_empty(log)
+            self.generation = request.generation
+
+    def _drop_if_empty(self, log: ChannelLog) -> None:
+        if log.channel.tag is not None and not log.entries:
+            self.channel_logs.pop(log.channel, None)
 
     def prune(self, log: ChannelLog, oldest_only: bool = False) -> None:
         for entry in list(log.unfinished):
             if (work := entry.work) is not None and _is_completed(work):
+                self._note_outcome(entry, work)
                 self.finish(entry)
             elif oldest_only:
                 return
 
-    def has_unfinished(self, group: str, foreground_only: bool) -> bool:
-        logs = [log for log in list(self.channel_logs.values()) if log.channel.group == group]
+    def note_error(self, error: BaseException) -> None:
+        if isinstance(error, RuntimeError) and (line := str(error).strip().partition("\n")[0]):
+            self.errors.append(line)
+
+    def _note_outcome(self, entry: OpRecord, work: Any) -> None:
+        """Notes the error of an operation that C++ awaits, as DDP does its own."""
+        if entry.log.on_nccl or entry.log.channel.tag is not None:
+            return
+        with contextlib.suppress(RuntimeError):  # it has no future
+            if (future := _get_future(work)).done():
+                try:
+                    future.value()
+                except RuntimeError as error:
+                    self.note_error(error)
+
+    def came_from_an_operation(self, text: str) -> bool:
+        """Whether an exception with this text is, or wraps, the error of one in this cell."""
+        for entry in _unfinished(self._logs()):
+            if (work := entry.work) is not None:
+                self._note_outcome(entry, work)
+        return any(error in text for error in list(self.errors))
+
+    def _logs(self, group: str | None = None) -> list[ChannelLog]:
+        logs = list(self.channel_logs.values())
+        return logs if group is None else [log for log in logs if log.channel.group == group]
+
+    def _pruned(self, logs: list[ChannelLog]) -> list[OpRecord]:
+        """What is still unfinished on them."""
         for log in logs:
             self.prune(log)
-        unfinished = (entry for log in logs for entry in list(log.unfinished))
-        return any(not (foreground_only and entry.background) for entry in unfinished)
+        return _unfinished(logs)
+
+    def has_unfinished(self, group: str, foreground_only: bool) -> bool:
+        return any(not (foreground_only and e.background) for e in self._pruned(self._logs(group)))
 
     def has_running(self, group: str) -> bool:
         """Whether gloo's threads are at work on a collective. A message has no thread."""
-        logs = [log for log in list(self.channel_logs.values()) if log.channel.group == group]
-        entries = (e for log in logs if log.channel.tag is None for e in list(log.unfinished))
-        works = (entry.work for entry in entries if not entry.log.on_nccl)
+        logs = [log for log in self._logs(group) if log.channel.tag is None and not log.on_nccl]
+        works = (entry.work for entry in _unfinished(logs))
         return any(work is not None and not _is_completed(work) for work in works)
 
     def oldest_on_nccl(self, blocking_only: bool = False) -> OpRecord | None:
-        logs = [log for log in list(self.channel_logs.values()) if log.on_nccl]
-        for log in logs:
-            self.prune(log)
-        entries = (
-            e for log in logs for e in list(log.unfinished) if e.blocking or not blocking_only
-        )
+        unfinished = self._pruned([log for log in self._logs() if log.on_nccl])
+        entries = (entry for entry in unfinished if entry.blocking or not blocking_only)
         return min(entries, key=lambda entry: entry.serial, default=None)
 
     def abandon(self, group: str) -> None:
-        """The group is being aborted: what is unfinished now will hold no result."""
-        for log in list(self.channel_logs.values()):
-            if log.channel.group == group:  # no pruning: a peer's abort ends them too
-                self.abandoned.update(e.work for e in list(log.unfinished) if e.work is not None)
+        """Marks what is unfinished on a group that is being aborted: it will hold no result."""
+        # No pruning: a peer's abort ends operations too.
+        works = (entry.work for entry in _unfinished(self._logs(group)))
+        self.abandoned.update(work for work in works if work is not None)
 
     def _erase_last_op(self) -> None:
         self._last_origin = None
         self._last_op[LAST_OP_SEQ_BYTES] = 0
 
     def forget(self, group: str) -> None:
-        self._erase_last_op()
-        for channel in [channel for channel in self.channel_logs if channel.group == group]:
-            for entry in list(self.channel_logs.pop(channel).unfinished):
-                self.finish(entry)
+        with self._lock:
+            self._erase_last_op()
+            logs = [self.channel_logs.pop(log.channel) for log in self._logs(group)]
+        for entry in _unfinished(logs):
+            self.finish(entry)
 
-    def summaries(self, deep: bool) -> tuple[ChannelSummary, ...]:
-        logs = list(self.channel_logs.values())
-        for log in logs:
-            self.prune(log)
-        unfinished = [entry for log in logs for entry in list(log.unfinished)]
+    def summaries(self, deep: bool) -> tuple[int, tuple[ChannelSummary, ...]]:
+        """The generation, and each channel's summary as numbered in it."""
+        unfinished = self._pruned(self._logs())
         held_after = min((e.blocks_after for e in unfinished if e.blocks_after), default=None)
-        now = time.monotonic()
-        return tuple(_summary(log, deep, held_after, now) for log in logs if log.entries)
+        with self._lock:
+            now, logs = time.monotonic(), (log for log in self._logs() if log.entries)
+            return self.generation, tuple(_summary(log, deep, held_after, now) for log in logs)
+
+
+def _unfinished(logs: list[ChannelLog]) -> list[OpRecord]:
+    return [entry for log in logs for entry in list(log.unfinished)]
 
 
 def _summary(log: ChannelLog, deep: bool, held_after: int | None, now: float) -> ChannelSummary:
@@ -226,7 +273,6 @@ def _summary(log: ChannelLog, deep: bool, held_after: int | None, now: float) ->
 
 def _is_completed(work: Any) -> bool:
     try:
-        # The original, which the intercept does not take for the user's polling.
-        return bool(getattr(type(work).is_completed, "__wrapped__", type(work).is_completed)(work))
+        return bool(_poll(work) if isinstance(work, dist.Work) else work.is_completed())
     except RuntimeError:  # a poisoned CUDA context: the op will never run
         return True

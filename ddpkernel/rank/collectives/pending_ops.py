@@ -1,13 +1,14 @@
 """Follows an operation once it is issued: who waits for it, and when it is done."""
 
-import functools
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
-
-import torch.distributed as dist
 
 from ddpkernel.protocol.errors import CollectiveDeadlock
 from ddpkernel.protocol.snapshots import Channel
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, patches
 from ddpkernel.rank.collectives.groups import Groups
 from ddpkernel.rank.collectives.op_log import OpLog, OpRecord
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
@@ -18,8 +19,15 @@ from ddpkernel.rank.compat.c10d import untraced
 class PendingOps:
     def __init__(self, groups: Groups, op_log: OpLog, rendezvous: Rendezvous) -> None:
         self._groups, self._op_log, self._rendezvous = groups, op_log, rendezvous
-        self._watch_waits()
-        c10d.wrap_future_wait(lambda wait: untraced(frames.with_visible_frame(wait)))
+        self._by_future: weakref.WeakKeyDictionary[Any, list[OpRecord]] = (
+            weakref.WeakKeyDictionary()
+        )
+        patches.wrap("torch.distributed:Work.wait", self._watched_wait)
+        patches.wrap("torch.distributed:Work.is_completed", self._watched_poll)
+        patches.wrap("torch.distributed:Work.get_future", self._watched_get_future)
+        patches.wrap("torch._C:Future.wait", self._watched_future_wait)
+        patches.wrap("torch._C:Future.then", partial(self._deriving, lambda future: [future]))
+        patches.wrap("torch._C:_collect_all", partial(self._deriving, lambda futures: futures))
 
     def follow_on_nccl(self, entries: list[OpRecord], work: Any) -> None:
         for entry in entries:
@@ -35,9 +43,8 @@ class PendingOps:
             entry.blocking = True
             entry.blocks_after = entry.blocks_after or self._op_log.issued
 
-    def _watch_waits(self) -> None:
-        work_type: Any = dist.Work
-        op_log, real_wait, real_is_completed = self._op_log, work_type.wait, work_type.is_completed
+    def _watched_wait(self, real_wait: Any) -> Any:
+        op_log = self._op_log
 
         @untraced
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +66,8 @@ class PendingOps:
                     )
                 else:
                     result = real_wait(work, *args, **kwargs)
-            except BaseException:
+            except BaseException as error:
+                op_log.note_error(error)
                 for entry in entries:
                     entry.blocking = False
                     self._groups.fault(entry.log.channel.group)
@@ -73,14 +81,57 @@ class PendingOps:
                     op_log.finish(entry)
             return result
 
-        @functools.wraps(real_is_completed)
+        return wait
+
+    def _watched_poll(self, real: Any) -> Any:
         @untraced
         def is_completed(work: Any) -> Any:
-            for entry in op_log.entries_of(work) or ():
+            for entry in self._op_log.entries_of(work) or ():
                 entry.awaited = True
-            return real_is_completed(work)
+            return real(work)
 
-        work_type.wait, work_type.is_completed = wait, is_completed
+        return is_completed
+
+    def _watched_get_future(self, real: Any) -> Any:
+        @untraced
+        def get_future(work: Any) -> Any:
+            future = real(work)
+            self._by_future[future] = list(self._op_log.entries_of(work) or ())
+            return future
+
+        return get_future
+
+    def _deriving(self, parents: Callable[[Any], list[Any]], real: Any) -> Any:
+        """Wraps a function whose future is done no sooner than those in its first argument."""
+
+        @untraced
+        def derive(source: Any, *args: Any, **kwargs: Any) -> Any:
+            future = real(source, *args, **kwargs)
+            entries = [e for parent in parents(source) for e in self._by_future.get(parent, ())]
+            self._by_future[future] = [entry for entry in entries if not entry.done]
+            return future
+
+        return derive
+
+    def _watched_future_wait(self, real: Any) -> Any:
+        @untraced
+        def wait_for_future(future: Any) -> Any:  # frames.py knows it by this name
+            on_main = threading.current_thread() is threading.main_thread()
+            entries = self._by_future.get(future, []) if on_main else []
+            on_host = [entry for entry in entries if not entry.log.on_nccl]
+            for entry in on_host:
+                entry.blocking = True
+            try:
+                result = real(future)
+            finally:
+                for entry in on_host:
+                    entry.blocking = False
+            for entry in entries:
+                if entry.log.on_nccl:
+                    self._hold_stream(entry)
+            return result
+
+        return wait_for_future
 
     def _learn_source(self, entry: OpRecord, work: Any) -> None:
         channel = entry.log.channel

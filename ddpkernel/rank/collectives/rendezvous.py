@@ -1,6 +1,6 @@
 """Where ranks meet to make a group. Every wait here can be called off."""
 
-import os
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,12 +20,15 @@ PATIENCE = timedelta(days=20)
 
 
 class Rendezvous:
-    """Uses files in a private directory, or the front's store. Anyone could write to a TCPStore."""
+    """Uses a file in memory, or the front's store. Anyone could write to a TCPStore.
 
-    def __init__(self, spec: RankSpec, give_up_if_halted: Callable[[], None]) -> None:
-        self._directory = spec.rendezvous
+    The file has no name, so that nothing which cleans up temporary files can take it away.
+    """
+
+    def __init__(self, spec: RankSpec, file: int, give_up_if_halted: Callable[[], None]) -> None:
+        self._run, self._give_up_if_halted = spec.run, give_up_if_halted
         self._remote = RemoteStore(spec.store) if spec.store else None
-        self._give_up_if_halted = give_up_if_halted
+        self._root = self._remote or dist.FileStore(f"/proc/self/fd/{file}", -1)
         self.epoch = -1
         self.enter(0)
 
@@ -33,14 +36,10 @@ class Rendezvous:
         """Each repair starts afresh, so that nothing is left of a meeting that failed."""
         if epoch != self.epoch:
             self.epoch = epoch
-            self._store = self._open(os.path.join(self._directory, str(epoch)))
+            if self._remote:
+                self._remote.epoch = epoch
+            self._store = dist.PrefixStore(f"{self._run}/{epoch}", self._root)
             self._store.set_timeout(PATIENCE)
-
-    def _open(self, path: str) -> dist.Store:
-        if self._remote is None:
-            return dist.FileStore(path, -1)
-        self._remote.epoch = self.epoch
-        return dist.PrefixStore(path, self._remote)
 
     def store(self, key: str) -> Any:
         return dist.PrefixStore(key, self._store)
@@ -59,8 +58,8 @@ class Rendezvous:
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
 
-    def run_abandonable(self, function: Callable[[], T]) -> T:
-        """Runs it on a thread that can be left behind, should a peer die in the middle."""
+    def run_abandonable(self, function: Callable[[], T], seconds: float = math.inf) -> T:
+        """Runs it on a thread that can be left behind, should it hang or a peer die."""
         outcome: Future[T] = Future()
 
         def run() -> None:
@@ -70,8 +69,11 @@ class Rendezvous:
                 outcome.set_exception(error)
 
         thread = start_service_thread("abandonable", run)
+        deadline = time.monotonic() + seconds
         while not outcome.done():
             self._give_up_if_halted()
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it did not finish in {seconds:.0f} s")
             thread.join(0.02)
         return outcome.result()
 

@@ -1,15 +1,16 @@
-"""Checks for torch's private names, and holds all but those in models.py."""
+"""The private names of torch.distributed and the dispatcher. Importing it checks for them."""
 
 import ctypes
-import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from ddpkernel.rank import patches
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,7 +18,6 @@ _C: Any = torch._C
 c10d: Any = getattr(dist, "distributed_c10d", None)
 
 _NEEDED = {
-    "distributed.distributed_c10d._new_process_group_helper": "process groups can't be followed",
     "distributed.distributed_c10d._update_default_pg": "init_process_group can't be repeated",
     "distributed.distributed_c10d._world.pg_map": "process groups can't be rebuilt",
     "distributed.distributed_c10d._register_process_group": "process groups can't be rebuilt",
@@ -26,9 +26,6 @@ _NEEDED = {
     "distributed.Work.unbox": "collectives can't be recorded",
     "_C._dispatch_keyset_full_after": "collectives can't be recorded",
     "_C._dynamo.eval_frame.set_code_exec_strategy": "torch.compile would trace the kernel",
-    "distributed.Reducer._check_reducer_finalized": "DDP models can't be repaired",
-    "distributed.Reducer.get_backward_stats": "DDP models can't be repaired",
-    "nn.parallel.DistributedDataParallel._ddp_init_helper": "DDP models can't be repaired",
 }
 
 
@@ -82,8 +79,14 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def wrap_future_wait(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    _C.Future.wait = wrapper(_C.Future.wait)
+def waits_only_for_collectives(frame: FrameType, in_backward: bool) -> bool:
+    """Whether native code that this frame calls can be asleep for nothing but a collective."""
+    file, function = frame.f_code.co_filename, frame.f_code.co_name
+    if file.endswith("/torch/_ops.py"):
+        return "wait_tensor" in str(frame.f_locals.get("self"))
+    if function == "_engine_run_backward":
+        return in_backward
+    return file.endswith(("/torch/nn/parallel/distributed.py", "/torch/distributed/utils.py"))
 
 
 def source_of(work: Any) -> int:
@@ -93,7 +96,6 @@ def source_of(work: Any) -> int:
 # Process groups
 
 create_group = c10d._new_process_group_helper
-CREATE_GROUP_SIGNATURE = inspect.signature(create_group)
 # Methods that reach a group's backend without passing the dispatcher.
 BACKEND_METHODS = (
     "_get_backend",
@@ -105,20 +107,6 @@ BACKEND_METHODS = (
     "shutdown",
 )
 _TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
-
-
-def replace_everywhere(original: object, replacement: object) -> None:
-    """Also where one of torch.distributed's modules has imported the name."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.distributed"):
-            for attribute, value in list(vars(module).items()):
-                if value is original:
-                    setattr(module, attribute, replacement)
-
-
-def use_agent_store_when(condition: Callable[[], bool]) -> None:
-    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    rendezvous._torchelastic_use_agent_store = condition
 
 
 def default_group() -> Any:
@@ -155,10 +143,11 @@ def is_nccl(backend_name: str) -> bool:
 
 
 def hide_bound_devices() -> None:
-    """From torch 2.15, NCCL binds a group to its device unasked. Torch would then split later
-    groups off it, which non-members must join, and DeviceMesh would do so out of our sight."""
-    group_type: Any = dist.ProcessGroup
-    group_type.bound_device_id = property(lambda _: None, group_type.bound_device_id.fset)
+    """Makes every group look unbound, although NCCL binds it unasked from torch 2.15."""
+    patches.wrap(
+        "torch.distributed:ProcessGroup.bound_device_id",
+        lambda real: property(lambda _: None, real.fset),
+    )
 
 
 def unlist(group: Any) -> dict[str, Any]:

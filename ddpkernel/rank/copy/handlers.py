@@ -1,14 +1,25 @@
 """`%ddp copy`: serialises variables on one rank, and sets them on another."""
 
-import io
 import pickle
 from typing import Any
 
-from ddpkernel.protocol.copy import CHUNK_BYTES, Chunk, Dump, Dumped, Load, Loaded
+from ddpkernel.protocol.copy import (
+    CHUNK_BYTES,
+    Allocate,
+    Chunk,
+    Dump,
+    Dumped,
+    Load,
+    Loaded,
+    Segment,
+)
 from ddpkernel.protocol.errors import UsageError, suggest
 from ddpkernel.protocol.hosts import RankSpec
+from ddpkernel.rank.copy import cell_sources
+from ddpkernel.rank.copy.pickling import Pickled
 from ddpkernel.rank.copy.receive import Unpacking
 from ddpkernel.rank.copy.send import Place, pack
+from ddpkernel.rank.copy.stream import Stream
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.training.find_objects import variables
 
@@ -19,7 +30,7 @@ class CopyHandlers:
     def __init__(self, namespace: dict[str, Any], recovery: RankRecovery, spec: RankSpec) -> None:
         self._place = Place(spec.rank, spec.local_rank, spec.world_size)
         self._namespace, self._recovery = namespace, recovery
-        self._data = io.BytesIO()
+        self._stream = Stream()
 
     def dump(self, request: Dump) -> Dumped:
         for name in request.names:
@@ -28,38 +39,44 @@ class CopyHandlers:
             if name not in self._namespace:
                 hint = suggest(name, variables(self._namespace))
                 raise UsageError(f"there is no variable `{name}`. {hint}")
-        self._data = io.BytesIO()
-        with self._recovery.replicas.stamped():
-            payload, replicas = pack(self._namespace, request.names, self._place)
-        pickle.dump(payload, self._data)
-        return Dumped(self._data.tell(), tuple(replicas))
+        with self._recovery.ddp.stamped():
+            payload, pickled, replicas = pack(self._namespace, request.names, self._place)
+        parts = [pickle.dumps(payload), pickled.data, *pickled.storages, *pickled.buffers]
+        self._stream = Stream(parts)
+        return Dumped(self._stream.segments(), tuple(replicas))
 
     def offer(self, data: bytes) -> None:
-        self._data = io.BytesIO(data)
+        self._stream = Stream([data])
+
+    def allocate(self, request: Allocate) -> None:
+        self._stream = Stream()
+        source, own = request.source_device, str(self._recovery.groups.device)
+        moved = {} if source == "cpu" else {source: own}
+        segments = [Segment(s.size, moved.get(s.device, s.device)) for s in request.segments]
+        self._stream = Stream.allocate(segments)
 
     def chunk(self, request: Chunk, data: memoryview | None = None) -> memoryview | None:
         """Takes a chunk if one came, and otherwise gives one."""
-        if data is not None and request.offset == 0:
-            self._data = io.BytesIO()
-        self._data.seek(request.offset)
         if data is not None:
-            self._data.write(data)
+            self._stream.write(request.offset, data)
             return None
-        chunk = self._data.read(CHUNK_BYTES)
+        chunk = self._stream.read(request.offset)
         if len(chunk) < CHUNK_BYTES:
-            self._data = io.BytesIO()
-        return memoryview(chunk)
+            self._stream = Stream()
+        return chunk
 
     def load(self, request: Load) -> Loaded:
-        self._data.seek(0)
-        payload, self._data = pickle.load(self._data), io.BytesIO()
-        replicas, device = self._recovery.replicas, self._recovery.groups.device
-        devices = {} if request.source_device == "cpu" else {request.source_device: str(device)}
-        unpacking = Unpacking(self._namespace, replicas, devices, self._place)
+        # Only now is anything overwritten, so a copy that is interrupted changes nothing.
+        (header, data, *parts), self._stream = self._stream.parts, Stream()
+        payload = pickle.loads(header)
+        pickled = Pickled(data, parts[: payload.storages], parts[payload.storages :])
+        replicas, device = self._recovery.ddp, self._recovery.groups.device
+        unpacking = Unpacking(self._namespace, replicas, self._place, request.mode)
         try:
-            loaded = unpacking.unpack(payload)
+            loaded = unpacking.unpack(payload, pickled)
         finally:
             replicas.arrivals()  # those of a failed copy must not be taken for the next one's
+        cell_sources.remember(payload.cells)
         for model, stamp in unpacking.models.items():
             if model.device_ids:
                 model.device_ids, model.output_device = [device.index], device.index

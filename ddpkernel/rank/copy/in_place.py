@@ -1,18 +1,20 @@
 """Loads a copied model, parameter or optimizer in place, so that its holders see the change."""
 
-import dataclasses
-import types
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpkernel.rank import definitions
 from ddpkernel.rank.training.find_objects import is_a, is_parameter, is_schedule
 
 _OF_A_PARAMETER = ("shape", "dtype", "device", "requires_grad")
-_PLAIN = (type(None), bool, int, float, str, torch.dtype)
+_PICKLES_ALL = (
+    getattr(object, "__getstate__", None),
+    torch.optim.Optimizer.__getstate__,  # pickling.py sees to that
+    torch.amp.GradScaler.__getstate__,
+)
 
 
 class WeightsOnly(torch.nn.Module):
@@ -29,7 +31,7 @@ def _kind(value: Any) -> str:
 
 
 def fits(existing: Any, copy: Any, own: Mapping[int, Any]) -> bool:
-    """Whether the two are built alike. `own` has what stands for the copy's parameters."""
+    """Whether it can take the copy's state. `own` has what stands for the copy's parameters."""
     if _kind(existing) != _kind(copy):
         return False
     if is_parameter(copy):
@@ -41,7 +43,8 @@ def fits(existing: Any, copy: Any, own: Mapping[int, Any]) -> bool:
     return is_schedule(copy)
 
 
-def refill(existing: Any, copy: Any) -> None:
+def load_tensors(existing: Any, copy: Any) -> None:
+    """Loads a parameter, or a module's state dict."""
     if is_parameter(copy):
         existing.detach().copy_(copy.detach())
     else:
@@ -58,7 +61,7 @@ def set_gradient(parameter: Any, gradient: torch.Tensor | None) -> None:
 
 
 def tensor_pairs(existing: Any, copy: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each tensor that refilling sets, with the copy's."""
+    """Each tensor that loading sets, with the copy's."""
     if is_parameter(copy):
         yield existing, copy
     elif is_a(copy, torch.nn.Module):
@@ -68,49 +71,30 @@ def tensor_pairs(existing: Any, copy: Any) -> Iterator[tuple[torch.Tensor, torch
                 yield ours[name], theirs
 
 
-def left_unequal(existing: Any, copy: Any) -> Iterator[str]:
-    """What no state dict holds. It may be meant to differ, as a module's own rank is."""
-    if isinstance(copy, torch.nn.Module):
-        ours, theirs = dict(_settings(existing)), dict(_settings(copy))
-        yield from (path for path in theirs | ours if not _same(ours.get(path), theirs.get(path)))
+def is_kept(value: Any, attribute: str) -> bool:
+    """Whether an optimizer keeps its own: its hooks, which their handles must still remove."""
+    return is_a(value, torch.optim.Optimizer) and attribute.endswith("_hooks")
 
 
-def _settings(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    for name, module in model.named_modules():
-        prefix = f".{name}" if name else ""
-        # DDP's own follow the last step, and this rank's device.
-        attributes = {} if _kind(module) == "DDP" else vars(module)
-        for attribute, value in attributes.items():
-            for step, part in () if attribute.startswith("_") else _parts(value):
-                if _is_plain(part):
-                    yield f"{prefix}.{attribute}{step}", part
-    yield from ((f".{name}", buffer) for name, buffer in model.named_buffers())
-    for name, parameter in model.named_parameters():
-        yield f".{name}.requires_grad", parameter.requires_grad
+def take_attributes(existing: Any, state: Mapping[str, Any]) -> None:
+    """Gives an optimizer, scheduler or scaler all that the source's has."""
+    own = vars(existing)
+    # A class that chooses what to pickle may have left out something that it still needs.
+    chooses = getattr(type(existing), "__getstate__", None) not in _PICKLES_ALL
+    for name in [name for name in own if not (chooses or is_kept(existing, name))]:
+        del own[name]
+    own.update({name: value for name, value in state.items() if not is_kept(existing, name)})
 
 
-def _parts(value: Any) -> list[tuple[str, Any]]:
-    if is_a(value, dict):
-        return [(f"[{key!r}]", item) for key, item in value.items() if type(key) in _PLAIN]
-    if is_a(value, types.SimpleNamespace | Namespace) or dataclasses.is_dataclass(type(value)):
-        return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
-    return [("", value)]
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(type(item) in _PLAIN for item in value)
-    return type(value) in _PLAIN or type(value) is torch.Tensor
-
-
-def _same(ours: Any, theirs: Any) -> bool:
-    if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
-        return repr(ours) == repr(theirs)
-    try:
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, check_device=False)
-    except (AssertionError, RuntimeError):
-        return False
-    return True
+def same_classes(existing: Any, copy: Any) -> bool:
+    """Whether each part of the one runs the code of the other's, or differs from it on purpose."""
+    parts = [[*o.modules()] if is_a(o, torch.nn.Module) else [o] for o in (existing, copy)]
+    pairs = {(type(ours), type(theirs)) for ours, theirs in zip(*parts, strict=True)}
+    return all(
+        definitions.from_the_same_cells(*pair) or definitions.alike(*pair)
+        for pair in pairs
+        if definitions.is_from_a_cell(pair[0]) or definitions.is_from_a_cell(pair[1])
+    )
 
 
 def _build(model: Any) -> tuple[object, object]:

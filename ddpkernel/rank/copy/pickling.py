@@ -2,11 +2,13 @@
 
 import importlib
 import io
+import marshal
+import pickle
 import sys
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -15,11 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.rank.compat import c10d, models
-from ddpkernel.rank.copy import class_equality
+from ddpkernel.rank import definitions
+from ddpkernel.rank.compat import c10d, modules
 from ddpkernel.rank.copy.in_place import WeightsOnly
 from ddpkernel.rank.training import find_objects
-from ddpkernel.rank.training.ddp import Replicas
+from ddpkernel.rank.training.ddp import DdpHandler
 from ddpkernel.rank.training.find_objects import is_a
 
 Anchors = Mapping[int, list[Any]]  # by id, what is not to be copied, and where the loader finds it
@@ -35,12 +37,14 @@ _finders: list[Callable[[list[Any]], Any]] = []
 class PickleFindings:
     """What the pickler came across. It can go at the end of that same pickle."""
 
-    classes: list[type] = field(default_factory=list)  # from cells
+    # By name: the classes of instances, and the modules, functions and classes that code uses.
+    helpers: dict[str, Any] = field(default_factory=dict)
     ranked: list[Any] = field(default_factory=list)  # objects with one of RANK_NAMES
     replicas: set[str] = field(default_factory=set)  # keys of DDP models
+    files: set[str] = field(default_factory=set)  # of code
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PickleFindings, (list(self.classes), list(self.ranked))
+        return PickleFindings, (dict(self.helpers), list(self.ranked))
 
 
 def memory_of(tensor: torch.Tensor) -> object:
@@ -50,25 +54,40 @@ def memory_of(tensor: torch.Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
+class Pickled(NamedTuple):
+    """A pickle that refers to its tensors' and arrays' memory, and holds no copy of it."""
+
+    data: Any
+    storages: list[torch.UntypedStorage]
+    buffers: list[Any]
+
+
 def dumps(
     value: Any, anchors: Anchors, findings: PickleFindings, aliases: Aliases | None = None
-) -> bytes:
-    pickler = type(
-        "Pickler", (_Pickler,), {"anchors": anchors, "met": findings, "aliases": aliases}
-    )
-    module = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
-    torch.save(value, data := io.BytesIO(), pickle_module=module, pickle_protocol=5)
-    return data.getvalue()
+) -> Pickled:
+    data, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    pickler = _Pickler(data, protocol=5, buffer_callback=buffers.append)
+    pickler.anchors, pickler.findings, pickler.aliases = anchors, findings, aliases
+    pickler.storages = {}
+    pickler.dump(value)
+    storages = [storage for _, storage in pickler.storages.values()]
+    return Pickled(data.getbuffer(), storages, [buffer.raw() for buffer in buffers])
 
 
-def loads(data: bytes, devices: dict[str, str], find: Callable[[list[Any]], Any]) -> Any:
-    kept = dict(_namespace())
+def loads(pickled: Pickled, find: Callable[[list[Any]], Any]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(pickled.data), buffers=pickled.buffers)
+    unpickler.storages = pickled.storages
+    namespace, before = _namespace(), dict(_namespace())
     _finders.append(find)
     try:
-        return torch.load(io.BytesIO(data), map_location=devices, weights_only=False)
+        return unpickler.load()
     finally:
         _finders.pop()
-        _namespace().update(kept)  # functions bring their imports, which only fill gaps
+        modules.finish_unpickling()
+        # Unpickling a function sets the globals that it uses. That is for the caller to decide.
+        namespace.update(before)
+        for name in namespace.keys() - before.keys():
+            del namespace[name]
 
 
 @dataclass
@@ -81,10 +100,25 @@ class _Globals:
         return _namespace, (self.module,)
 
 
+class _Unpickler(pickle.Unpickler):
+    storages: list[torch.UntypedStorage]
+
+    def persistent_load(self, place: tuple[int, torch.dtype]) -> Any:
+        return modules.typed_storage(self.storages[place[0]], place[1])
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     anchors: Anchors
     findings: PickleFindings
     aliases: Aliases | None
+    storages: dict[object, tuple[int, torch.UntypedStorage]]  # each with its number, by its memory
+
+    def persistent_id(self, value: Any) -> tuple[int, torch.dtype] | None:
+        if (found := modules.untyped_storage(value)) is None:
+            return None
+        storage, dtype = found
+        memory = (storage.device, storage.data_ptr() or object(), storage.nbytes())
+        return self.storages.setdefault(memory, (len(self.storages), storage))[0], dtype
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self.anchors:
@@ -96,15 +130,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _share_state, (type(value),)
         if any(type(own.get(name)) is int for name in RANK_NAMES):
             self.findings.ranked.append(value)
-        if class_equality.is_current(value):
-            self.findings.classes.append(value)
+        if is_a(value, type) and definitions.is_current(value):
+            self.findings.helpers[value.__qualname__] = value
+        if is_a(value, types.CodeType):
+            self.findings.files.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name
         if type(value).__module__ == parametrize.__name__ and parametrize.is_parametrized(value):
-            plain, restore = type(value).__bases__[:1], models.parametrize_again
+            plain, restore = type(value).__bases__[:1], modules.parametrize_again
             return object.__new__, plain, dict(own), None, None, restore
         if is_a(value, DistributedDataParallel):
             if value.process_group is not c10d.default_group():
                 return WeightsOnly, (value.module, value.training)
-            if stamp := Replicas.stamp_of(value):
+            if stamp := DdpHandler.stamp_of(value):
                 self.findings.replicas.add(stamp.key)
         if is_a(value, torch.optim.Optimizer) and (whole := _reduce_optimizer(value)):
             return whole
@@ -118,11 +155,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _own_device, ()
         reduced = super().reducer_override(value)
         by_value = is_a(value, types.FunctionType) and reduced is not NotImplemented
-        return _with_live_globals(value, reduced) if by_value else reduced
+        return _with_live_globals(value, reduced, self.findings) if by_value else reduced
 
 
-def _with_live_globals(function: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """cloudpickle would give it a frozen copy of its globals, such as `rank` or torch's hooks."""
+def _with_live_globals(
+    function: Any, reduced: tuple[Any, ...], findings: PickleFindings
+) -> tuple[Any, ...]:
+    """Its reduction with the receiver's globals, in place of a frozen copy of the source's."""
     make, (code, _, *arguments), (attributes, slots), *rest = reduced
     name = function.__globals__.get("__name__")
     module = sys.modules.get(name)
@@ -132,6 +171,7 @@ def _with_live_globals(function: Any, reduced: tuple[Any, ...]) -> tuple[Any, ..
         shared = (types.ModuleType, types.FunctionType, type)
         used = slots["__globals__"].items()
         slots["__globals__"] = {key: value for key, value in used if isinstance(value, shared)}
+        findings.helpers.update(slots["__globals__"])
     elif getattr(module, "__spec__", None):  # a library's wrapper around something from a cell
         slots["__globals__"] = {}
     else:

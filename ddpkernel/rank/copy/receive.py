@@ -1,7 +1,8 @@
-"""Sets a parcel's variables on the receiver.
+"""Sets copied variables on the receiver.
 
-It loads its own models, parameters and optimizers in place, and ties the rest to those. An
-optimizer with parameters of its own would train nothing, and say nothing.
+A model, parameter, optimizer, scheduler or scaler is either loaded in place or replaced, and all
+else is replaced. What is replaced gets tied to what was loaded: an optimizer with parameters of
+its own would train nothing, and say nothing.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,12 +11,14 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from ddpkernel.protocol.copy import Loaded
+from ddpkernel.protocol.copy import Loaded, Mode
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.rank.compat import models
-from ddpkernel.rank.copy import class_equality, in_place, pickling
+from ddpkernel.rank import definitions
+from ddpkernel.rank.compat import modules
+from ddpkernel.rank.copy import in_place, pickling
+from ddpkernel.rank.copy.differences import Differences
 from ddpkernel.rank.copy.send import Payload, Place, all_identities, parameters_of, shared_refs
-from ddpkernel.rank.training.ddp import Replicas, Stamp
+from ddpkernel.rank.training.ddp import DdpHandler, Stamp
 from ddpkernel.rank.training.find_objects import (
     attributes,
     everything,
@@ -25,67 +28,78 @@ from ddpkernel.rank.training.find_objects import (
     outermost,
 )
 
+_MISSING = object()
+
 
 class Unpacking:
-    """It overwrites only what lies in the copied variables, and nothing if it refuses them."""
+    """One copy. It sets the variables and the code that they use, or refuses and sets nothing."""
 
     def __init__(
-        self, namespace: dict[str, Any], replicas: Replicas, devices: dict[str, str], here: Place
+        self, namespace: dict[str, Any], replicas: DdpHandler, here: Place, mode: Mode
     ) -> None:
-        self._namespace, self._replicas, self._devices = namespace, replicas, devices
-        self._here = here
+        self._namespace, self._replicas, self._here, self._mode = namespace, replicas, here, mode
         self._holdings: dict[str, dict[str, Any]] = {}
         self._own: dict[int, Any] = {}  # what stands for each copy, by the copy's id
         self._in_place: dict[str, tuple[Any, Any]] = {}  # ours and the copy, by path
         self.models: dict[Any, Stamp] = {}  # DDP's, to be adopted
 
-    def unpack(self, payload: Payload) -> Loaded:
-        known = {
-            name: self._namespace[name] for name in payload.shared_refs if name in self._namespace
-        }
-        copies, gradients, findings = pickling.loads(payload.data, self._devices, self._find)
-        redefined = tuple(self._match_classes(findings.classes, copies))
-        self._match(
-            copies, all_identities({n: v for n, v in known.items() if not payload.shared_refs[n]})
-        )
+    def unpack(self, payload: Payload, pickled: pickling.Pickled) -> Loaded:
+        namespace, shared = self._namespace, payload.shared_refs
+        known = {name: namespace[name] for name in shared if name in namespace}
+        copies, gradients, findings = pickling.loads(pickled, self._find)
+        helpers, updated, differing = self._match_helpers(findings.helpers, copies)
+        if self._mode != "replace":
+            self._match(copies, all_identities({n: v for n, v in known.items() if not shared[n]}))
         foreign = sorted(set(self._localise(findings.ranked, payload.source)))
-        states = {p: vars(copy) for p, (_, copy) in self._in_place.items() if is_schedule(copy)}
-        values, states = self._tied_to_our_own((copies, states))
+        in_place_copies = ((path, copy) for path, (_, copy) in self._in_place.items())
+        states = {p: vars(copy) for p, copy in in_place_copies if is_optimizer_or_scheduler(copy)}
+        values, states, helpers = self._tied_to_our_own((copies, states, helpers))
         self.models.update(self._replicas.arrivals())
         _refuse_stand_ins(values)
 
-        unequal = tuple(self._load_in_place(states))
-        for kind in findings.classes:
-            self._namespace.setdefault(kind.__qualname__, kind)
-        self._namespace.update(values)
+        unequal = self._load_in_place(states)
+        namespace.update({**helpers, **values})
         parameters = {p: one for p, one in parameters_of(values).items() if p in gradients}
         for path, parameter in parameters.items():
             in_place.set_gradient(parameter, gradients[path])
         kept = shared_refs(
             values, {name: value for name, value in known.items() if payload.shared_refs[name]}
         )
-        hooks = {path: models.hook_count(one) for path, one in parameters.items()}
+        hooks = {path: modules.hook_count(one) for path, one in parameters.items()}
         return Loaded(
             unequal=unequal,
             untied=tuple(name for name in kept if kept[name] < payload.shared_refs[name]),
             unhooked=tuple(path for path in hooks if hooks[path] < payload.hooks[path]),
             foreign=tuple(foreign),
-            redefined=redefined,
+            updated=tuple(updated),
+            kept=tuple(differing),
         )
 
-    def _match_classes(self, classes: list[type], copies: Mapping[str, Any]) -> Iterator[str]:
-        """Yields the names of those that are something else here."""
-        for kind in classes:
-            ours = class_equality.named_like(kind)
-            if ours is not None and ours is not kind and kind.__qualname__ not in copies:
-                if class_equality.alike(kind, ours):
-                    self._own[id(kind)] = ours
-                else:
-                    yield kind.__qualname__
+    def _match_helpers(
+        self, helpers: Mapping[str, Any], copies: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], list[str], list[str]]:
+        """Those to set here, the names among them that had a value, and others that differ."""
+        wanted, updated, differing = {}, [], []
+        for name, theirs in sorted(helpers.items()):
+            if name in copies:
+                continue
+            ours = self._namespace.get(name, _MISSING)
+            from_cells = definitions.is_from_a_cell(ours) and definitions.is_from_a_cell(theirs)
+            if ours is _MISSING:
+                wanted[name] = theirs
+            elif definitions.alike(ours, theirs):
+                self._own.update({id(theirs): ours} if from_cells else {})
+            elif from_cells and not definitions.from_the_same_cells(ours, theirs):
+                wanted[name] = theirs
+                updated.append(name)
+            else:
+                differing.append(name)
+        return wanted, updated, differing
 
     def _localise(self, ranked: list[Any], source: Place) -> Iterator[str]:
         """Yields the attributes that still hold the source's rank, and may not be meant to."""
-        for item in (item for item in ranked if id(item) not in self._own):
+        arriving = (i for i in ranked if id(i) not in self._own or is_optimizer_or_scheduler(i))
+        for item in arriving:
             if is_a(item, DistributedSampler):
                 if (item.rank, item.num_replicas) == (source.rank, source.world_size):
                     item.rank = self._here.rank
@@ -104,9 +118,16 @@ class Unpacking:
         taken = set(of_others)
         for name, path, copy in sorted(_refillable(copies), key=_outside_in):
             existing = self._held(name).get(path)
-            if id(copy) in self._own or id(existing) in taken:
+            if id(copy) in self._own:
                 continue
-            if in_place.fits(existing, copy, self._own):
+            insists = self._mode == "in-place"
+            fits = id(existing) not in taken and in_place.fits(existing, copy, self._own)
+            if insists and not fits:
+                raise UsageError(
+                    f"`{name}{path}` can't be loaded in place: this rank has none that is built "
+                    "alike. Leave out --in-place to replace it."
+                )
+            if fits and (insists or in_place.same_classes(existing, copy)):
                 self._in_place[name + path] = existing, copy
                 ours = dict(everything(existing))
                 for inner, item in [("", copy)] if is_schedule(copy) else everything(copy):
@@ -125,22 +146,24 @@ class Unpacking:
         for existing, copy in self._in_place.values():
             for ours, theirs in in_place.tensor_pairs(existing, copy):
                 own[id(theirs)], aliases[pickling.memory_of(theirs)] = ours, [id(theirs)]
-        data = pickling.dumps(
+        pickled = pickling.dumps(
             copies, {key: [key] for key in own}, pickling.PickleFindings(), aliases
         )
         for model, stamp in self._replicas.arrivals().items():
             if id(model) in own:
                 self.models[own[id(model)]] = stamp
-        return pickling.loads(data, {}, lambda keys: own[keys[0]])
+        return pickling.loads(pickled, lambda keys: own[keys[0]])
 
-    def _load_in_place(self, states: Mapping[str, dict[str, Any]]) -> Iterator[str]:
-        """Yields what it leaves different."""
+    def _load_in_place(self, states: Mapping[str, dict[str, Any]]) -> tuple[str, ...]:
+        """Returns what it leaves different."""
         for path, (existing, copy) in self._in_place.items():
             if path in states:
-                existing.__dict__ = states[path]
+                in_place.take_attributes(existing, states[path])
             else:
-                in_place.refill(existing, copy)
-                yield from (path + step for step in in_place.left_unequal(existing, copy))
+                in_place.load_tensors(existing, copy)
+        differences = Differences(self._own)
+        pairs = self._in_place.items()
+        return tuple(one for path, pair in pairs for one in differences.left_in(*pair, path))
 
     def _held(self, name: str) -> dict[str, Any]:
         if name not in self._holdings:

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.rank.compat import models
+from ddpkernel.rank.compat import modules
 from ddpkernel.rank.copy import pickling
+from ddpkernel.rank.copy.cell_sources import CellSource, collect
 from ddpkernel.rank.training.find_objects import everything, identities, is_parameter, variables
 
 
@@ -16,7 +17,10 @@ class Place(NamedTuple):
 
 
 class Payload(NamedTuple):
-    data: bytes  # the values by name, the gradients by path, and what the pickler met
+    """What goes beside the pickle, which has the values, their gradients and the findings."""
+
+    storages: int  # how many of the parts that follow the pickle are
+    cells: dict[str, CellSource]
     source: Place
     shared_refs: dict[str, int]  # how much each other variable shares with these
     hooks: dict[str, int]  # how many each parameter has. No pickle holds them
@@ -24,8 +28,8 @@ class Payload(NamedTuple):
 
 def pack(
     namespace: dict[str, Any], names: Sequence[str], source: Place
-) -> tuple[Payload, set[str]]:
-    """Also gives the keys of the DDP models in it."""
+) -> tuple[Payload, pickling.Pickled, set[str]]:
+    """The variables as they travel, and the keys of the DDP models among them."""
     values = {name: namespace[name] for name in names}
     held = {id(item) for value in values.values() for _, item in everything(value)}
     others = {n: v for n, v in variables(namespace).items() if n not in values} if held else {}
@@ -39,12 +43,13 @@ def pack(
     parameters, findings = parameters_of(values), pickling.PickleFindings()
     gradients = {path: parameter.grad for path, parameter in parameters.items()}
     try:
-        data = pickling.dumps((values, gradients, findings), anchors, findings)
+        pickled = pickling.dumps((values, gradients, findings), anchors, findings)
     except Exception as error:
         culprit = next((name for name in names if _fails(values[name], anchors)), names[0])
         raise UsageError(f"`{culprit}` can't be copied: {error}") from None
-    hooks = {path: models.hook_count(one) for path, one in parameters.items()}
-    return Payload(data, source, shared_refs(values, others), hooks), findings.replicas
+    hooks = {path: modules.hook_count(one) for path, one in parameters.items()}
+    cells, shared = collect(findings.files), shared_refs(values, others)
+    return Payload(len(pickled.storages), cells, source, shared, hooks), pickled, findings.replicas
 
 
 def _fails(value: Any, anchors: pickling.Anchors) -> bool:

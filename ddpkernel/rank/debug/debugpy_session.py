@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, patches
 from ddpkernel.rank.interrupts import Interrupts
 
 _KERNEL_PACKAGES = (
@@ -76,14 +76,11 @@ class Debugger:
     def _connect(self) -> socket.socket:
         import debugpy.server.api  # noqa: F401  (it sets pydevd up to speak DAP)
         import pydevd
-        import pydevd_file_utils
         import pydevd_tracing
 
-        # A cell's file is on the kernel's machine, and pydevd sets no breakpoint in one it lacks.
-        exists = pydevd_file_utils.exists
-        pydevd_file_utils.exists = lambda path: _is_cell(path) or exists(path)
+        patches.wrap("pydevd_file_utils:exists", lambda real: lambda p: _is_cell(p) or real(p))
         ours, theirs = socket.socketpair()
-        pydevd.start_client = lambda *_: theirs
+        patches.replace("pydevd:start_client", lambda *_: theirs)
         pydevd.settrace(
             "localhost",
             suspend=False,

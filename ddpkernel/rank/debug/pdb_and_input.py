@@ -2,7 +2,6 @@
 
 import bdb
 import os
-import pdb
 import pkgutil
 import queue
 import sys
@@ -16,7 +15,7 @@ from ddpkernel.protocol.debug import Answer
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.events import Prompt
 from ddpkernel.protocol.execute import Execute
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, patches
 from ddpkernel.rank.debug.debugpy_session import Debugger
 from ddpkernel.rank.output.event_pipe import EventPipe
 
@@ -81,10 +80,10 @@ class RankPrompts:
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._count = 0
         self._skipped: dict[Any, int] = {}
-        pdb.Pdb = RankPdb  # type: ignore[misc]
-        pdb.set_trace = self._set_trace
-        sys.breakpointhook = self._breakpoint  # importing debugpy put a silent one there
-        dist.breakpoint = self._distributed_breakpoint
+        patches.replace("pdb:Pdb", RankPdb)
+        patches.replace("pdb:set_trace", self._set_trace)
+        patches.replace("sys:breakpointhook", self._breakpoint)
+        patches.replace("torch.distributed:breakpoint", self._distributed_breakpoint)
 
     def begin(self, request: Execute) -> None:
         self._request, self._count, self._answers = request, 0, queue.SimpleQueue()
@@ -120,7 +119,6 @@ class RankPrompts:
             self._stop(header)
 
     def _distributed_breakpoint(self, rank: int = 0, skip: int = 0, timeout_s: Any = None) -> None:
-        """Torch's own reads /dev/stdin, and gives every group a timeout."""
         site = frames.site_of(sys._getframe(1))
         self._skipped[site] = self._skipped.get(site, 0) + 1
         if self._skipped[site] > skip:

@@ -1,5 +1,6 @@
 """`%ddp compare` on a rank. It works a piece at a time, so it needs little memory."""
 
+import functools
 import hashlib
 import io
 import pickle
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 
 from ddpkernel.protocol.insights import Fingerprint, Gap, Leaf, Leaves, Piece
-from ddpkernel.rank import frames
+from ddpkernel.rank import definitions, frames
 from ddpkernel.rank.compat import c10d
-from ddpkernel.rank.inspect.flatten import flatten
+from ddpkernel.rank.inspect.flatten import classes_in, flatten
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.recovery import RankRecovery
 
@@ -31,12 +32,11 @@ class Comparison:
         try:
             with self._interrupts.serving(request.token), self._recovery.intercept.forbidden():
                 value = eval(compile(request.expression, _FILE, "eval"), self._namespace)
-                return Leaves(
-                    {
-                        path: self._leaf(path, leaf)
-                        for path, leaf in flatten(value, "", request.grads)
-                    }
-                )
+                found = flatten(value, "", request.grads)
+                leaves = {path: self._leaf(path, leaf) for path, leaf in found}
+                digest = functools.cache(lambda kind: _digest(definitions.code_of(kind).encode()))
+                classes = {path: digest(kind) for path, kind in classes_in(value, "")}
+                return Leaves(leaves, classes=classes)
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             return Leaves(error=f"{type(error).__name__}: {error}")
 
@@ -140,6 +140,10 @@ def _pickled(value: Any) -> bytes:
         return pickle.dumps(value)
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest()
+
+
 def _other_leaf(path: str, value: Any) -> Leaf:
     try:
         data = _pickled(value)  # a repr may leave things out
@@ -148,5 +152,4 @@ def _other_leaf(path: str, value: Any) -> Leaf:
             f"a {type(value).__name__}{path and f' at {path}'} can't be compared"
         ) from None
     short = value is None or isinstance(value, bool | int | str | torch.device | torch.dtype)
-    digest = hashlib.sha1(data, usedforsecurity=False).hexdigest()
-    return Leaf(type(value).__name__, digest, shown=repr(value)[:60] if short else "")
+    return Leaf(type(value).__name__, _digest(data), shown=repr(value)[:60] if short else "")

@@ -9,7 +9,8 @@ from typing import Any
 import numpy
 import torch
 
-from ddpkernel.rank.compat import models
+from ddpkernel.rank import definitions
+from ddpkernel.rank.compat import modules
 
 _Parts = list[tuple[str, Any]]
 _LONGEST_LIST = 64  # past it, a list of numbers is one leaf
@@ -25,10 +26,24 @@ def flatten(
         yield from flatten(part, path + step, grads, (*within, id(value)))
 
 
+def classes_in(value: Any, path: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, type]]:
+    """The classes from cells that the value and its parts are instances of, by path."""
+    if id(value) in within or isinstance(value, torch.Tensor):
+        return
+    if any(map(definitions.is_from_a_cell, type(value).__mro__)):
+        yield path, type(value)
+    if isinstance(value, torch.nn.Module):
+        parts = [(f".{name}", child) for name, child in value.named_children()]
+    else:
+        parts = _items(value) + _attributes(value)
+    for step, part in parts:
+        yield from classes_in(part, path + step, (*within, id(value)))
+
+
 def _parts(value: Any, grads: bool) -> _Parts:
     if isinstance(value, torch.nn.Module):
         parts = [*value.named_parameters(), *value.named_buffers()]
-        return [(f".{name}", part) for name, part in (*parts, *models.other_state(value))]
+        return [(f".{name}", part) for name, part in (*parts, *modules.other_state(value))]
     if isinstance(value, torch.Tensor):
         wants_grad = grads and (value.retains_grad or (value.is_leaf and value.requires_grad))
         return [("", value.detach()), (".grad", value.grad)] if wants_grad else []
@@ -89,7 +104,5 @@ def _as_tensor(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.is_quantized:
         return value.dequantize()
     if isinstance(value, types.FunctionType):  # a lambda has no pickle
-        code = value.__code__
-        constants = [c for c in code.co_consts if not isinstance(c, types.CodeType)]
-        return repr((value.__qualname__, code.co_code, code.co_names, constants)).encode()
+        return f"{value.__qualname__} {definitions.code_of(value)}".encode()
     return value.detach() if isinstance(value, torch.Tensor) else value

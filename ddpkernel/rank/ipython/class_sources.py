@@ -5,7 +5,7 @@ import linecache
 import re
 from typing import Any
 
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, patches
 
 
 def find_classes_in_cells() -> None:
@@ -24,4 +24,4 @@ def find_classes_in_cells() -> None:
                     return file
         return real(object)
 
-    inspect.getfile = getfile
+    patches.replace("inspect:getfile", getfile)

@@ -1,9 +1,11 @@
 """A rank's IPython: runs part of a cell under the front's numbering, and keeps errors to itself."""
 
+import ast
 import asyncio
 import contextlib
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +15,7 @@ from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.error import UsageError as MagicUsageError
 
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.execute import Execute, Failure
+from ddpkernel.protocol.execute import CheckSyntax, Execute, Failure
 from ddpkernel.rank import frames
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks
@@ -37,6 +39,7 @@ class CellCompiler(XCachingCompiler):  # type: ignore[misc]
 class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     interrupts: Interrupts
     widgets: Widgets
+    from_op: Callable[[str], bool]  # whether an error's text is that of a failed collective
     own_variables: dict[str, Any] = {}  # noqa: RUF012
     ast_node_interactivity: str
     after_statement: Callable[[], None]
@@ -78,8 +81,21 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         known = (failure for other, failure in reversed(shown) if other is error)
         tracebacks.hide_kernel_frames(error)
         # IPython shows no traceback for quitting pdb, and none is wanted.
-        unshown = tracebacks.describe(error, self.interrupts.halted)
+        unshown = self._describe(error)
         return error, next(known, msgspec.structs.replace(unshown, traceback=()))
+
+    def check_syntax(self, request: CheckSyntax) -> list[Failure]:
+        for source, lines in request.parts:
+            try:
+                flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # they show when it runs
+                    start, code = self._transform_lines(source, lines)
+                    compile("\n" * start + code, "this cell", "exec", flags, dont_inherit=True)
+            except SyntaxError as error:
+                shown = "".join(traceback.format_exception_only(error)[:-1]).splitlines()
+                return [Failure(type(error).__name__, str(error), tuple(shown))]
+        return []
 
     def _is_malformed(self, request: Execute) -> bool:
         try:
@@ -142,12 +158,16 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         request, self._request = self._request, None  # magics transform code of their own
         return self._transform_part(request) if request else str(super().transform_cell(raw_cell))
 
-    def _transform_part(self, request: Execute) -> str:
-        lines = request.source.split("\n")
-        start, stop = request.lines
+    def _transform_lines(self, source: str, part: tuple[int, int]) -> tuple[int, str]:
+        """The first line of the part that is not blank, and the part from there as Python."""
+        lines, (start, stop) = source.split("\n"), part
         while start < stop - 1 and not lines[start].strip():
             start += 1  # IPython would drop these, and shift every line number
-        code = str(super().transform_cell("\n".join(lines[start:stop])))
+        return start, str(super().transform_cell("\n".join(lines[start:stop])))
+
+    def _transform_part(self, request: Execute) -> str:
+        lines, stop = request.source.split("\n"), request.lines[1]
+        start, code = self._transform_lines(request.source, request.lines)
         text = "\n".join([*lines[:start], code.removesuffix("\n"), *lines[stop:]])
         compiler: Any = self.compile
         compiler.cell = (request.file, text)
@@ -176,10 +196,10 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         tracebacks.let_go_of_previous(error)
         sys.last_type, sys.last_value, sys.last_traceback = exc_tuple
         vars(sys)["last_exc"] = error
-        failure = tracebacks.describe(error, self.interrupts.halted)
+        failure = self._describe(error)
         if isinstance(error, KernelError | MagicUsageError) or not error.__traceback__:
             self._record(error, msgspec.structs.replace(failure, traceback=()))
-        elif failure.halted or failure.transport:
+        elif failure.halted:
             self._record(error, failure)
         elif any(
             type(link).__name__.endswith("ExceptionGroup") for link in tracebacks.chain_of(error)
@@ -198,8 +218,11 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
         failure, self._described = self._described, None
         lines = (*stb, *self._omission) if failure else tuple(stb)
-        failure = failure or tracebacks.describe(evalue, halted=False)
+        failure = failure or tracebacks.describe(evalue, False, self.from_op)
         self._record(evalue, msgspec.structs.replace(failure, traceback=lines))
+
+    def _describe(self, error: BaseException) -> Failure:
+        return tracebacks.describe(error, self.interrupts.halted, self.from_op)
 
     def _record(self, error: BaseException, failure: Failure) -> None:
         if self._shown is None or self.widgets.capturing:

@@ -6,14 +6,12 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
-
-from ipykernel import zmqshell
-from IPython.core.magics.execution import Timer
 
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.snapshots import Site
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, patches
 from ddpkernel.rank.recovery import RankRecovery
 
 _LEADER_SECONDS = 1.0
@@ -26,16 +24,18 @@ class ShellAndTimeit:
         self._request: Execute | None = None
         self._seen: Counter[tuple[str, Site | None]] = Counter()
         self._pid = os.getpid()
-        system, timeit = zmqshell.system, Timer.timeit
-        zmqshell.system = lambda command: self._once_per_host(command, lambda: system(command))
+        patches.wrap("ipykernel.zmqshell:system", lambda real: partial(self._once_per_host, real))
+        patches.wrap("IPython.core.magics.execution:Timer.timeit", self._agreeing_timeit)
 
-        def agreed_timeit(timer: Any, *args: Any, **kwargs: Any) -> float:
-            issued = recovery.op_log.issued
-            seconds: float = timeit(timer, *args, **kwargs)
+    def _agreeing_timeit(self, real: Callable[..., float]) -> Callable[..., float]:
+        op_log = self._recovery.op_log
+
+        def timeit_in_step(timer: Any, *args: Any, **kwargs: Any) -> float:
+            issued, seconds = op_log.issued, real(timer, *args, **kwargs)
             tuning = sys._getframe(1).f_code.co_name == "timeit"
-            return self._agree(seconds) if tuning and recovery.op_log.issued != issued else seconds
+            return self._agree(seconds) if tuning and op_log.issued != issued else seconds
 
-        Timer.timeit = agreed_timeit
+        return timeit_in_step
 
     def begin(self, request: Execute) -> None:
         self._request, self._seen = request, Counter()
@@ -55,18 +55,18 @@ class ShellAndTimeit:
             return seconds
         return _TIMEIT_ENOUGH * (0.99 if enough else 1)
 
-    def _once_per_host(self, command: str, run: Callable[[], int | None]) -> int | None:
+    def _once_per_host(self, system: Callable[[str], int | None], command: str) -> int | None:
         """For a command inside a block. The front gives one at the top level to a single rank."""
         request, rendezvous = self._request, self._recovery.rendezvous
         if request is None or request.chosen:
-            return run()
+            return system(command)
         callers = (f for f in frames.walk(sys._getframe()) if f.f_code.co_filename == request.file)
         if any(frame.f_lineno in request.chosen_lines for frame in callers):
-            return run()
+            return system(command)
         # One that a rank has filled in with its own values is that rank's own.
         text = zlib.crc32(command.encode(errors="replace"))
         if (key := self._key(f"shell{os.environ.get('GROUP_RANK')}-{text}")) is None:
-            return run()
+            return system(command)
         store, deadline = rendezvous.store(key), time.monotonic() + _LEADER_SECONDS
         if not self._leads:  # so that runs repeat, the first rank goes if it comes at all
             rendezvous.wait_until(lambda: store.check(["claimed"]) or time.monotonic() > deadline)
@@ -75,7 +75,7 @@ class ShellAndTimeit:
             return int(store.get("status"))
         status: int | None = 1
         try:
-            status = run()
+            status = system(command)
         finally:
             store.set("status", str(status or 0))
         return status

@@ -7,11 +7,11 @@ import io
 import pickle
 import sys
 import types
-from multiprocessing import popen_forkserver, popen_spawn_posix
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import cloudpickle
+
+from ddpkernel.rank import patches
 
 _has_the_cells = False  # true in a rank and its forks
 
@@ -20,15 +20,16 @@ def send_definitions_by_value() -> None:
     """Only from the first spawn on, since a fork needs just their names."""
     global _has_the_cells
     _has_the_cells = True
-    for module in (popen_spawn_posix, popen_forkserver):
-        popen: Any = module.Popen
 
-        def launch(self: Any, process: Any, real: Any = popen._launch) -> None:
-            pickler: Any = ForkingPickler
-            pickler.reducer_override = _reduce
+    def by_value_first(real: Any) -> Any:
+        def launch(self: Any, process: Any) -> None:
+            patches.original("multiprocessing.reduction:ForkingPickler").reducer_override = _reduce
             real(self, process)
 
-        popen._launch = launch
+        return launch
+
+    for module in ("popen_spawn_posix", "popen_forkserver"):
+        patches.wrap(f"multiprocessing.{module}:Popen._launch", by_value_first)
 
 
 def _is_from_a_cell(value: Any) -> bool:

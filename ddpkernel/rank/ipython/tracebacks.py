@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import inspect
-import re
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 from ddpkernel.protocol.execute import Failure
@@ -16,10 +15,6 @@ from ddpkernel.rank import frames
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MOST_FRAMES, _FRAMES_AT_EACH_END = 200, 20
-_TRANSPORT = re.compile(
-    r"gloo/transport/|Connection (closed|reset) by peer|NCCL communicator was aborted"
-    r"|ncclRemoteError|remote process exited"
-)
 
 
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:
@@ -73,10 +68,6 @@ def shortened(first: TracebackType) -> tuple[TracebackType | None, tuple[str, ..
     return copy, (f"({left_out} frames from the middle are left out.)",)
 
 
-def _is_transport(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and bool(_TRANSPORT.search(_text(error)))
-
-
 def _text(error: BaseException) -> str:
     try:
         return str(error)
@@ -84,11 +75,11 @@ def _text(error: BaseException) -> str:
         return "<the exception could not be printed>"
 
 
-def describe(error: BaseException, halted: bool) -> Failure:
+def describe(error: BaseException, halted: bool, from_op: Callable[[str], bool]) -> Failure:
     """Everything but IPython's traceback, which is slow to make and is often not needed."""
     chain = list(chain_of(error))
     stops = [e for e in chain if isinstance(e, KeyboardInterrupt | asyncio.CancelledError)]
-    broken = [e for e in chain if _is_transport(e)]
+    broken = [e for e in chain if isinstance(e, RuntimeError) and from_op(_text(e))]
     knock_on = (stops if halted else []) + broken
     # A library may answer an interrupt with sys.exit. The place that matters is the interrupt's.
     origin = next((e for e in reversed(chain) if e in knock_on and e.__traceback__), error)
@@ -108,6 +99,6 @@ def describe(error: BaseException, halted: bool) -> Failure:
         where=next((site for site in reversed(path) if site.file in frames.cell_files), None),
         time=time.time(),
         halted=halted and bool(knock_on),
-        transport=bool(broken),
+        op_failed=bool(broken),
         handling=f"{type(handling).__name__}: {_text(handling)}" if handling else "",
     )

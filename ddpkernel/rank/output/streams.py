@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from ddpkernel.protocol.events import Write
+from ddpkernel.rank import patches
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.output.event_pipe import EventPipe
 
@@ -70,8 +71,8 @@ def capture_streams(event_pipe: EventPipe) -> None:
             stream.reconfigure(line_buffering=True)
     libc = ctypes.CDLL(None)
     libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
-    sys.stdout = EventStream("stdout", 1, event_pipe)
-    sys.stderr = EventStream("stderr", 2, event_pipe)
+    patches.replace("sys:stdout", EventStream("stdout", 1, event_pipe))
+    patches.replace("sys:stderr", EventStream("stderr", 2, event_pipe))
 
 
 def restore_streams(ours: tuple[Any, ...]) -> None:

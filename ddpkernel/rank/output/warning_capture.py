@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from ddpkernel.protocol.events import Warned
+from ddpkernel.rank import patches
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.output.event_pipe import EventPipe
 from ddpkernel.rank.output.streams import EventStream
@@ -22,7 +23,7 @@ class WarningCapture:
         # A C++ warning has no Python frame to raise in, so `error` takes effect a little later.
         self._errors: list[Warning] = []
         event_pipe.on_native_warning = self._filter_native
-        warnings.showwarning = self._show
+        patches.replace("warnings:showwarning", self._show)
         self._catch_up_before_filters_change()
 
     def raise_pending(self, since: int = 0) -> None:
@@ -83,9 +84,10 @@ class WarningCapture:
             if not any(error) and threading.current_thread() is threading.main_thread():
                 self.raise_pending(getattr(block, "_errors_before", len(self._errors)))
 
-        manager.__enter__, manager.__exit__ = __enter__, __exit__
+        patches.replace("warnings:catch_warnings.__enter__", __enter__)
+        patches.replace("warnings:catch_warnings.__exit__", __exit__)
         for name in ("filterwarnings", "simplefilter", "resetwarnings"):
-            setattr(warnings, name, self._after_catching_up(getattr(warnings, name)))
+            patches.wrap(f"warnings:{name}", self._after_catching_up)
 
     def _after_catching_up(self, function: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(function)

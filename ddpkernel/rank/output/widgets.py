@@ -6,11 +6,11 @@ import sys
 import threading
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
-import comm
-
 from ddpkernel.protocol.events import Clear, Display, RankEvent, Warned, Write
+from ddpkernel.rank import patches
 from ddpkernel.rank.frames import start_service_thread
 
 _FLUSH_SECONDS = 0.05
@@ -70,14 +70,12 @@ class Widgets:
         self._token = ""
         self._made: Counter[bytes] = Counter()
         self._thread = _OnThisThread()
-        create = comm.create_comm
+        patches.wrap("comm:create_comm", lambda real: partial(self._create_comm, real))
 
-        def create_with_shared_id(*args: Any, **options: Any) -> Any:
-            if options.get("target_name") == "jupyter.widget" and not options.get("comm_id"):
-                options["comm_id"] = self._shared_id(options)
-            return create(*args, **options)
-
-        comm.create_comm = create_with_shared_id
+    def _create_comm(self, real: Any, *args: Any, **options: Any) -> Any:
+        if options.get("target_name") == "jupyter.widget" and not options.get("comm_id"):
+            options["comm_id"] = self._shared_id(options)
+        return real(*args, **options)
 
     def begin(self, token: str) -> None:
         self._token, self._made = token, Counter()

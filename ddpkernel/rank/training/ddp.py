@@ -1,11 +1,11 @@
-"""Keeps track of DDP models, so that a half-done step can be undone."""
+"""The handler for DistributedDataParallel models."""
 
 import sys
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpkernel.protocol.repair import Replica
+from ddpkernel.protocol.training import GetTrainingState, ModelState
 from ddpkernel.rank import frames
-from ddpkernel.rank.compat import c10d, models
-from ddpkernel.rank.training.find_objects import is_a, module_names
+from ddpkernel.rank.compat import c10d, ddp
+from ddpkernel.rank.training.find_objects import is_a
 
 _STAMP = "_ddpkernel_stamp"
+_STATIC_GRAPH = "The next step of {} records the static graph again, so it can't use no_sync()."
+_POWER_SGD = "PowerSGD starts afresh in {}, with its uncompressed steps."
 
 
 @dataclass
@@ -26,7 +28,7 @@ class _Record:
     key: str  # the same on every rank
     reduced: dict[str, bool]  # whether DDP was built over each parameter, frozen now or not
     backward_mark: object = None  # as it was when the cell began
-    torn: bool = False
+    failed_inside: bool = False  # DDP's own code, which leaves its state unknown
     forward_raised: bool = False
     checksum: int | None = None
 
@@ -40,20 +42,28 @@ class Stamp:
     builtin_hook: str
 
 
-class Replicas:
+class DdpHandler:
+    kind = "DDP"
+
     def __init__(self, position: Callable[[Any], tuple[str, str]]) -> None:
         """position(handle) gives a group's key, and a point in its history that members share."""
         self._position = position
         self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
         self._made_at = ""
         self._made: Counter[str] = Counter()
-        models.after_reducer_is_built(self._register)
-        models.follow_synced_forwards()
+        if not ddp.unsupported():
+            ddp.after_reducer_is_built(self._register)
+            ddp.follow_synced_forwards()
 
-    def begin_cell(self) -> None:
-        for model, record in list(self._records.items()):
-            record.forward_raised = False
-            record.backward_mark = models.backward_mark(model)
+    def models(self) -> list[Any]:
+        return list(self._records)
+
+    def key(self, model: Any) -> str:
+        return self._records[model].key
+
+    def begin_cell(self, model: Any) -> None:
+        record = self._records[model]
+        record.forward_raised, record.backward_mark = False, ddp.backward_mark(model)
 
     def _register(self, model: Any, reduced: dict[str, bool], is_copy: bool) -> None:
         if model in self._records:
@@ -67,7 +77,7 @@ class Replicas:
         self._records[model] = _Record(
             f"{position}{origin}+{self._made[origin]}",
             reduced,
-            models.backward_mark(model),
+            ddp.backward_mark(model),
         )
 
     @contextmanager
@@ -75,13 +85,13 @@ class Replicas:
         """Meanwhile a model that is pickled, however deep in a value, takes its stamp along."""
         records = dict(self._records)
         for model, record in records.items():
-            hook = models.builtin_hook(model)
-            vars(model)[_STAMP] = Stamp(record.key, record.reduced, hook)
+            with suppress(Exception):  # a broken model must not stop the copy of another
+                vars(model)[_STAMP] = Stamp(record.key, record.reduced, ddp.builtin_hook(model))
         try:
             yield
         finally:
             for model in records:
-                del vars(model)[_STAMP]
+                vars(model).pop(_STAMP, None)
 
     @staticmethod
     def stamp_of(value: Any) -> Stamp | None:
@@ -97,51 +107,44 @@ class Replicas:
             if record.key == stamp.key:
                 record.key += f" replaced {uuid.uuid4()}"
         self._records[model] = _Record(stamp.key, stamp.reduced)
-        models.renew_reducer(model, stamp.reduced, stamp.builtin_hook)
+        ddp.renew_reducer(model, stamp.reduced, stamp.builtin_hook)
 
     def note_failure(self, traceback: TracebackType | None) -> None:
-        for model, in_module in models.models_on(traceback).items():
+        for model, in_module in ddp.models_on(traceback).items():
             if record := self._records.get(model):
                 # An error in the user's own forward leaves the reducer as it was.
                 record.forward_raised = True
-                record.torn |= model.static_graph or not in_module
+                record.failed_inside |= model.static_graph or not in_module
 
-    def rank_state(
-        self, namespace: Mapping[str, Any], in_cell: bool, checksums: bool
-    ) -> tuple[Replica, ...]:
-        records = dict(self._records)
-        names = module_names(namespace, records)
-        replicas = []
-        for model, record in records.items():
-            before = record.checksum
-            record.checksum = _checksum(model) if checksums else before
-            replica = Replica(
-                key=record.key,
-                name=names.get(id(model), ""),
-                group=self._position(model.process_group)[0],
-                phase=f"{models.reducer_phase(model)} {in_cell and record.forward_raised}",
-                torn=record.torn or models.reducer_is_mid_step(model),
-                checksum=record.checksum if checksums else None,
-                changed=record.checksum != before,
-                ran=in_cell and models.backward_mark(model) != record.backward_mark,
-                static_graph=model.static_graph,
-                power_sgd=models.uses_power_sgd(model),
-            )
-            replicas.append(replica)
-        return tuple(replicas)
+    def state(self, model: Any, request: GetTrainingState, in_cell: bool) -> ModelState:
+        record = self._records[model]
+        ran = in_cell and ddp.backward_mark(model) != record.backward_mark
+        # DDP counts a backward as done even if its all-reduce failed, or on NCCL never ran.
+        unreduced = ran and self._position(model.process_group)[0] in request.aborted_in_backward
+        before = record.checksum
+        record.checksum = _checksum(model) if request.checksums else before
+        return ModelState(
+            record.key,
+            needs_reset=record.failed_inside or unreduced or ddp.reducer_is_mid_step(model),
+            mid_step=True,
+            phase=f"{ddp.reducer_phase(model)} {in_cell and record.forward_raised}",
+            caveats=(_STATIC_GRAPH,) * model.static_graph
+            + (_POWER_SGD,) * ddp.uses_power_sgd(model),
+            checksum=record.checksum if request.checksums else None,
+            changed=record.checksum != before,
+            used=ran,
+        )
 
-    def reset(self, keys: Collection[str]) -> None:
-        for model, record in list(self._records.items()):
-            if record.key in keys:
-                hook = models.builtin_hook(model)
-                models.renew_reducer(model, record.reduced, hook)
-                record.torn = record.forward_raised = False
+    def reset(self, model: Any) -> None:
+        record = self._records[model]
+        ddp.renew_reducer(model, record.reduced, ddp.builtin_hook(model))
+        record.failed_inside = record.forward_raised = False
 
 
 def _checksum(model: Any) -> int:
     """Of the parameters' bits. Buffers are left out, since they differ in healthy training."""
     sums = []
-    for parameter in models.synced_parameters(model):
+    for parameter in ddp.synced_parameters(model):
         data = c10d.local_part(parameter).detach().reshape(-1)
         bits = data.view(torch.int32 if data.element_size() % 4 == 0 else torch.uint8)
         sums += [piece.sum(dtype=torch.int64) for piece in bits.split(1 << 22)]

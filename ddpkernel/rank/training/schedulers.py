@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ddpkernel.protocol.repair import Schedule
+from ddpkernel.protocol.training import Schedule
 from ddpkernel.rank.training.find_objects import is_a, parameter_groups, variables
 
 _KINDS = (torch.optim.Optimizer, LRScheduler)
@@ -19,7 +19,7 @@ class Schedules:
     def begin_cell(self, namespace: Mapping[str, Any]) -> None:
         self._at_start = _read(namespace)
 
-    def rank_state(self, namespace: Mapping[str, Any], in_cell: bool) -> dict[str, Schedule]:
+    def states(self, namespace: Mapping[str, Any], in_cell: bool) -> dict[str, Schedule]:
         return {
             name: Schedule(state, in_cell and state != self._at_start.get(name))
             for name, state in _read(namespace).items()

@@ -191,11 +191,11 @@ def test_instances_arrive_as_instances_of_the_receivers_classes(kernel, empty):
 
 
 @pytest.mark.parametrize("other", [(3, 2, 2), (2, 3, 2), (2, 2, 3)])
-def test_a_class_that_differs_is_named_and_not_put_in_the_place_of_the_sources(kernel, other):
+def test_a_class_that_differs_becomes_the_sources_and_is_named(kernel, other):
     kernel.run(CLASSES.format(2, 2, 2) + "net = Block(1, 1)")
     kernel.run("%%rank 1\n" + CLASSES.format(*other))
-    assert "as on rank 0: Block. " in copy(kernel, "net", empty=True)
-    kernel.run("%ddp compare net(torch.ones(1)) --assert")
+    assert "now defined as on rank 0: Block." in copy(kernel, "net", empty=True)
+    kernel.run("assert type(net) is Block\n%ddp compare net(torch.ones(1)) --assert")
 
 
 @RECEIVERS
@@ -281,3 +281,124 @@ steps = []
 with register_optimizer_step_post_hook(lambda *_: steps.append(1)): train(model, optimizer)
 assert len(steps) == 3
 %ddp compare model --assert""")
+
+
+NET = "class Net(nn.Linear):\n    def forward(self, x): return super().forward(x) * {}\n"
+
+
+@pytest.mark.parametrize("made", ["Net(1, 1)", "nn.Sequential(Net(1, 1))"])
+def test_a_model_of_a_redefined_class_is_replaced_and_compare_sees_the_old_one(kernel, made):
+    kernel.run(NET.format(2) + f"torch.manual_seed(0); net = {made}")
+    kernel.run(NET.format(3) + f"torch.manual_seed(0)\n%rank 0 net = {made}")
+    assert "__class__  1      0     other code" in kernel.run("%ddp compare net").text
+    assert "the class of net" in copy(kernel, "net --in-place")
+    assert copy(kernel, "net") == ""
+    kernel.run("%ddp compare net(torch.ones(1)) --assert\n%ddp compare net --assert")
+    kernel.run("assert type([*net.modules()][-1]) is Net")
+
+
+def test_a_class_that_its_cell_makes_differ_by_rank_is_still_loaded_in_place(kernel):
+    kernel.run("class Net(nn.Linear):\n    mine = rank\nnet = held = Net(1, 1)")
+    assert "the class of net" in copy(kernel, "net")
+    kernel.run("assert net is held and Net.mine == net.mine == rank\n%ddp compare net --assert")
+
+
+@RECEIVERS
+def test_an_optimizers_own_attributes_come_along(kernel, empty):
+    kernel.run("""
+class Counting(torch.optim.SGD):
+    def __init__(self, *args): super().__init__(*args); self.seen = 0
+optimizer = Counting(model.parameters(), 0.1); held = [optimizer]
+%rank 0 optimizer.seen = 500
+%rank 1 optimizer.stale = True""")
+    copy(kernel, "optimizer", empty)
+    kernel.run("assert optimizer.seen == 500 and not hasattr(optimizer, 'stale')")
+    kernel.run(f"assert (held[0] is optimizer) == (not rank or not {empty})")
+
+
+def test_an_optimizer_keeps_its_own_hooks_and_they_are_named_if_they_differ(kernel):
+    kernel.run(
+        "optimizer = sgd(model); handle = optimizer.register_step_pre_hook(lambda *_: 1 / 0)"
+    )
+    assert copy(kernel, "optimizer") == ""
+    kernel.run("%rank 0 handle.remove()")
+    assert "optimizer._optimizer_step_pre_hooks" in copy(kernel, "optimizer")
+    kernel.run("handle.remove(); train(model, optimizer)")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("net[0]._scale = rank", "net.0._scale"),
+        ("net.table = {'deep': {'er': [1, rank]}}", "net.table['deep']['er']"),
+        ("net.act = (lambda x: x) if rank else (lambda x: -x)", "net.act"),
+        ("rank or net[1].register_forward_hook(lambda *_: None)", "net.1._forward_hooks"),
+        ("net.register_buffer('mask', torch.tensor(rank), persistent=False)", "net.mask"),
+        ("net[0].bias.requires_grad_(bool(rank))", "net.0.bias.requires_grad"),
+    ],
+)
+def test_loading_in_place_names_what_it_leaves_and_replacing_leaves_nothing(kernel, change, named):
+    kernel.run(f"net = held = mlp(); {change};")
+    assert f"rank 0's: {named}. " in copy(kernel, "net held")
+    assert copy(kernel, "net held --replace") == ""
+    assert copy(kernel, "net held") == ""
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "nn.LSTM(2, 2)",
+        "nn.TransformerEncoderLayer(4, 2, 8)",
+        "torch.compile(mlp(), backend='eager')",
+        "nn.utils.spectral_norm(nn.Linear(2, 2)).requires_grad_(False)",
+    ],
+)
+def test_models_built_alike_get_no_warning(kernel, made):
+    kernel.run(f"torch.manual_seed(0); net = held = {made}")
+    assert copy(kernel, "net") == ""
+    kernel.run("assert net is held")
+
+
+def test_in_place_refuses_what_is_built_differently(kernel):
+    kernel.run("net = nn.Linear(1, 1 + rank); step = rank")
+    cell = kernel.fail("%ddp copy step net --from 0 --to 1 --in-place", "UsageError")
+    assert "`net` can't be loaded in place" in cell.traceback
+    kernel.run("assert step == rank")
+
+
+def test_a_function_brings_its_helpers_and_its_source(kernel):
+    kernel.run("def helper(x): return 'stale'\nlog = print if rank else (lambda *_: None)")
+    cell = kernel.run(
+        "%%rank 0\ndef helper(x): return 1 / x\ndef f(x):\n    log\n    return helper(x)"
+    )
+    warned = copy(kernel, "f")
+    assert "now defined as on rank 0: helper." in warned and "not as on rank 0: log." in warned
+    kernel.run(
+        "import inspect; assert f(2) == 0.5 and (log is print) == rank\n"
+        "assert inspect.getsource(f).startswith('def f(x):\\n    log')"
+    )
+    traceback = kernel.fail("%rank 1 f(0)", "ZeroDivisionError").traceback
+    assert "return helper(x)" in traceback and f"In[{cell.reply['execution_count']}]" in traceback
+
+
+@pytest.mark.parametrize(
+    "made", ["nn.Linear(5000, 5000)", "torch.rand(25_000_000)", "torch.rand(25_000_000).numpy()"]
+)
+def test_a_copy_takes_no_more_memory_than_one_more_on_the_receiver(kernel, made):
+    kernel.run(f"""
+import re
+def megabytes(field): return int(re.search(field + r':\\s+(\\d+)', open('/proc/self/status').read())[1]) / 1000
+big = {made}; before = megabytes('VmRSS')
+open('/proc/self/clear_refs', 'w').write('5');""")
+    copy(kernel, "big")
+    kernel.run("assert (grown := megabytes('VmHWM') - before) < 45 + 100 * rank, grown")
+    kernel.run("%ddp compare big --assert")
+
+
+def test_tensors_of_every_kind_arrive_equal_and_views_stay_views(kernel):
+    kernel.run("""
+base = torch.arange(12.0) + rank
+kinds = [base, base[2:8].view(2, 3).T, torch.empty(0), base.bfloat16(), base.to(torch.float8_e4m3fn),
+         base.to_sparse(), base > 5, torch.complex(base, base), base.numpy()[::2], base.numpy().copy()]""")
+    copy(kernel, "kinds")
+    kernel.run("%ddp compare kinds --assert\nkinds[0][2] = 99; assert kinds[1][0, 0] == 99")

@@ -220,3 +220,13 @@ def test_it_works_again_after_a_death_and_a_restart(kernel, debugger):
 )
 def test_bad_input(kernel, line, cause):
     assert cause in kernel.fail(f"%ddp {line}", "UsageError").reply["evalue"]
+
+
+def test_a_copied_function_stops_at_its_breakpoint(kernel, debugger):
+    kernel.run("%ddp debug 1")
+    kernel.finish(debugger.run("%%rank 0\ndef brought():\n    return rank", 3))
+    kernel.run("%ddp copy brought --from 0 --to 1")
+    cell = debugger.run("brought()")
+    assert places(debugger.stopped())[0] == ("[rank 1] brought", 3)
+    debugger.go("continue")
+    kernel.finish(cell)

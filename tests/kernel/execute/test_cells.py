@@ -138,3 +138,39 @@ def test_a_runaway_recursion_shows_its_two_ends(two):
     traceback = two.fail("def f(): f()\nf()", "RecursionError").traceback
     assert traceback.count("def f(): f()") < 50 and "frames from the middle" in traceback
     two.run("import traceback; assert len(traceback.extract_tb(sys.last_traceback)) > 500")
+
+
+@pytest.mark.parametrize("code", ["1 +", "%rank 1 1 +", "x = 1\n!true\nreturn"])
+@pytest.mark.parametrize("command", ["restart", "copy kept --from 0 --to 1"])
+def test_a_syntax_error_stops_the_commands_above_it(two, command, code):
+    two.run("kept = rank")
+    two.fail(f"%ddp {command}\n{code}", "SyntaxError")
+    two.run("assert kept == rank")
+
+
+def test_what_only_ipython_reads_is_no_syntax_error_below_a_command(two):
+    assert two.run("%ddp start\nenv SOME=1").stdout == "env: SOME=1\n"
+
+
+def test_escape_codes_stay_out_of_html(two):
+    two.run("warnings.warn('\\x1b[31m<red>\\x1b[0m')")
+    html = two.run("%ddp warnings").data[0]["text/html"]
+    assert "UserWarning: &lt;red&gt;<" in html and "\x1b" not in html
+
+
+def test_every_patch_is_in_the_table_and_can_be_made(two):
+    cell = two.run("""%%rank 0
+import debugpy.server.api, types
+from ddpkernel.rank import frames, patches
+def is_ours(value):
+    value = getattr(value, 'fget', None) if type(value) is property else value
+    value = value.func if type(value).__name__ == 'partial' else value
+    value = value.__func__ if type(value) is types.MethodType else value
+    return type(value) is types.FunctionType and value.__code__.co_filename.startswith(frames.KERNEL_DIRECTORY)
+listed = [patches.original(target) for target in patches.PATCHES]
+listed.append(getattr(patches.original('multiprocessing.reduction:ForkingPickler'), 'reducer_override', None))
+modules = [m for name, m in list(sys.modules.items()) if not name.startswith(('ddpkernel', '__m')) and type(m) is types.ModuleType]
+owners = modules + [c for m in modules for c in list(vars(m).values()) if issubclass(type(c), type) and not str(c.__module__).startswith('ddpkernel')]
+found = [(owner, name, value) for owner in owners for name, value in list(vars(owner).items()) if is_ours(value)]
+print(len(found) > 20, [(owner, name) for owner, name, value in found if not any(value is one for one in listed)], patches.missing())""")
+    assert cell.stdout == "True [] []\n"

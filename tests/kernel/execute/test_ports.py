@@ -3,6 +3,7 @@
 import json
 import socket
 
+import pytest
 from harness import Kernel
 from jupyter_client import KernelManager
 from notebook_runs import attempt, write
@@ -67,3 +68,12 @@ def test_a_kernel_that_dies_at_once_fails_its_notebook_and_no_more(tmp_path):
     write(tmp_path / "n.ipynb", "1")
     status, said = attempt("ddpkernel", "run", "n.ipynb", cwd=tmp_path, PYTHONPATH=str(tmp_path))
     assert status == 1 and "the kernel failed" in said and said.endswith("\n1 failed\n")
+
+
+@pytest.mark.parametrize("text", ["{broken", "[]", '{"shell_port": "x"}', '{"hb_port": 99999}'])
+def test_a_broken_connection_file_is_named(tmp_path, text):
+    (tmp_path / "kernel.json").write_text(text)
+    status, said = attempt("ddpkernel", "kernel", "-f", "kernel.json", cwd=tmp_path)
+    assert status == 2 and said.startswith(
+        "ddpkernel: The connection file kernel.json can't be read"
+    )

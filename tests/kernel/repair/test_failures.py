@@ -179,6 +179,15 @@ def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, 
             "waits in all_reduce",
         ),
         (
+            "%%rank 1\ntorch.futures.wait_all([dist.barrier(async_op=True).get_future().then(id)])",
+            "waits in barrier",
+        ),
+        (
+            "%%rank 1\nfrom torch.distributed._functional_collectives import all_reduce\n"
+            "all_reduce(torch.ones(1), 'sum', dist.group.WORLD) + 1",
+            "waits in all_reduce",
+        ),
+        (
             "%%rank 1\nw = dist.barrier(async_op=True)\nwhile not w.is_completed(): time.sleep(0.01)",
             "waits in barrier",
         ),

@@ -13,17 +13,20 @@ def kernel(two):
 
 
 @pytest.mark.parametrize(
-    ("frozen", "failure"),
+    ("frozen", "failure", "ename"),
     [
-        ("model.module[0]", "loss = loss_of(model); 1 / rank; loss.backward()"),
-        ("model", "loss = loss_of(other); 1 / rank; loss.backward()"),
-        ("model", "model(torch.ones(4) if rank else 'text'); 1 / 0"),
+        (
+            "model.module[0]",
+            "loss = loss_of(model); 1 / rank; loss.backward()",
+            "ZeroDivisionError",
+        ),
+        ("model", "loss = loss_of(other); 1 / rank; loss.backward()", "ZeroDivisionError"),
+        ("model", "model(torch.ones(4) if rank else 'text'); dist.barrier()", "TypeError"),
     ],
 )
-def test_what_was_frozen_during_a_repair_still_syncs(kernel, frozen, failure):
+def test_what_was_frozen_during_a_repair_still_syncs(kernel, frozen, failure, ename):
     kernel.run(f"{frozen}.requires_grad_(False)")
-    cell = kernel.attempt(failure)
-    assert cell.ename and "could not be repaired" not in cell.traceback
+    assert "was discarded" in kernel.fail(failure, ename).traceback
     kernel.run(
         f"assert not any(p.requires_grad for p in {frozen}.parameters()); model.requires_grad_(True)\n"
         "for one in (model, other, twin): train(one, sgd(one))\n"
@@ -58,9 +61,11 @@ model, twin = fully_shard(mlp()), fully_shard(mlp())
 def accumulate(one): one.set_requires_gradient_sync(False); loss_of(one).backward()
 def finish(one): one.set_requires_gradient_sync(True); loss_of(one, 1).backward()
 accumulate(model)""")
-    for failure in ("%rank 0 nn.Linear(3, 3)(torch.ones(2))", "1 / rank; dist.barrier()"):
-        cell = kernel.attempt(failure)
-        assert cell.ename and "discarded" not in cell.traceback
+    for failure, ename in (
+        ("%rank 0 nn.Linear(3, 3)(torch.ones(2))", "RuntimeError"),
+        ("1 / rank; dist.barrier()", "ZeroDivisionError"),
+    ):
+        assert "discarded" not in kernel.fail(failure, ename).traceback
     kernel.run(
         "finish(model); accumulate(twin); finish(twin)\n"
         "assert torch.equal(model[0].weight.grad.to_local(), twin[0].weight.grad.to_local())\n"
@@ -88,18 +93,18 @@ with torch.no_grad(): broken[0](torch.ones(4))""")
 
 
 @pytest.mark.parametrize(
-    "mistake",
+    ("mistake", "ename"),
     [
-        "%%rank 0\nmodel.state_dict()['0.weight'].full_tensor()",
-        "%%rank all --keep-going\n1 / rank; model.state_dict()",
+        ("%%rank 0\nmodel.state_dict()['0.weight'].full_tensor()", "CollectiveDeadlock"),
+        ("%%rank all --keep-going\n1 / rank; model.state_dict()", "ZeroDivisionError"),
     ],
 )
-def test_fsdp_is_sharded_alike_after_only_some_ranks_took_its_state_dict(kernel, mistake):
+def test_fsdp_is_sharded_alike_after_only_some_ranks_took_its_state_dict(kernel, mistake, ename):
     kernel.run("""
 from torch.distributed.fsdp import fully_shard
 model = mlp(); fully_shard(model[2]); fully_shard(model)
 with torch.no_grad(): before = loss_of(model)""")
-    assert kernel.attempt(mistake).ename
+    kernel.fail(mistake, ename)
     kernel.run("assert loss_of(model) == before")
 
 

@@ -250,3 +250,12 @@ def test_the_doctor(tmp_path):
     assert status == 1
     assert re.search(r"failed  interpreter +/gone/python.*\n +Run .* install", said)
     assert re.search(r"failed  two ranks +UsageError: The nccl backend", said)
+
+
+def test_the_doctor_names_a_patch_that_cannot_be_made(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif 'zygote' in ' '.join(sys.orig_argv):\n    import torch; del torch._C._collect_all"
+    )
+    status, said = attempt("ddpkernel", "doctor", cwd=tmp_path, PYTHONPATH=str(tmp_path))
+    assert status == 0
+    assert "warning patches        There is no torch._C._collect_all, so a deadlock in" in said

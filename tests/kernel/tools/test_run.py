@@ -193,3 +193,17 @@ def test_export_names_all_that_it_cannot_translate(tmp_path):
     assert (
         status == 2 and "cell 1" in said and "cell 3" in said and not (tmp_path / "n.py").exists()
     )
+
+
+@pytest.mark.parametrize("ours", ["two", {"world_size": "2"}])
+def test_a_baselines_broken_size_is_named(tmp_path, ours):
+    notebook = nbformat.read(write(tmp_path / "n.ipynb", "1"), 4)
+    notebook.metadata["ddpkernel"] = ours
+    nbformat.write(notebook, tmp_path / "n.ipynb")
+    status, said = attempt("ddpkernel", "run", "--check", "n.ipynb", cwd=tmp_path)
+    assert status == 2 and "its metadata.ddpkernel is" in said and "Traceback" not in said
+
+
+def test_an_unknown_option_lists_each_choice_once(tmp_path):
+    status, said = attempt("ddpkernel", "stacks", "--x", cwd=tmp_path)
+    assert status == 2 and said.count("--native") == 1

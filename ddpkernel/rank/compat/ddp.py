@@ -1,0 +1,162 @@
+"""Every private name of DDP that the kernel uses."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from traceback import walk_tb
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import _JoinConfig
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpkernel.rank import patches
+from ddpkernel.rank.compat.c10d import untraced
+
+_marks_at_forward: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+
+
+_NEEDED = {
+    DistributedDataParallel: (
+        "_build_debug_param_to_name_mapping",
+        "_build_params_for_reducer",
+        "_get_ddp_logging_data",
+        "_remove_autograd_hooks",
+        "will_sync_module_buffers",
+    ),
+    dist.Reducer: ("_check_reducer_finalized", "get_backward_stats"),
+}
+
+
+def unsupported() -> str:
+    """Why this torch's DDP models can't be reset, if they can't."""
+    names = ((owner, name) for owner in _NEEDED for name in _NEEDED[owner])
+    lacking = (f"{owner.__name__}.{name}" for owner, name in names if not hasattr(owner, name))
+    return next((f"there is no {name}" for name in lacking), "")
+
+
+def after_reducer_is_built(hook: Callable[[Any, dict[str, bool], bool], None]) -> None:
+    """The hook gets each new DDP model, which parameters it reduces, and whether it is a copy."""
+
+    def wrapper(real: Any) -> Any:
+        def _ddp_init_helper(self: Any, parameters: Any, *args: Any, **kwargs: Any) -> None:
+            real(self, parameters, *args, **kwargs)
+            reduced = set(map(id, parameters))
+            names = {name: id(p) in reduced for name, p in self.module.named_parameters()}
+            hook(self, names, sys._getframe(1).f_code.co_name == "__setstate__")
+
+        return _ddp_init_helper
+
+    patches.wrap("torch.nn.parallel:DistributedDataParallel._ddp_init_helper", wrapper)
+
+
+def follow_synced_forwards() -> None:
+    """Notes each synced forward, after which a reducer syncs even under no_sync()."""
+
+    def wrapper(real: Any) -> Any:
+        @untraced
+        def prepare_for_backward(self: Any, outputs: Any) -> None:
+            real(self, outputs)
+            _marks_at_forward[self] = self.get_backward_stats()
+
+        return prepare_for_backward
+
+    patches.wrap("torch.distributed:Reducer.prepare_for_backward", wrapper)
+
+
+def backward_mark(model: Any) -> object:
+    """A value that changes whenever a backward reaches the model: when each gradient was ready."""
+    return model.reducer.get_backward_stats()
+
+
+def models_on(traceback: TracebackType | None) -> dict[Any, bool]:
+    """The DDP models that an error passed through, and whether it arose in the user's module."""
+    models = {}
+    for frame, _ in walk_tb(traceback):
+        if frame.f_code.co_filename.endswith("nn/parallel/distributed.py"):
+            model = frame.f_locals.get("self")
+            if isinstance(model, DistributedDataParallel):
+                models[model] = frame.f_code.co_name == "_run_ddp_forward"
+    return models
+
+
+def reducer_is_mid_step(model: Any) -> bool:
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def reducer_phase(model: Any) -> str:
+    """What decides which collectives the model's next step issues."""
+    delayed = getattr(model, "_static_graph_delay_allreduce_enqueued", None)
+    awaits_backward = _marks_at_forward.get(model.reducer) == backward_mark(model)
+    syncs = model.will_sync_module_buffers(), awaits_backward, model._join_config
+    return f"{model._has_rebuilt_buckets} {syncs} {delayed}"
+
+
+def synced_parameters(model: Any) -> list[torch.Tensor]:
+    return list(model._module_parameters)
+
+
+def builtin_hook(model: Any) -> str:
+    return str(model._get_ddp_logging_data().get("comm_hook", ""))
+
+
+@contextmanager
+def _trainable_only(module: Any, names: dict[str, bool]) -> Iterator[None]:
+    before = [
+        (p, p.requires_grad, names.get(n, p.requires_grad)) for n, p in module.named_parameters()
+    ]
+    try:
+        for parameter, _, wanted in before:
+            parameter.requires_grad = wanted
+        yield
+    finally:
+        for parameter, was, _ in before:
+            parameter.requires_grad = was
+
+
+def renew_reducer(model: Any, reduced: dict[str, bool], builtin_hook: str) -> None:
+    """A new reducer, as unpickling makes. Resetting the old would keep its bucket layout."""
+    model._remove_autograd_hooks()
+    with _trainable_only(model.module, reduced):  # or what is frozen now would never sync again
+        parameters, sparse = model._build_params_for_reducer()
+        names = model._build_debug_param_to_name_mapping(parameters)
+        model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    model._has_rebuilt_buckets = False
+    model.require_forward_param_sync = True
+    model._join_config = _JoinConfig.construct_disabled_join_config()  # torch never clears it
+    if model.static_graph:
+        model._static_graph_delay_allreduce_enqueued = False
+        model.reducer._set_static_graph()
+        model.logger._set_static_graph()
+    hooks, model._comm_hooks = model._comm_hooks, []
+    for hook, state in hooks:
+        if _is_power_sgd(state):
+            _restart_power_sgd(state)
+        model.register_comm_hook(state, hook)
+    for kind in dist.BuiltinCommHookType.__members__.values():
+        if builtin_hook == str(kind):
+            model._register_builtin_comm_hook(kind)
+
+
+def uses_power_sgd(model: Any) -> bool:
+    return any(_is_power_sgd(state) for _, state in model._comm_hooks)
+
+
+def _is_power_sgd(state: Any) -> bool:
+    hooks = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
+    return hooks is not None and isinstance(state, hooks.PowerSGDState)
+
+
+def _restart_power_sgd(state: Any) -> None:
+    """Its residuals lie as the old buckets did, and ranks may have counted different steps."""
+    state.iter = 0
+    state.rng.seed(0)
+    for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+        by_bucket.clear()

@@ -1,0 +1,233 @@
+"""Every name that a rank replaces in torch, IPython, debugpy or the standard library.
+
+Nothing else may assign to another package's attributes, and a test holds us to that. Spawned
+workers import this module, so it must stay free of torch.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Patch(NamedTuple):
+    target: str  # module:attribute
+    reason: str
+    lost: str  # what users lack where the target doesn't exist
+    required: bool = False  # no rank starts without it
+
+
+def _each(targets: str, reason: str, lost: str, required: bool = False) -> list[Patch]:
+    """Targets that share all but their last name, as in `module:Class.one two`."""
+    first, *others = targets.split()
+    stem = first[: max(first.rfind("."), first.rfind(":")) + 1]
+    return [Patch(t, reason, lost, required) for t in (first, *(stem + name for name in others))]
+
+
+_ROWS = [
+    # Process groups
+    *_each(
+        "torch.distributed.distributed_c10d:_new_process_group_helper",
+        "Every new group passes through it, and gets a store and a timeout of the kernel's.",
+        "process groups can't be followed",
+        required=True,
+    ),
+    *_each(
+        "torch.distributed.distributed_c10d:init_process_group destroy_process_group",
+        "Code written for torchrun calls them in a rank that has its group already.",
+        "a cell can't set up its own group",
+        required=True,
+    ),
+    *_each(
+        "torch.distributed:ProcessGroup._get_backend _start_coalescing _end_coalescing",
+        "They reach a backend without the dispatcher, and must reach a repaired group's new one.",
+        "a repaired group would use its old connections",
+        required=True,
+    ),
+    *_each(
+        "torch.distributed:ProcessGroup.abort shutdown set_timeout _get_sequence_number_for_group",
+        "Likewise. A torch that lacks one has nothing to redirect.",
+        "",
+    ),
+    *_each(
+        "torch.distributed:ProcessGroup.bound_device_id",
+        "Torch splits new groups off a bound one, which non-members would have to join.",
+        "",
+    ),
+    *_each(
+        "torch.distributed.rendezvous:_torchelastic_use_agent_store",
+        "torchrun says this in a variable, which would hang children that have their own port.",
+        "env:// rendezvous can't use the store at MASTER_PORT",
+    ),
+    # Collectives
+    *_each(
+        "torch.distributed:Work.wait",
+        "Tells the op log which operation a rank is blocked on.",
+        "deadlocks can't be found",
+        required=True,
+    ),
+    *_each(
+        "torch.distributed:Work.is_completed",
+        "A rank that polls an operation needs it.",
+        "a deadlock in a polling loop gets no verdict",
+    ),
+    *_each(
+        "torch.distributed:Work.get_future",
+        "Ties a future to its operation, since other futures prove nothing about collectives.",
+        "a deadlock on a future gets no verdict",
+    ),
+    *_each(
+        "torch._C:Future.wait then",
+        "Follows those futures.",
+        "a deadlock on a future gets no verdict",
+    ),
+    *_each(
+        "torch._C:_collect_all",
+        "Follows those futures into collect_all and wait_all.",
+        "a deadlock in torch.futures.wait_all gets no verdict",
+    ),
+    # Training
+    *_each(
+        "torch.nn.parallel:DistributedDataParallel._ddp_init_helper",
+        "Finds each DDP model as it is made or unpickled.",
+        "DDP models are not reset after a failure",
+    ),
+    *_each(
+        "torch.distributed:Reducer.prepare_for_backward",
+        "A reducer has no getter for whether it awaits a backward.",
+        "a DDP forward that only some ranks ran is not undone",
+    ),
+    # Running cells
+    *_each(
+        "ipyparallel.engine.app:Kernel",
+        "An engine has no setting for its kernel's class.",
+        "ranks can't be started",
+        required=True,
+    ),
+    *_each(
+        "ipykernel.zmqshell:system",
+        "Runs a shell command inside a block once for each host.",
+        "such a command runs on every rank",
+    ),
+    *_each(
+        "IPython.core.magics.execution:Timer.timeit",
+        "Makes ranks agree on the number of loops.",
+        "%timeit of a collective may deadlock",
+    ),
+    *_each(
+        "inspect:getfile",
+        "Finds the cell that defined a class, as TorchScript needs.",
+        "inspect.getsource fails on classes from cells",
+    ),
+    *_each(
+        "multiprocessing.popen_spawn_posix:Popen._launch",
+        "From the first spawn on, definitions from cells are pickled by value.",
+        "spawned workers can't use definitions from cells",
+    ),
+    *_each(
+        "multiprocessing.popen_forkserver:Popen._launch",
+        "Likewise.",
+        "forkserver workers can't use definitions from cells",
+    ),
+    *_each(
+        "multiprocessing.reduction:ForkingPickler",
+        "Gains a reducer_override, which does that pickling.",
+        "spawned workers can't use definitions from cells",
+    ),
+    *_each("os:_exit", "Records the stack first.", "RankDied shows no stack after os._exit"),
+    # Output
+    *_each(
+        "sys:stdout stderr",
+        "Sends text down the event pipe, in order with all other output.",
+        "nothing can be printed",
+        required=True,
+    ),
+    *_each(
+        "warnings:showwarning",
+        "Sends a warning as a warning, so that equal ones merge.",
+        "warnings show as plain text",
+    ),
+    *_each(
+        "warnings:filterwarnings simplefilter resetwarnings",
+        "A C++ warning must meet the filters that were in force when it was written.",
+        "a C++ warning may meet later filters",
+    ),
+    *_each(
+        "warnings:catch_warnings.__enter__ __exit__",
+        "Likewise.",
+        "a C++ warning may escape catch_warnings",
+    ),
+    *_each(
+        "comm:create_comm",
+        "Gives equal widgets one id on all ranks.",
+        "a widget shows once for each rank",
+    ),
+    # Debugging
+    *_each(
+        "pdb:Pdb set_trace",
+        "pdb asks through the front, and stops only in the user's code.",
+        "pdb can't be used",
+    ),
+    *_each(
+        "sys:breakpointhook",
+        "Importing debugpy puts a silent one there.",
+        "breakpoint() does nothing",
+    ),
+    *_each(
+        "torch.distributed:breakpoint",
+        "Torch's own reads /dev/stdin, and gives every group a timeout.",
+        "",
+    ),
+    *_each(
+        "pydevd:start_client",
+        "Connects debugpy over a socket pair, so that it opens no port.",
+        "the visual debugger can't attach",
+    ),
+    *_each(
+        "pydevd_file_utils:exists",
+        "A cell's file is on the kernel's machine, and pydevd sets no breakpoint in one it lacks.",
+        "breakpoints don't work on other hosts",
+    ),
+]
+PATCHES = {patch.target: patch for patch in _ROWS}
+
+
+def original(target: str) -> Any:
+    """What the target is now, or None if it doesn't exist."""
+    module, _, path = PATCHES[target].target.partition(":")
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+
+
+def wrap(target: str, wrapper: Callable[[Any], Any], also_under: str = "") -> None:
+    """Replaces the target with wrapper(original). An optional one that is missing is left out.
+
+    Modules whose names start with `also_under`, and that have imported it, get the new one too.
+    """
+    if (real := original(target)) is None:
+        if PATCHES[target].required:
+            raise ImportError(f"{describe(PATCHES[target])} ddpkernel can't run with this version.")
+        return
+    module, _, path = target.partition(":")
+    *owners, name = path.split(".")
+    replacement = wrapper(real)
+    setattr(functools.reduce(getattr, owners, sys.modules[module]), name, replacement)
+    for other_name, other in list(sys.modules.items()) if also_under else ():
+        if other_name.startswith(also_under) and vars(other).get(name) is real:
+            setattr(other, name, replacement)
+
+
+def replace(target: str, replacement: Any) -> None:
+    wrap(target, lambda _: replacement)
+
+
+def missing() -> list[Patch]:
+    """The patches that can't be made here, and whose lack users would notice."""
+    return [patch for patch in _ROWS if patch.lost and original(patch.target) is None]
+
+
+def describe(patch: Patch) -> str:
+    return f"There is no {patch.target.replace(':', '.')}, so {patch.lost}."

@@ -1,0 +1,57 @@
+"""What users stored with each release still works. Never edit the files in tests/releases."""
+
+import json
+import shutil
+import sys
+
+import pytest
+from harness import Kernel
+from notebook_runs import ROOT, attempt, torchrun
+
+from ddpkernel import config
+
+SETTINGS = "print(world_size, __import__('torch').distributed.get_backend())"
+
+
+@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/releases").iterdir()))
+def release(request, tmp_path):
+    return shutil.copytree(ROOT / "tests/releases" / request.param, tmp_path / "release")
+
+
+def test_notebooks_match_their_baselines(release):
+    options = "--check --rtol 1e-5 --atol 1e-8 --timeout 120 --warnings default --allow-no-baseline"
+    more = "-p scale 1 --junit report.xml --output executed"
+    status, said = attempt("ddpkernel", "run", ".", *options.split(), *more.split(), cwd=release)
+    assert status == 0 and said.endswith("\n2 passed\n") and "not compared" not in said, said
+
+
+def test_the_config_file_is_read_whole(release, monkeypatch):
+    monkeypatch.setenv("JUPYTER_CONFIG_DIR", str(release / "config"))
+    flags = (
+        "--ranks 3 --backend gloo --start-method fork --check --keep-going --no-live --output-limit 2MB "
+        "--launcher local --hosts a:4,user@b --nodes 2 --gpus-per-node 4 --partition gpu --time 2:00:00 "
+        "--account lab --python ~/env/bin/python --env HF_TOKEN,WANDB_*,SEED=1 --address localhost "
+        "--host-timeout 10"
+    )
+    from_file = config.resolve(*config.ambient_layers(()))
+    assert from_file == config.resolve(config.flag_layer(flags.split(), "test"))
+    assert (from_file.output_limit, from_file.env[-1], from_file.hosts[0]) == (
+        2e6,
+        "SEED=1",
+        ("a", 4),
+    )
+    assert config.resolve(config.flag_layer(["--hostfile", "hosts"], "test")).hostfile == "hosts"
+
+
+def test_the_kernelspec_starts_its_ranks(release, tmp_path, monkeypatch):
+    spec = json.loads((release / "kernel.json").read_text())
+    spec["argv"][0] = sys.executable  # as installed, it names the Python that wrote it
+    (tmp_path / "kernels/three").mkdir(parents=True)
+    (tmp_path / "kernels/three/kernel.json").write_text(json.dumps(spec))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    with Kernel(name="three") as kernel:
+        assert kernel.run(SETTINGS).stdout == "3 gloo\n"
+
+
+def test_the_exported_script_runs(release):
+    assert torchrun(2, release / "exported.py", cwd=release) == "3 2\n"
