@@ -76,6 +76,8 @@ def _add_run(commands: Any) -> None:
 
 def _dispatch(arguments: argparse.Namespace, flags: list[str]) -> int:
     """Each command imports only what it needs, so that the kernel starts quickly."""
+    if sys.platform != "linux" and arguments.command != "export":
+        raise UsageError("ddpkernel needs Linux. On Windows, run it in WSL.")
     if arguments.command == "kernel":
         with holding_jupyters_ports(arguments.connection_file):
             from ddpkernel.front.app import run_kernel

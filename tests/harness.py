@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import psutil
 from jupyter_client import KernelManager
 
+from ddpkernel.compat import clients
 from ddpkernel.ports import Reservations
 
 ANSI = re.compile(r"\x1b\[[0-9;]*m")
@@ -123,7 +124,7 @@ class Kernel:
         self.reservations = Reservations()
         ports = self.reservations.hold_for_a_kernel("127.0.0.1")
         self.manager = manager or KernelManager(
-            kernel_name=name, transport_encryption=encryption, **ports
+            kernel_name=name, **clients.encryption(encryption), **ports
         )
         self.manager.start_kernel(env=clean_environment(**environment), cwd=cwd and str(cwd))
         self.client = self.manager.client()

@@ -10,7 +10,7 @@ import zmq
 import zmq.asyncio
 from jupyter_client.session import Session
 
-from ddpkernel import curve
+from ddpkernel.compat import curve
 from ddpkernel.protocol.events import pack
 from ddpkernel.protocol.network import EVERYWHERE, LOOPBACK
 from ddpkernel.protocol.requests import PUSH

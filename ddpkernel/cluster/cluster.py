@@ -136,9 +136,12 @@ class Cluster:
         return bool(set(self.known_partitions).difference(self.partitions()))
 
     def snapshots(self) -> dict[int, Snapshot]:
+        """The latest of each rank, without the counts that can prove nothing."""
         snapshots = {member.rank: member.snapshot for member in self.members}
-        for rank, snapshot in snapshots.items() if self.unrepaired else ():
-            kept = tuple(t for t in snapshot.summaries if t.channel.group not in self.unrepaired)
+        bypassed = {g.key for snapshot in snapshots.values() for g in snapshot.groups if g.bypassed}
+        unknown = self.unrepaired | bypassed
+        for rank, snapshot in snapshots.items() if unknown else ():
+            kept = tuple(s for s in snapshot.summaries if s.channel.group not in unknown)
             groups = tuple(g for g in snapshot.groups if g.key not in self.unrepaired)
             snapshots[rank] = msgspec.structs.replace(snapshot, summaries=kept, groups=groups)
         return snapshots

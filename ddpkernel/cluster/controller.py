@@ -17,6 +17,7 @@ import zmq
 from ipyparallel.controller.app import IPController
 from traitlets.config import Config
 
+from ddpkernel.compat import curve
 from ddpkernel.ports import Reservations
 from ddpkernel.protocol.network import EVERYWHERE, LOOPBACK
 
@@ -65,7 +66,7 @@ def main() -> None:
     config.Session.key = secrets.token_hex(32).encode()
     config.TaskScheduler.scheme_name = "none"
     config.IPController.update(
-        enable_curve=True, use_threads=True, db_class="NoDB", log_level="ERROR"
+        enable_curve=curve.AVAILABLE, use_threads=True, db_class="NoDB", log_level="ERROR"
     )
     config.IPController.update(engine_ip=ip, client_ip=ip, monitor_ip=LOOPBACK, location=LOOPBACK)
     config.IPController.broadcast_scheduler_depth = 0

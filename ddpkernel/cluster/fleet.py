@@ -1,6 +1,7 @@
 """The host agents as the front sees them: who has arrived, who is ready and who is lost."""
 
 import asyncio
+import hmac
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -38,6 +39,7 @@ class Fleet:
         on_loss: Callable[[Host, Loss], None],
     ) -> None:
         self._link, self._on_report, self._on_loss = services.link, on_report, on_loss
+        self._key = services.key.encode()
         self.hosts: list[Host] = []
         self.complete = False  # all have arrived, and their order is settled
         self.failure: Loss | None = None  # set once nothing is left to run ranks on
@@ -112,7 +114,8 @@ class Fleet:
 
     def _note(self, identity: bytes, report: hosts.Report) -> None:
         if isinstance(report, hosts.Hello):
-            self._admit(identity, report)
+            if hmac.compare_digest(report.key.encode(), self._key):
+                self._admit(identity, report)
         elif (host := self._by_identity.get(identity)) is None:
             return
         elif isinstance(report, hosts.Ready):

@@ -16,6 +16,8 @@ import zmq.asyncio
 
 from ddpkernel import __version__
 from ddpkernel.cluster.child import Child
+from ddpkernel.compat import curve
+from ddpkernel.compat.features import ENCRYPTION
 from ddpkernel.protocol import hosts
 from ddpkernel.protocol.environment import carried_over, host_environment
 from ddpkernel.protocol.errors import UsageError
@@ -54,8 +56,10 @@ class Workspace:
 class Services:
     def __init__(self, workspace: Workspace, target: Target) -> None:
         self.workspace, self.target = workspace, target
-        workspace.restore()
+        if not (target.local or ENCRYPTION.available()):
+            raise UsageError(ENCRYPTION.sentence)
         self._addresses, self.ip = _where_to_listen(target)
+        workspace.restore()
         environment = host_environment(os.environ)
         # The agent itself, or the process that launches agents elsewhere.
         module = "ddpkernel.host.agent" if target.local else "ddpkernel.launch.main"
@@ -63,9 +67,7 @@ class Services:
         self.directory = tempfile.mkdtemp(prefix="run-", dir=workspace.path)
         controller = hosts.python_command("ddpkernel.cluster.controller")
         self.controller = Child([*controller, self.directory, self.ip], environment)
-        # A CurveZMQ client has to know the server's public key, so that is the secret.
-        public_key, self._secret_key = zmq.curve_keypair()
-        self.key = public_key.decode()
+        self.key, self._secret_key = curve.keypair()
         self._sockets: list[zmq.asyncio.Socket] = []
         self.link, self._link_port = self.listen(rcvhwm=2, rcvbuf=_BUFFER_BYTES)
         if target.local:
@@ -73,7 +75,7 @@ class Services:
 
     def listen(self, **options: Any) -> tuple[zmq.asyncio.Socket, int]:
         server = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
-        server.curve_secretkey, server.curve_server = self._secret_key, True
+        curve.serve(server, self._secret_key)
         for name, value in {"linger": 0, "sndhwm": 0, **options}.items():
             setattr(server, name, value)
         server.bind(f"tcp://{self.ip}:*")

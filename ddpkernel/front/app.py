@@ -1,34 +1,24 @@
 """Starts the kernel's process."""
 
 import gc
+import os
 from collections.abc import Sequence
-from typing import Any
 
 from ddpkernel.cluster.services import Services, Workspace
 from ddpkernel.protocol.launches import Target
 
 
 def run_kernel(connection_file: str, flags: Sequence[str]) -> None:
+    os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")  # ipykernel 6 imports debugpy
     # First, so that torch is imported while we import ipykernel.
     services = Services(Workspace(), Target())
 
-    from ipykernel import iostream, kernelapp
     from tornado.ioloop import IOLoop
 
+    from ddpkernel.compat.kernel_app import KernelApp
     from ddpkernel.front.kernel import FrontKernel
 
-    class IOPubThread(iostream.IOPubThread):  # type: ignore[misc]
-        def __init__(self, socket: Any, pipe: bool = False, **options: Any) -> None:
-            # The pipe is an unencrypted port for forked children, which the front never has.
-            super().__init__(socket, pipe=False, **options)
-
-    class App(kernelapp.IPKernelApp):  # type: ignore[misc]
-        def init_kernel(self) -> None:
-            self.shell_channel_thread = None  # it routes to subshells, and the front has none
-            super().init_kernel()
-
-    kernelapp.IOPubThread = IOPubThread
-    app = App.instance(kernel_class=FrontKernel, outstream_class=None)
+    app = KernelApp.instance(kernel_class=FrontKernel)
     app.initialize(["-f", connection_file])
     app.log.setLevel(app.log_level)  # or every message makes debug records for nobody
     IOLoop.current().run_sync(lambda: app.kernel.attach(services, flags))

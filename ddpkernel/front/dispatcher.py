@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ddpkernel.cluster.services import Services
+from ddpkernel.compat.features import AWAITING_WIDGETS
 from ddpkernel.config import Settings
 from ddpkernel.front.cell.execution import Execution, Result
 from ddpkernel.front.cell.rank_requests import Request
@@ -17,7 +18,7 @@ from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
 from ddpkernel.output.units import Message
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.protocol.events import Prompt, Relay
+from ddpkernel.protocol.events import Prompt, Relay, Warned
 from ddpkernel.render.report import Error
 from ddpkernel.render.sources import Sources
 
@@ -37,6 +38,7 @@ class Dispatcher:
         self.debugging = Debugging(self.session, self._publisher, ask)
         self.comms = Comms(lambda: self.session.cluster.members, publish)
         self._execution: Execution | None = None
+        self._told_of_widgets = False
         self.awaiting = False  # the running cell may be waiting for a widget
         self.about_last_cell: dict[str, Any] = {}  # for `ddpkernel run`
         self._last_result: str | None = None
@@ -67,8 +69,13 @@ class Dispatcher:
         return result
 
     def tell_running_cell(self, relay: Relay) -> None:
-        for member in self.comms.recipients(relay):
+        members = self.comms.recipients(relay)
+        for member in members:
             member.tell(relay)
+        if not (AWAITING_WIDGETS.available() or self._told_of_widgets):
+            self._told_of_widgets = True
+            for member in members:
+                self._publisher.add(member.rank, [Warned("UserWarning", AWAITING_WIDGETS.sentence)])
 
     async def handle_comm(self, relay: Relay, count: int) -> None:
         members = self.comms.recipients(relay)

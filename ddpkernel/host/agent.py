@@ -17,7 +17,7 @@ import msgspec
 import psutil
 import zmq
 
-from ddpkernel import curve
+from ddpkernel.compat import curve
 from ddpkernel.host import reaping
 from ddpkernel.host.memory import free_bytes, resident
 from ddpkernel.host.probes import Probes
@@ -59,7 +59,7 @@ class Agent:
         # Small buffers: a flood then slows the ranks that cause it, and delays no interrupt.
         self._link = client(bootstrap.server_key, identity, sndhwm=2, sndbuf=_BUFFER_BYTES)
         self._link.connect(f"tcp://{hello.front}:{bootstrap.link_port}")
-        self._report(hello)
+        self._report(msgspec.structs.replace(hello, key=bootstrap.server_key))
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ddpkernel.host.gdb import watch_symbol
+from ddpkernel.compat.features import NATIVE_BREAKPOINTS, NATIVE_STACKS
 from ddpkernel.protocol.stacks import Finding, Frame, Probe, Thread
 
 
@@ -47,8 +47,6 @@ def _frames(thread: Any) -> Iterator[Frame]:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, ImportError):
-        return "pystack is missing: run `pip install pystack`"
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")
     level = scope.read_text().strip() if scope.exists() else "unset"
     return (
@@ -59,8 +57,14 @@ def _explain(error: Exception) -> str:
 
 
 def _findings(pid: int, probe: Probe) -> Iterator[Finding]:
+    for feature in (NATIVE_STACKS, NATIVE_BREAKPOINTS)[: 1 + bool(probe.symbol)]:
+        if not feature.available():
+            yield Finding(problem=feature.sentence.removesuffix("."))
+            return
     try:
         if probe.symbol:
+            from ddpkernel.host.gdb import watch_symbol
+
             yield from watch_symbol(pid, probe, lambda: read_threads(pid, native=False, stop=False))
         else:
             yield Finding(tuple(read_threads(pid, probe.native).values()))

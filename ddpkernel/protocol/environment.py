@@ -51,6 +51,8 @@ def host_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     if environment.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
         environment["TORCH_DISTRIBUTED_DEBUG"] = "INFO"  # DETAIL turns the watchdog back on
     environment.setdefault("TORCH_FR_BUFFER_SIZE", "0")  # ranks keep their own record
+    # Or NCCL would connect each algorithm on first use, in a wait that can't be aborted.
+    environment.setdefault("NCCL_RUNTIME_CONNECT", "0")
     environment.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
     environment["PYDEVD_USE_FRAME_EVAL"] = "NO"  # torch.compile needs that hook
     return environment

@@ -146,6 +146,7 @@ class Hello(_Message, frozen=True):
     versions: dict[str, str] = {}
     elsewhere: str = ""  # its working directory, if it lacks the kernel's
     closed_port: int = 0  # refuses connections, which shows other hosts that this one is there
+    key: str = ""  # the bootstrap's. Without CurveZMQ, nothing else shows that it is our agent
 
 
 class Ready(_Message, frozen=True):

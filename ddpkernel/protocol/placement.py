@@ -24,8 +24,9 @@ class Gpu(Struct, frozen=True):
 class Inventory(Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
-    cuda: bool = False  # whether torch was built with it
-    nccl: bool = False
+    accelerator: str = ""  # the type of device that torch was built for, such as cuda or xpu
+    backend: str = ""  # torch's own for that type, such as nccl, if this build has it
+    unusable: str = ""  # why torch can use none of them, if it can't
     free_bytes: int = 1 << 40
 
 
@@ -86,7 +87,11 @@ def _named_devices(name: str, gpus: tuple[Gpu, ...]) -> list[_Device]:
 
 
 def _visible_devices(inventory: Inventory) -> list[_Device]:
-    if not inventory.cuda:
+    return [] if inventory.unusable else _named_as_visible(inventory)
+
+
+def _named_as_visible(inventory: Inventory) -> list[_Device]:
+    if not inventory.accelerator:
         return []
     if inventory.visible is None:
         return [device for gpu in inventory.gpus for device in _devices_of(gpu)]
@@ -122,7 +127,13 @@ def place(inventory: Inventory, ranks: int | None, backend: str, start_method: s
             f"The nccl backend can't run here: {no_nccl}. "
             f"You can {fewer}use --backend gloo or auto, or make more GPUs visible."
         )
-    rank_slots = tuple(_rank_slot(devices, rank) for rank in range(count))
+    rank_slots = tuple(_rank_slot(devices, rank, inventory.accelerator) for rank in range(count))
+    if inventory.unusable and _named_as_visible(inventory):
+        return Placement(
+            "gloo", rank_slots, no_nccl, f"The ranks run on the CPU, because {no_nccl}."
+        )
+    if backend == "auto" and inventory.backend not in ("", "nccl") and count <= len(devices):
+        return Placement(inventory.backend, rank_slots, no_nccl, _limited_repair(inventory.backend))
     if backend == "auto" and no_nccl and devices:
         return Placement("gloo", rank_slots, no_nccl, _gloo_notice(no_nccl))
     return Placement("gloo" if no_nccl or backend == "gloo" else "nccl", rank_slots, no_nccl)
@@ -133,6 +144,7 @@ def place_on_hosts(offers: Sequence[Offer], backend: str, start_method: str) -> 
     if len(offers) == 1:
         return place(offers[0].inventory, offers[0].ranks, backend, start_method)
     rank_slots: list[RankSlot] = []
+    parts: list[Placement] = []
     no_nccl, owners = "", dict[str, str]()
     for index, (host, inventory, ranks) in enumerate(offers):
         if ranks == 0:
@@ -141,6 +153,7 @@ def place_on_hosts(offers: Sequence[Offer], backend: str, start_method: str) -> 
             part = place(inventory, ranks, backend, start_method)
         except UsageError as error:
             raise UsageError(f"On host {host}: {error}") from None
+        parts.append(part)
         rank_slots += [replace(slot, host=index) for slot in part.rank_slots]
         no_nccl = no_nccl or (part.no_nccl and f"on host {host}, {part.no_nccl}")
         for device in _visible_devices(inventory):
@@ -148,9 +161,21 @@ def place_on_hosts(offers: Sequence[Offer], backend: str, start_method: str) -> 
                 no_nccl = no_nccl or f"hosts {owner} and {host} are one machine, with the same GPUs"
     if backend == "nccl" and no_nccl:
         raise UsageError(f"The nccl backend can't run here: {no_nccl}. Name it once, or use gloo.")
-    notice = _gloo_notice(no_nccl) if backend == "auto" and no_nccl and owners else ""
+    if len({part.backend for part in parts}) == 1 and parts[0].backend not in ("gloo", "nccl"):
+        return replace(parts[0], rank_slots=tuple(rank_slots))
+    unusable = any(
+        offer.inventory.unusable and _named_as_visible(offer.inventory) for offer in offers
+    )
+    notice = _gloo_notice(no_nccl) if unusable or (backend == "auto" and no_nccl and owners) else ""
     chosen = "gloo" if no_nccl or backend == "gloo" else "nccl"
     return Placement(chosen, tuple(rank_slots), no_nccl, notice)
+
+
+def _limited_repair(backend: str) -> str:
+    return (
+        f"On {backend}, repair is not supported: a rank that waits in a collective can't be "
+        "released. A failure may need two interrupts, and cost that rank's variables."
+    )
 
 
 def _gloo_notice(no_nccl: str) -> str:
@@ -160,18 +185,20 @@ def _gloo_notice(no_nccl: str) -> str:
     )
 
 
-def _rank_slot(devices: list[_Device], rank: int) -> RankSlot:
+def _rank_slot(devices: list[_Device], rank: int, kind: str) -> RankSlot:
     if not devices:
         return RankSlot("cpu")
     index = rank % len(devices)
     if any(device.mig for device in devices):
         # CUDA shows a process only one MIG instance.
         return RankSlot("cuda:0", devices[index].mig or devices[index].gpu)
-    return RankSlot(f"cuda:{index}")
+    return RankSlot(f"{kind}:{index}")
 
 
 def _why_not_nccl(inventory: Inventory, ranks: int) -> str:
-    if not (inventory.cuda and inventory.nccl):
+    if inventory.unusable and _named_as_visible(inventory):
+        return f"torch can't use this machine's GPUs ({inventory.unusable})"
+    if inventory.backend != "nccl":
         return f"this build of torch has no NCCL, so {ranks} rank(s) have 0 GPUs to use it on"
     gpus = count_gpus(inventory)
     if gpus >= ranks:

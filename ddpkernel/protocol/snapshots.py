@@ -126,6 +126,7 @@ class GroupStatus(Struct, frozen=True, array_like=True):
     backend: str
     aborted: bool = False  # its connections were closed to release a rank
     faulted: bool = False  # an operation on it raised, so its state is unknown
+    bypassed: bool = False  # its backend was called directly, so its counts prove nothing
 
 
 class Snapshot(Struct, frozen=True, omit_defaults=True):

@@ -7,11 +7,12 @@ import zmq
 from ipyparallel.engine import app as engine_app
 from traitlets.config import Config
 
+from ddpkernel.compat.engines import ensure_control_thread
 from ddpkernel.protocol.hosts import KEEPALIVE, Descriptors, RankSpec
 from ddpkernel.rank import patches
 from ddpkernel.rank.kernel import RankKernel
 
-for _name in ("redirect_output", "start_heartbeat"):
+for _name in ("init_signal", "start_heartbeat"):
     if not hasattr(engine_app.IPEngine, _name):
         raise ImportError(f"ipyparallel's IPEngine has no {_name}, so ranks can't be started.")
 
@@ -21,13 +22,13 @@ patches.replace("ipyparallel.engine.app:Kernel", RankKernel)
 class RankEngine(engine_app.IPEngine):  # type: ignore[misc]
     spec: RankSpec
     descriptors: Descriptors
+    # The kernel captures output itself.
+    out_stream_factory = display_hook_factory = None
 
     def init_signal(self) -> None:
         """Called once the kernel exists, and before IPython runs the user's start-up files."""
+        ensure_control_thread(self.kernel)
         self.kernel.become(self.spec, self.descriptors)
-
-    def redirect_output(self, iopub_socket: Any) -> None:
-        """The kernel has done that."""
 
     def start_heartbeat(self, *args: Any) -> None:
         super().start_heartbeat(*args)
@@ -37,7 +38,7 @@ class RankEngine(engine_app.IPEngine):  # type: ignore[misc]
 def run_engine(spec: RankSpec, descriptors: Descriptors) -> None:
     config = Config()
     config.Session.session = spec.uid
-    config.Session.digest_history_size = 0  # CurveZMQ already stops replays
+    config.Session.digest_history_size = 0  # nobody else can read a message, to replay it
     config.IPEngine.log_level = "ERROR"
     config.IPEngine.work_dir = spec.directory
     config.IPEngine.timeout = 120.0

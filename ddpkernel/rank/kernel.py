@@ -23,7 +23,7 @@ from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import CheckGroups, DropChannels, GetSnapshot, Halt, RepairGroups
 from ddpkernel.protocol.training import GetTrainingState, ResetModels
 from ddpkernel.rank import frames
-from ddpkernel.rank.compat import cuda
+from ddpkernel.rank.compat import cuda, support
 from ddpkernel.rank.copy.handlers import CopyHandlers
 from ddpkernel.rank.debug.debugpy_session import Debugger
 from ddpkernel.rank.debug.pdb_and_input import RankPdb, RankPrompts
@@ -33,7 +33,7 @@ from ddpkernel.rank.inspect.profile import Profiler
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython.class_sources import find_classes_in_cells
 from ddpkernel.rank.ipython.magics import register_magics
-from ddpkernel.rank.ipython.shell import CellCompiler, RankShell
+from ddpkernel.rank.ipython.shell import RankShell
 from ddpkernel.rank.ipython.shell_and_timeit import ShellAndTimeit
 from ddpkernel.rank.ipython.spawn_pickling import send_definitions_by_value
 from ddpkernel.rank.output.event_pipe import EventPipe
@@ -53,7 +53,6 @@ class _NoDebugger:
 
 class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     shell_class = Type(RankShell)
-    compiler_class = Type(CellCompiler)
     debugger_class = Type(_NoDebugger)
 
     def become(self, spec: RankSpec, descriptors: Descriptors) -> None:
@@ -68,7 +67,6 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts
         self.shell.from_op = self._recovery.op_log.came_from_an_operation
-        self._notices = [spec.notice] if spec.notice else []
         self.shell.after_statement = WarningCapture(
             self._event_pipe, self._describe_file
         ).raise_pending
@@ -92,6 +90,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             "device": self._recovery.groups.device,
         }
         self.shell.define_own_variables()
+        self._notices = [spec.notice] if spec.notice else []
+        self._notices += support.missing(thorough=False)
         for kind, handler in (
             (Execute, self._execute),
             (CheckSyntax, self.shell.check_syntax),

@@ -68,6 +68,13 @@ _ROWS = [
         required=True,
     ),
     *_each(
+        "torch._C._distributed_c10d:Backend.allreduce allreduce_coalesced broadcast reduce "
+        "allgather _allgather_base allgather_coalesced gather scatter reduce_scatter "
+        "_reduce_scatter_base alltoall alltoall_base barrier send recv recv_anysource",
+        "A direct call is not recorded, so its group's counts no longer prove anything.",
+        "a direct call of it on only some ranks may be taken for a deadlock",
+    ),
+    *_each(
         "torch.distributed:Work.is_completed",
         "A rank that polls an operation needs it.",
         "a deadlock in a polling loop gets no verdict",
@@ -224,9 +231,10 @@ def replace(target: str, replacement: Any) -> None:
     wrap(target, lambda _: replacement)
 
 
-def missing() -> list[Patch]:
-    """The patches that can't be made here, and whose lack users would notice."""
-    return [patch for patch in _ROWS if patch.lost and original(patch.target) is None]
+def missing(thorough: bool = True) -> list[Patch]:
+    """The patches that can't be made, and would be missed. Only `thorough` imports a module."""
+    loaded = (p for p in _ROWS if thorough or p.target.partition(":")[0] in sys.modules)
+    return [patch for patch in loaded if patch.lost and original(patch.target) is None]
 
 
 def describe(patch: Patch) -> str:

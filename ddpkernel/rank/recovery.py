@@ -75,8 +75,8 @@ class RankRecovery:
         self._schedules = Schedules()
         self._mark = ""
         self._serials = itertools.count(1)
-        if self.groups.device.type == "cuda":
-            torch.cuda.set_device(self.groups.device)
+        if self.groups.device.type != "cpu":
+            torch.get_device_module(self.groups.device).set_device(self.groups.device)
 
     def begin_cell(self, request: Execute) -> None:
         self._prepare_groups(request.groups_named)

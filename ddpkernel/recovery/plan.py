@@ -39,7 +39,9 @@ def plan_repair(
 
     broken = _out_of_step(snapshots, fresh)
     broken |= {
-        key for key, held in holders.items() if any(g.aborted or g.faulted for g in held.values())
+        key
+        for key, held in holders.items()
+        if any(g.aborted or g.faulted or g.bypassed for g in held.values())
     }
     broken |= {key for key, group in groups.items() if set(group.members) & set(fresh)}
     broken |= {default} if fresh else set()

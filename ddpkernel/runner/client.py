@@ -15,6 +15,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from traitlets.config import Config
 
+from ddpkernel.compat.clients import encryption
 from ddpkernel.ports import Reservations
 from ddpkernel.protocol.network import LOOPBACK
 
@@ -64,7 +65,7 @@ class Client:
     def _make_client(self, ports: dict[str, object]) -> NotebookClient:
         return NotebookClient(
             self._notebook,
-            config=Config(KernelManager={"transport_encryption": "auto", **ports}),
+            config=Config(KernelManager={**encryption(), **ports}),
             kernel_manager_class=_Manager,
             kernel_name=self._notebook.metadata.get("kernelspec", {}).get("name") or "ddpkernel",
             extra_arguments=self._forced,

@@ -1,5 +1,6 @@
 """`pytest --ddp-notebooks`. Every pytest run loads this, so it imports the rest only when asked."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("ddp_notebooks"):
+        if sys.platform != "linux":
+            raise pytest.UsageError("ddpkernel needs Linux. On Windows, run it in WSL.")
         _sizes(config)
 
 

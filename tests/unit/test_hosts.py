@@ -116,7 +116,9 @@ def test_ranks_are_shared_out_and_contiguous(slots, ranks):
 
 
 def machine(name, count):
-    return Inventory(tuple(Gpu(f"GPU-{name}{at}") for at in range(count)), cuda=True, nccl=True)
+    return Inventory(
+        tuple(Gpu(f"GPU-{name}{at}") for at in range(count)), accelerator="cuda", backend="nccl"
+    )
 
 
 def test_nccl_needs_a_gpu_for_each_rank_on_every_host():

@@ -16,7 +16,7 @@ SLICED = parse_gpu_listing(
 
 
 def placed(gpus=FOUR, visible=None, ranks=None, backend="auto"):
-    return place(Inventory(gpus, visible, cuda=True, nccl=True), ranks, backend, "fork")
+    return place(Inventory(gpus, visible, "cuda", "nccl"), ranks, backend, "fork")
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ class DefaultGroup:
 
     def _init(self, arguments: dict[str, Any]) -> None:
         backend = self._usable(arguments.get("backend"))
-        if not _is_followed(backend):
+        if not self._is_followed(backend):
             c10d.set_default_group(None)
             _real_init(**arguments)
             return
@@ -120,7 +120,7 @@ class DefaultGroup:
         if backend != str(arguments["backend"]):
             arguments.update(backend=dist.Backend(backend), backend_options=None)
         members = arguments["global_ranks_in_group"]
-        followed = _is_followed(backend) and arguments["group_rank"] is not None
+        followed = self._is_followed(backend) and arguments["group_rank"] is not None
         if followed and (not members or self._spec.rank in members):
             return self._groups.create(arguments)
         return c10d.create_group(**arguments)
@@ -130,10 +130,11 @@ class DefaultGroup:
         if name == "undefined":
             return self._spec.backend
         if "nccl" in name and self._spec.no_nccl:
-            warnings.warn(f"Using gloo instead of {name}: {self._spec.no_nccl}.", stacklevel=4)
-            return "gloo"
+            own = self._spec.backend
+            warnings.warn(f"Using {own} instead of {name}: {self._spec.no_nccl}.", stacklevel=4)
+            return own
         return name
 
-
-def _is_followed(backend: str) -> bool:
-    return all(part.rpartition(":")[2] in ("gloo", "nccl") for part in backend.split(","))
+    def _is_followed(self, backend: str) -> bool:
+        known = ("gloo", "nccl", self._spec.backend)
+        return all(part.rpartition(":")[2] in known for part in backend.split(","))

@@ -40,11 +40,14 @@ class Group:
         self.nccl: list[Any] = []
         self.loops: list[gloo_sockets.Loop] = []
         self.channel_logs: dict[object, ChannelLog] = {}
-        self.connected_peers: set[int] = (
-            set()
-        )  # peers that NCCL has a send and recv communicator with
+        self.connected: set[str] = set()  # what NCCL has made its connections for
         self.batch: list[Any] | None = None  # entries between _start_ and _end_coalescing
         self.aborted = self.faulted = self.discarded = False
+        self.bypassed = False  # the user has called its backend directly, so its log is incomplete
+        # Of another backend, we can tell only that an operation was issued.
+        self.followed_to_the_end = all(
+            p.endswith(("gloo", "nccl")) for p in self.backend.split(",")
+        )
 
     def refusal(self) -> Exception:
         remedy = (
@@ -84,7 +87,7 @@ class Groups:
 
     def describe(self) -> tuple[snapshots.GroupStatus, ...]:
         return tuple(
-            snapshots.GroupStatus(g.key, g.members, g.backend, g.aborted, g.faulted)
+            snapshots.GroupStatus(g.key, g.members, g.backend, g.aborted, g.faulted, g.bypassed)
             for g in self.live()
         )
 
@@ -143,9 +146,8 @@ class Groups:
 
     def abort_waiting(self) -> None:
         """Cuts the groups on which the cell itself has something unfinished."""
-        self.abort(
-            g for g in self.live() if self._op_log.has_unfinished(g.key, foreground_only=True)
-        )
+        waits = self._op_log.has_unfinished
+        self.abort(g for g in self.live() if g.bypassed or waits(g.key, foreground_only=True))
         self._wake_stranded()
 
     def _wake_stranded(self) -> bool:
@@ -194,9 +196,9 @@ class Groups:
             c10d.unlist(substitute)
             rows["pg_map"] = (rows["pg_map"][0], store)
         self._op_log.forget(group.key)
-        group.channel_logs, group.connected_peers, group.batch = {}, set(), None
+        group.channel_logs, group.connected, group.batch = {}, set(), None
         group.substitute, group.boxed_substitute = substitute, substitute.boxed()
-        group.aborted = group.faulted = False
+        group.aborted = group.faulted = group.bypassed = False
 
     def _discard_substitute(self, group: Group) -> None:
         # The box goes first: it would free the backend under the GIL, which gloo's threads need.

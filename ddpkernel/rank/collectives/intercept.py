@@ -8,6 +8,7 @@ import contextlib
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import FrameType
@@ -38,12 +39,25 @@ class Intercept:
         self._groups, self._op_log = groups, op_log
         self._rendezvous, self._interrupts = rendezvous, interrupts
         self.check = self._forbidden = False
+        self._by_backend: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
         self.library = self.register_kernels()
         self._pending_ops = PendingOps(groups, op_log, rendezvous)
         for method in c10d.BACKEND_METHODS:
             patches.wrap(
                 f"torch.distributed:ProcessGroup.{method}", partial(self._redirect, method)
             )
+
+        for target in (t for t in patches.PATCHES if ":Backend." in t):
+            patches.wrap(target, self._noting_bypass)
+
+    def _noting_bypass(self, real: Any) -> Any:
+        @untraced
+        def method(backend: Any, *args: Any, **kwargs: Any) -> Any:
+            if group := self._by_backend.get(backend):
+                group.bypassed = True
+            return real(backend, *args, **kwargs)
+
+        return method
 
     def register_kernels(self) -> torch.library.Library:
         """Registers a kernel for each c10d operator. Dropping the library removes them."""
@@ -79,7 +93,7 @@ class Intercept:
                 if entry.log.on_nccl:
                     return self._issue_on_nccl(entry, group, redispatch, keys, args)
                 result = redispatch(keys, *args)
-                if result is None:
+                if result is None or not group.followed_to_the_end:
                     op_log.finish(entry)
                 else:
                     op_log.attach(entry, unbox_work(result[1] if type(result) is tuple else result))
@@ -131,7 +145,7 @@ class Intercept:
         if log.unfinished and not (log.on_nccl and cuda.capturing()):
             self._op_log.prune(log, oldest_only=True)
         entry = self._op_log.begin(log, origin, background)
-        if self.check and entry.log.ordered and not log.channel.any_source:
+        if self.check and entry.log.ordered and not (log.channel.any_source or group.bypassed):
             self._compare(entry, group)
         return entry
 
@@ -179,13 +193,8 @@ class Intercept:
         keys: Any,
         args: Sequence[Any],
     ) -> Any:
-        channel = entry.log.channel
-        if channel.tag is not None and group.batch is None and len(set(channel.members)) == 2:
-            # The first message between two ranks makes a communicator, in a wait like _connect's.
-            [peer] = set(channel.members) - {group.rank}
-            if peer not in group.connected_peers:
-                self._rendezvous.meet(f"{group.key}/{sorted(channel.members)}", 2)
-                group.connected_peers.add(peer)
+        if group.batch is None:
+            self._meet_before_connecting(group, [entry])
         entry.on_stream = cuda.on_default_stream()  # first, since barrier waits in the call
         result = redispatch(keys, *args)
         entry.blocking, entry.awaited = False, True
@@ -198,14 +207,31 @@ class Intercept:
             )  # None for most synchronous calls
         return result
 
+    def _meet_before_connecting(self, group: Group, entries: list[OpRecord]) -> None:
+        """Waits for the peers here, where it can be halted, if NCCL is about to connect to them."""
+        batched = group.batch is not None
+        needs = (_connection_for(entry, batched) for entry in entries)
+        wanted = {name: size for name, size in filter(None, needs) if name not in group.connected}
+        if wanted:
+            for entry in entries:
+                entry.blocking, entry.on_stream = True, False
+            self._rendezvous.meet_all({f"{group.key}/{n}": size for n, size in wanted.items()})
+            group.connected.update(wanted)
+            for entry in entries if batched else ():
+                entry.blocking, entry.on_stream = False, cuda.on_default_stream()
+
     def _redirect(self, name: str, real: Any) -> Any:
         @untraced
         def method(handle: Any, *args: Any, **kwargs: Any) -> Any:
             group = self._groups.by_handle.get(id(handle))
             if group is None:
                 return real(handle, *args, **kwargs)
+            if name == "_end_coalescing":
+                self._meet_before_connecting(group, group.batch or [])
             result = real(group.substitute or handle, *args, **kwargs)
-            if name == "_start_coalescing":
+            if name == "_get_backend":
+                self._by_backend[result] = group
+            elif name == "_start_coalescing":
                 group.batch = []
             elif name == "_end_coalescing":
                 entries, group.batch = group.batch or [], None
@@ -214,6 +240,18 @@ class Intercept:
 
         method.__name__ = name
         return method
+
+
+def _connection_for(entry: OpRecord, batched: bool) -> tuple[str, int] | None:
+    """A name for what NCCL connects on the operation's first use, and how many ranks take part."""
+    channel, call = entry.log.channel, entry.origin.call
+    if channel.tag is not None:
+        pair = sorted(set(channel.members))
+        return (f"{pair} {batched}", 2) if len(pair) == 2 else None
+    # These are made of messages. Rings and trees are connected with the group.
+    if call.op.startswith(("all_to_all", "gather", "scatter")):
+        return f"{call.op} {call.details.partition('root')[2]}", len(channel.members)
+    return None
 
 
 def _warn_of_gaps(op: str, frame: FrameType | None) -> None:

@@ -11,7 +11,7 @@ import msgspec
 import torch.distributed as dist
 import zmq
 
-from ddpkernel import curve
+from ddpkernel.compat import curve
 from ddpkernel.protocol.hosts import KEEPALIVE, StoreAddress
 from ddpkernel.protocol.store import Answer, Query, Refusal
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -46,10 +46,15 @@ class Rendezvous:
 
     def meet(self, key: str, size: int) -> None:
         """Waits here, because a rank that waits inside the backend can't be released."""
+        self.meet_all({key: size})
+
+    def meet_all(self, sizes: Mapping[str, int]) -> None:
+        """Arrives at every meeting before it waits for any, so that their order can't matter."""
         store = self._store
-        if store.add(f"arrived/{key}", 1) >= size:
-            store.set(f"met/{key}", "")
-        self.wait_until(lambda: store.check([f"met/{key}"]))
+        for key, size in sizes.items():
+            if store.add(f"arrived/{key}", 1) >= size:
+                store.set(f"met/{key}", "")
+        self.wait_until(lambda: store.check([f"met/{key}" for key in sizes]))
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         pause = 0.0005

@@ -9,6 +9,7 @@ import torch
 
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.snapshots import Call
+from ddpkernel.rank.compat import reductions
 
 _REDUCTIONS = {
     op.value: name for name, op in torch.distributed.ReduceOp.RedOpType.__members__.items()
@@ -88,10 +89,11 @@ class Schema:
         self.operator = operator
         self.group = names.index("process_group")
         self.reduction, self.root = position("reduce_op"), position("root_rank")
+        self._read_reduction = reductions.reader()
         self.peer, self.tag = position("dst", "src"), position("tag")
 
     def facts(self, args: Sequence[Any], size: int) -> Facts:
-        operator = self.operator
+        operator, read = self.operator, self._read_reduction
         return (
             tuple(
                 [
@@ -99,7 +101,7 @@ class Schema:
                     for t in operator.tensors(args)
                 ]
             ),
-            None if self.reduction is None else args[self.reduction].op(),
+            read(args[self.reduction]) if read and self.reduction is not None else None,
             None if self.root is None else args[self.root],
             operator.exchange and operator.exchange(args, size),
         )

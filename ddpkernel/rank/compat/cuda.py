@@ -27,7 +27,8 @@ class StreamMark:
 
 
 def memory(device: torch.device) -> Memory:
-    return Memory(torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device))
+    module = torch.get_device_module(device.type)
+    return Memory(module.memory_allocated(device), module.max_memory_allocated(device))
 
 
 def capturing() -> bool:
@@ -40,10 +41,12 @@ def on_default_stream() -> bool:
 
 def prepare_thread(device: torch.device) -> None:
     """For the kernel's own threads, which would otherwise open a context on GPU 0."""
-    if device.type != "cuda" or getattr(_thread, "prepared", False):
+    if device.type == "cpu" or getattr(_thread, "prepared", False):
         return
     _thread.prepared = True
-    torch.cuda.set_device(device)
+    torch.get_device_module(device.type).set_device(device)
+    if device.type != "cuda" or torch.version.hip:
+        return
     # Or asking about an event here would void a CUDA graph that the cell is capturing.
     with contextlib.suppress(OSError, AttributeError):
         mode = ctypes.c_int(_RELAXED_CAPTURE)

@@ -8,9 +8,11 @@ def unsupported() -> str:
     """Why this torch's FSDP2 models can't be reset, if they can't. It imports FSDP."""
     from torch.distributed import fsdp
 
-    module = getattr(fsdp, "FSDPModule", None)
-    lacking = [n for n in ("_get_fsdp_state", "reset_iter_state") if not hasattr(module, n)]
-    return f"there is no FSDPModule.{lacking[0]}" if lacking else ""
+    if not hasattr(getattr(fsdp, "FSDPModule", None), "_get_fsdp_state"):
+        return "there is no FSDPModule._get_fsdp_state"
+    groups = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group")
+    known = hasattr(getattr(groups, "FSDPParamGroup", None), "_to_sharded")
+    return "" if known else "there is no FSDPParamGroup._to_sharded"
 
 
 def roots() -> list[Any]:
@@ -28,7 +30,13 @@ def roots() -> list[Any]:
 
 def _groups(root: Any) -> list[Any]:
     states = root._get_fsdp_state()._state_ctx.all_states
-    return [group for state in states for group in state._fsdp_param_groups]
+    return [group for state in states for group in _groups_of(state)]
+
+
+def _groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def mid_step(root: Any) -> tuple[object, ...]:
@@ -72,6 +80,37 @@ def reset(root: Any) -> None:
                 parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
-    root.reset_iter_state()
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+    else:
+        _reset_iteration(root)
     for shard, gradient in finished:
         shard.grad = gradient
+
+
+def _reset_iteration(root: Any) -> None:
+    """Stands in for FSDPModule.reset_iter_state, which torch has from 2.13."""
+    state = root._get_fsdp_state()
+    streams, shared = state._comm_ctx, state._state_ctx
+    # The buffers let go below may still be in use on FSDP's own streams.
+    for stream in (value for name, value in vars(streams).items() if name.endswith("_stream")):
+        state._device_handle.current_stream().wait_stream(stream)
+    _empty(
+        streams, "all_gather_state reduce_scatter_state reduce_scatter_states post_forward_order"
+    )
+    shared.iter_forward_root, shared.post_backward_final_callback_queued = None, False
+    for part in (*shared.all_states, *_groups(root)):
+        part._training_state = type(part._training_state).IDLE
+        _empty(part, "_modules_to_run_forward _post_forward_indices _partial_reduce_output")
+        _empty(part, "_post_reduce_event _all_reduce_state _reshard_after_forward_event")
+    for group in _groups(root):
+        group._to_sharded()
+
+
+def _empty(owner: Any, names: str) -> None:
+    """Clears those of the attributes that this version has."""
+    for name in (name for name in names.split() if name in vars(owner)):
+        if isinstance(value := vars(owner)[name], list | set):
+            value.clear()
+        else:
+            setattr(owner, name, None)

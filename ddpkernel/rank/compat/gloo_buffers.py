@@ -13,27 +13,27 @@ import os
 from collections.abc import Collection, Iterator
 
 from ddpkernel.rank.compat import c10d
+from ddpkernel.rank.compat.memory import WORD, words_at
 
-_WORD = ctypes.sizeof(ctypes.c_void_p)
 _BUFFER_TABLE = "_ZTVN4gloo9transport3tcp13UnboundBufferE"
 _CONTEXT_TABLE = "_ZTVN4gloo9transport3tcp7ContextE"
 _SIGNAL = (
     "_ZN4gloo9transport3tcp13UnboundBuffer15signalExceptionENSt15__exception_ptr13exception_ptrE"
 )
 # How far into a buffer its two condition variables lie: past its mutex, and short of its end.
-_SLEEPS_AT = range(64, 200, _WORD)
+_SLEEPS_AT = range(64, 200, WORD)
 _MESSAGE = b"Connection closed by peer, in the middle of a message"
 
 
 def contexts_of(address: int) -> set[int]:
     """A connection and a buffer each point to their group's context from an early field."""
-    return {word for word in _words(address, 8) if _is_a(_CONTEXT_TABLE, word)}
+    return {word for word in words_at(address, 8) if _is_a(_CONTEXT_TABLE, word)}
 
 
 def wake(contexts: Collection[int]) -> None:
     """Only once their connections are closed. Then nothing else can wake or free the buffer."""
     for address in _slept_on() if contexts else ():
-        for buffer in (address - address % _WORD - offset for offset in _SLEEPS_AT):
+        for buffer in (address - address % WORD - offset for offset in _SLEEPS_AT):
             if _is_a(_BUFFER_TABLE, buffer) and contexts_of(buffer).intersection(contexts):
                 _fail(buffer)
 
@@ -46,18 +46,9 @@ def _slept_on() -> Iterator[int]:
             yield int(first_argument, 16)
 
 
-def _words(address: int, count: int) -> list[int]:
-    """Empty where nothing is mapped."""
-    try:
-        with open("/proc/self/mem", "rb", buffering=0) as memory:
-            return memoryview(os.pread(memory.fileno(), count * _WORD, address)).cast("P").tolist()
-    except (OSError, OverflowError):
-        return []
-
-
 def _is_a(table: str, address: int) -> bool:
     # An object starts with a pointer to the third word of its class's table.
-    return bool(_address(table)) and _words(address, 1) == [_address(table) + 2 * _WORD]
+    return bool(_address(table)) and words_at(address, 1) == [_address(table) + 2 * WORD]
 
 
 @functools.cache
@@ -77,7 +68,7 @@ def _call(symbol: str, *arguments: object) -> int:
 def _fail(buffer: int) -> None:
     """buffer->signalException(std::make_exception_ptr(std::runtime_error(_MESSAGE)))"""
     if _address(_SIGNAL):
-        error, pointer = _call("__cxa_allocate_exception", 8 * _WORD), ctypes.c_void_p()
+        error, pointer = _call("__cxa_allocate_exception", 8 * WORD), ctypes.c_void_p()
         kind, destructor = _address("_ZTISt13runtime_error"), _address("_ZNSt13runtime_errorD1Ev")
         _call("__cxa_init_primary_exception", error, kind, destructor)
         _call("_ZNSt13runtime_errorC1EPKc", error, _MESSAGE)

@@ -151,8 +151,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if is_a(value, dist.ProcessGroup) and value is c10d.default_group():
             return c10d.default_group, ()
-        if is_a(value, torch.device) and value.type == "cuda":
-            return _own_device, ()
+        if is_a(value, torch.device) and value.type not in ("cpu", "meta"):
+            return _own_device, (value.type,)
         reduced = super().reducer_override(value)
         by_value = is_a(value, types.FunctionType) and reduced is not NotImplemented
         return _with_live_globals(value, reduced, self.findings) if by_value else reduced
@@ -221,8 +221,8 @@ def _namespace(module: str = "__main__") -> dict[str, Any]:
     return vars(importlib.import_module(module))
 
 
-def _own_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device())
+def _own_device(kind: str) -> torch.device:
+    return torch.device(kind, torch.get_device_module(kind).current_device())
 
 
 def _follow(places: list[Any]) -> Any:

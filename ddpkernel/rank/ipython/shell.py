@@ -48,6 +48,10 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     _shown: list[tuple[BaseException, Failure]] | None = None
     _fatal: BaseException | None = None
 
+    def init_instance_attrs(self) -> None:
+        self.compiler_class = CellCompiler  # ipykernel 6 has no setting for it
+        super().init_instance_attrs()
+
     async def run_part(self, request: Execute) -> tuple[BaseException, Failure] | None:
         if (
             request.first

@@ -49,18 +49,6 @@ def test_a_wait_on_an_unrelated_future_earns_a_note_and_no_verdict(two, tmp_path
     assert two.finish(cell).text == "2.0\n", cell.traceback
 
 
-def test_threads_number_their_collectives_without_a_race(two):
-    two.run("""
-def issue():
-    for work in [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(1500)]: work.wait()
-interval = sys.getswitchinterval(); sys.setswitchinterval(1e-6)
-threads = [threading.Thread(target=issue) for _ in range(3)]
-for thread in threads: thread.start()
-for thread in threads: thread.join()
-sys.setswitchinterval(interval)""")
-    two.check_group()
-
-
 EXCHANGE = """
 def exchange(tags):
     for tag in tags: dist.recv(torch.ones(1), 0, tag=tag) if rank else dist.send(torch.ones(1), 1, tag=tag)

@@ -20,9 +20,15 @@ def release(request, tmp_path):
 
 def test_notebooks_match_their_baselines(release):
     options = "--check --rtol 1e-5 --atol 1e-8 --timeout 120 --warnings default --allow-no-baseline"
-    more = "-p scale 1 --junit report.xml --output executed"
+    more = "--junit report.xml --output executed"
     status, said = attempt("ddpkernel", "run", ".", *options.split(), *more.split(), cwd=release)
     assert status == 0 and said.endswith("\n2 passed\n") and "not compared" not in said, said
+
+
+def test_sizes_and_parameters(release):
+    options = "--ranks 2 --backend gloo -p scale 1 --update"
+    status, said = attempt("ddpkernel", "run", "errors.ipynb", *options.split(), cwd=release)
+    assert status == 0 and "baseline saved" in said, said
 
 
 def test_the_config_file_is_read_whole(release, monkeypatch):

@@ -1,0 +1,21 @@
+"""What a rank needs of ipyparallel and ipykernel, and older versions lack."""
+
+from typing import Any
+
+from ipykernel.control import ControlThread
+from ipykernel.kernelbase import Kernel
+from zmq.eventloop.zmqstream import ZMQStream
+
+# Before ipykernel 7.4, a widget's message waits until the running cell has ended.
+DELIVERS_COMMS_TO_CELLS = "concurrent" in Kernel.dispatch_shell.__code__.co_varnames
+
+
+def ensure_control_thread(kernel: Any) -> None:
+    """Before the kernel starts. ipyparallel 8 serves control requests only between cells."""
+    if kernel.control_thread is None:
+        stream, thread = kernel.control_stream, ControlThread(daemon=True)
+        stream.io_loop.remove_handler(stream.socket)
+        kernel.control_thread = thread
+        kernel.control_stream = ZMQStream(stream.socket, thread.io_loop)
+        stream.socket = None  # so that it counts as closed, and never touches the socket again
+        thread.start()
