@@ -59,7 +59,8 @@ class Executed(Struct, frozen=True):
     payload: list[dict[str, Any]] = []
     user_expressions: dict[str, Any] = {}
     exit_code: int | None = None
-    sharded_steps: int = 0  # of optimizers over DTensors
+    steps: int = 0  # that optimizers began
+    outran_stop: bool = False  # it ended before it had come to a place to stop
     sent: float = 0.0  # by the same clock as the failure's time
 
 

@@ -1,5 +1,6 @@
 """Everything that went wrong in a cell, and what was done about it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.hosts import Exited
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.snapshots import Site
-from ddpkernel.protocol.training import ModelError
+from ddpkernel.protocol.training import CounterKind, ModelError, OptimizerState
 from ddpkernel.protocol.verdicts import Activity, Verdict, Wait
 
 
@@ -41,6 +42,35 @@ class Death:
     lost: Loss | None = None
 
 
+class UnevenCounter(NamedTuple):
+    path: str
+    kind: CounterKind
+    values: list[tuple[Ranks, str]]
+    older: bool  # it was there, and equal, before the cell
+
+
+@dataclass
+class Evening:
+    """Where training stopped, what is unequal between ranks, and what makes it equal."""
+
+    even: list[Mapping[int, OptimizerState]] = field(default_factory=list)
+    uneven: list[Mapping[int, OptimizerState]] = field(default_factory=list)
+    diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)  # with those that agree
+    counters: list[UnevenCounter] = field(default_factory=list)
+    sharded: bool = False  # some optimizer or its model is
+
+    obstacle: str = ""  # why nothing can
+    names: tuple[str, ...] = ()  # to copy
+    source: int = 0
+    targets: Ranks = ()
+    statements: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+    @property
+    def needed(self) -> bool:
+        return bool(self.uneven or self.diverged or self.counters)
+
+
 @dataclass
 class Damage:
     """What the models' repair needs to know of a cell. It is kept until that repair succeeds."""
@@ -48,6 +78,8 @@ class Damage:
     mark: str
     failed: bool = False
     communicated: bool = False
+    stepped: bool = False  # some optimizer did, or began to
+    loop_variables: frozenset[str] = frozenset()
     aborted_in_backward: set[str] = field(default_factory=set)  # keys of groups
 
 
@@ -59,23 +91,21 @@ class Incident:
     verdict: Verdict | None = None
     waits: tuple[Wait, ...] = ()  # operations left without a partner
     interrupted: bool = False
+    outran_stop: bool = False  # a rank finished the cell while it looked for a place to stop
     before_cell: bool = False  # found between cells, so this one did not run
 
     rebuilt: bool = False
-    aborted_nccl: bool = False
     replaced: set[int] = field(default_factory=set)
     unreplaced: Ranks = ()  # their hosts are lost, or no new process would start
     stalled_by: tuple[Partition, ...] = ()  # the reason that the cell was stopped, if they were
     partitions: tuple[Partition, ...] = ()  # that are left, with the groups across them disabled
     lost_groups: set[Ranks] = field(default_factory=set)
-    diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
-    uneven: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)  # schedules, likewise
-    uneven_scalers: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)
+    evening: Evening = field(default_factory=Evening)
+    unknown_models: set[str] = field(default_factory=set)  # cut mid-step, and not reset
     caveats: set[str] = field(default_factory=set)  # what resetting models has changed
     model_errors: dict[int, set[ModelError]] = field(default_factory=dict)
     start_errors: dict[int, str] = field(default_factory=dict)  # of replacements
     discarded: set[str] = field(default_factory=set)  # models whose half-done step was
-    sharded_steps: dict[int, int] = field(default_factory=dict)  # that each rank took in the cell
     unrepaired: str = ""  # why the repair was given up
 
     @property
@@ -83,5 +113,6 @@ class Incident:
         """An interrupt that every rank caught, and that broke nothing, is no failure."""
         trouble = self.failures or self.deaths or self.verdict or self.stalled_by or self.unrepaired
         return bool(
-            trouble or (self.interrupted and (self.rebuilt or self.diverged or self.model_errors))
+            trouble
+            or (self.interrupted and (self.rebuilt or self.outran_stop or self.evening.needed))
         )

@@ -5,10 +5,22 @@ from msgspec import Struct
 from ddpkernel.protocol.debug import Answer, Dap, Explore, Stacks
 from ddpkernel.protocol.insights import AskTime, AskUsage
 from ddpkernel.protocol.repair import DropChannels, GetSnapshot, Halt
+from ddpkernel.protocol.training import LimitSteps
 
 Request = Struct
 # Served by a thread of its own, even while a cell is blocked.
-ON_CONTROL = (GetSnapshot, DropChannels, Halt, Answer, Dap, Explore, Stacks, AskUsage, AskTime)
+ON_CONTROL = (
+    GetSnapshot,
+    DropChannels,
+    Halt,
+    LimitSteps,
+    Answer,
+    Dap,
+    Explore,
+    Stacks,
+    AskUsage,
+    AskTime,
+)
 PUSH = "ddp_push"  # the type of a message that a rank sends unasked
 
 

@@ -1,4 +1,6 @@
-"""What a rank reports of its models after a failure, and the request to reset them."""
+"""Stopping at a whole step, what a rank reports of its training, and resetting its models."""
+
+from typing import Literal
 
 from msgspec import Struct
 
@@ -26,18 +28,57 @@ class ModelError(Struct, frozen=True):
     error: str
 
 
-class Schedule(Struct, frozen=True):
-    """The state of an optimizer or a scheduler."""
+class OptimizerState(Struct, frozen=True):
+    name: str  # an expression for it, if a variable holds it
+    kind: str
+    steps: int  # that it has finished
+    stepped: bool = True  # in this cell, or began to
+    torn: bool = False  # the step after those was begun and not finished
+    sharded: bool = False
+    replicated: bool = False  # its parameters belong to a DDP model
+    sample: str = ""  # of its weights and gradients at the cell's first step
+    variables: tuple[str, ...] = ()  # that hold it, its model and its schedulers, if any do
 
-    state: str
-    changed: bool  # in this cell
+
+CounterKind = Literal["number", "mode", "rate", "scheduler", "plateau", "scaler"]
+
+
+class Counter(Struct, frozen=True):
+    """A small value that steers training. Each reading is its repr."""
+
+    kind: CounterKind
+    variable: str
+    value: str
+    before: str | None = None  # the cell
+    at_steps: dict[int, str] = {}  # as the cell's last few steps began
 
 
 class TrainingState(Struct, frozen=True):
     models: tuple[ModelState, ...] = ()
     errors: tuple[ModelError, ...] = ()
-    schedules: dict[str, Schedule] = {}  # by variable
-    scalers: dict[str, str] = {}  # each GradScaler's state, likewise. Only with checksums
+    optimizers: tuple[OptimizerState, ...] = ()
+    counters: dict[str, Counter] = {}  # by the expression for each
+    failed_in: str | None = None  # the module whose forward the error came from; '' if unnamed
+
+
+class LimitSteps(Struct, frozen=True):
+    """Stop the request with this token after so many optimizer steps. Answered with Progress."""
+
+    token: str
+    limit: int | None  # None holds the rank before its next step
+
+
+class Progress(Struct, frozen=True):
+    """How far a rank has trained in one request."""
+
+    begun: int = 0  # steps, of all optimizers
+    in_step: bool = False
+    scheduler_due: bool = False
+    idle: float = 1e9  # seconds since its last step ended
+    pace: float = 1e9  # seconds that its last iteration took
+    per_iteration: int = 0  # steps
+    halted: bool = False
+    communicated: bool = False
 
 
 class GetTrainingState(Struct, frozen=True):
@@ -49,6 +90,7 @@ class GetTrainingState(Struct, frozen=True):
     communicated: bool = False  # any rank did, in that cell
     aborted_in_backward: tuple[str, ...] = ()  # keys of groups
     checksums: bool = False
+    optimizers: bool = False  # finding them takes a search of all variables
 
 
 class ResetModels(Struct, frozen=True):
@@ -56,3 +98,4 @@ class ResetModels(Struct, frozen=True):
 
     token: str
     keys: tuple[str, ...]
+    out_of_phase: tuple[str, ...] = ()  # those among them whose phase differs between ranks

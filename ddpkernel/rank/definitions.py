@@ -58,11 +58,21 @@ def _essences(kind: type, values: bool) -> list[object]:
 def _members(kind: type) -> dict[str, Any]:
     """A cell's class's own. Of dunder names only methods count: the rest hold places and caches."""
     return {
-        name: value
+        name: _without_hooks(value)
         for name, value in (vars(kind) if is_from_a_cell(kind) else {}).items()
         if not name.startswith("__")
         or (is_a(value, types.FunctionType) and not name.startswith("__annotate"))
     }
+
+
+def _without_hooks(member: Any) -> Any:
+    """An optimizer class's `step` is wrapped, twice, once the class has had an instance."""
+    hooked = is_a(member, types.FunctionType) and "hooked" in vars(member)
+    return (
+        member.__wrapped__.__wrapped__
+        if hooked and hasattr(member.__wrapped__, "__wrapped__")
+        else member
+    )
 
 
 def _essence(value: Any, depth: int, values: bool) -> object:

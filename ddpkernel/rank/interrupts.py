@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from IPython.core.events import EventManager
 from IPython.core.interactiveshell import InteractiveShell
@@ -69,6 +69,12 @@ class Interrupts:
             self._pending = False
             self._note_raised()
             raise KeyboardInterrupt
+
+    def raise_now(self) -> NoReturn:
+        """Halts the request from its own thread, at a place that the kernel has chosen."""
+        self.halted = True
+        self._note_raised()
+        raise KeyboardInterrupt
 
     def give_up_if_halted(self) -> None:
         if self.halted and not frames.in_user_thread():

@@ -21,7 +21,7 @@ from ddpkernel.protocol.events import Mark, Warned, pack
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Executed
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import CheckGroups, DropChannels, GetSnapshot, Halt, RepairGroups
-from ddpkernel.protocol.training import GetTrainingState, ResetModels
+from ddpkernel.protocol.training import GetTrainingState, LimitSteps, ResetModels
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda, support
 from ddpkernel.rank.copy.handlers import CopyHandlers
@@ -97,8 +97,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (CheckSyntax, self.shell.check_syntax),
             (CheckGroups, lambda _: self._recovery.check_groups()),
             (RepairGroups, self._repairing(self._recovery.repair_groups)),
-            (GetTrainingState, self._repairing(self._recovery.training_state)),
-            (ResetModels, self._repairing(lambda ask: self._recovery.models.reset(ask.keys))),
+            (GetTrainingState, self._repairing(self._recovery.training.state)),
+            (ResetModels, self._repairing(self._recovery.training.models.reset)),
+            (LimitSteps, self._recovery.limit_steps),
             (DropChannels, self._recovery.drop_channels),
             (Dump, self._copy.dump),
             (Allocate, self._copy.allocate),
@@ -174,13 +175,14 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
                 with self._debugger.cell(request.traced):
                     failed = await self.shell.run_part(request)
             finally:
+                outran_stop = self._recovery.steps.end()
                 self._recovery.end_cell()
                 self._prompts.end()
                 self._restore_input()
         seconds = time.perf_counter() - started
         self._profiler.note_time()
         if failed:
-            self._recovery.models.note_failure(failed[0].__traceback__)
+            self._recovery.training.note_failure(failed[0].__traceback__)
         expressions = {} if failed else self.shell.user_expressions(request.user_expressions)
         payload = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()
@@ -190,8 +192,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         failure = failed[1] if failed else None
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
-        snapshot, steps = self._recovery.snapshot(), self._recovery.fsdp.steps
-        outcome = (failure, payload, expressions, status, steps)
+        snapshot, steps = self._recovery.snapshot(), self._recovery.steps.begun
+        outcome = (failure, payload, expressions, status, steps, outran_stop)
         return Executed(snapshot, seconds, *outcome, sent=time.time())
 
     @contextlib.contextmanager

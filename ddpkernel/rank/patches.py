@@ -60,6 +60,11 @@ _ROWS = [
         "torchrun says this in a variable, which would hang children that have their own port.",
         "env:// rendezvous can't use the store at MASTER_PORT",
     ),
+    *_each(
+        "torch.distributed:Store.get multi_get wait",
+        "They wait in C++, where no interrupt reaches.",
+        "a rank that waits in a store can't be interrupted",
+    ),
     # Collectives
     *_each(
         "torch.distributed:Work.wait",
@@ -104,6 +109,16 @@ _ROWS = [
         "torch.distributed:Reducer.prepare_for_backward",
         "A reducer has no getter for whether it awaits a backward.",
         "a DDP forward that only some ranks ran is not undone",
+    ),
+    *_each(
+        "torch.optim:Optimizer.profile_hook_step",
+        "It wraps every optimizer's step, which is how steps are counted and finished.",
+        "an interrupt can tear an optimizer step",
+    ),
+    *_each(
+        "torch.amp:GradScaler.step",
+        "A step that the scaler skips is a step too.",
+        "an interrupt can leave a GradScaler uneven",
     ),
     # Running cells
     *_each(

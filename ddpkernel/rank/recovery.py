@@ -4,6 +4,7 @@ One failure, as a rank sees it (front/supervise/supervisor.py has the front's si
 
     Execute           main thread     the cell runs, and the intercept logs each operation
     GetSnapshot       control thread  repeated, while the front looks for a verdict
+    LimitSteps        control thread  a rank that trains stops at a whole step (training/steps.py)
     Halt              control thread  arms the interrupt, then starts the release thread
                       release thread  aborts the groups that the cell waits on, until it ends
     CheckGroups       main thread     the last snapshot, from which the front plans
@@ -23,30 +24,31 @@ Invariants:
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import replace
 
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import DropChannels, RepairGroups, default_group_key
 from ddpkernel.protocol.snapshots import Channel, Snapshot
-from ddpkernel.protocol.training import GetTrainingState, TrainingState
+from ddpkernel.protocol.training import LimitSteps, Progress
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.default_group import DefaultGroup
 from ddpkernel.rank.collectives.groups import Groups
 from ddpkernel.rank.collectives.intercept import Intercept
 from ddpkernel.rank.collectives.op_log import OpLog, OpRecord
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
+from ddpkernel.rank.collectives.store_waits import poll_in_python
 from ddpkernel.rank.compat import c10d, cuda
 from ddpkernel.rank.interrupts import Interrupts
-from ddpkernel.rank.training.ddp import DdpHandler
-from ddpkernel.rank.training.fsdp import FsdpHandler
-from ddpkernel.rank.training.models import Models
-from ddpkernel.rank.training.schedulers import Schedules, read_scalers
+from ddpkernel.rank.training.state import Training
+from ddpkernel.rank.training.steps import Steps
 
 T = TypeVar("T")
 
@@ -64,16 +66,16 @@ class RankRecovery:
         interrupts: Interrupts,
         namespace: Mapping[str, Any],
     ) -> None:
-        self._spec, self._interrupts, self._namespace = spec, interrupts, namespace
+        self._spec, self._interrupts = spec, interrupts
         self.op_log = OpLog(descriptors.last_op)
         self.rendezvous = Rendezvous(spec, descriptors.store, interrupts.give_up_if_halted)
         self.groups = Groups(spec, self.op_log, self.rendezvous)
         self.intercept = Intercept(self.groups, self.op_log, self.rendezvous, interrupts)
         self._default = DefaultGroup(spec, self.groups)
-        self.ddp, self.fsdp = DdpHandler(self._position), FsdpHandler()
-        self.models = Models((self.ddp, self.fsdp), namespace, self._run_with_deadline)
-        self._schedules = Schedules()
-        self._mark = ""
+        self.training = Training(namespace, self._position, self._run_with_deadline)
+        self.steps = Steps(interrupts, self.training.optimizers, self._await_collectives)
+        self._issued_before = 0
+        poll_in_python()
         self._serials = itertools.count(1)
         if self.groups.device.type != "cpu":
             torch.get_device_module(self.groups.device).set_device(self.groups.device)
@@ -82,12 +84,30 @@ class RankRecovery:
         self._prepare_groups(request.groups_named)
         self.intercept.check = request.check
         self.op_log.errors.clear()
-        self.fsdp.steps = 0
-        if request.mark != self._mark:
-            self._mark = request.mark
-            self.models.begin_cell()
-            with contextlib.suppress(Exception):
-                self._schedules.begin_cell(self._namespace)
+        self._issued_before = self.op_log.issued
+        self.training.begin_cell(request.mark)
+        self.steps.begin(request.token)
+
+    def limit_steps(self, request: LimitSteps) -> Progress:
+        return replace(
+            self.steps.limit(request), communicated=self.op_log.issued > self._issued_before
+        )
+
+    def _await_collectives(self) -> None:
+        """Before a step. On NCCL its kernels would be queued, and run even after an abort."""
+        if not self.op_log.uses_nccl or cuda.capturing():
+            return
+        if ahead := self.op_log.ahead_of_the_stream():
+            # Not each Work, which also counts as completed once its communicator has an error.
+            mark = cuda.StreamMark()
+            for entry in ahead:
+                entry.blocking = True
+            while not mark.is_completed():
+                self._interrupts.give_up_if_halted()
+                os.sched_yield()
+        # An abort completes them too, but the interrupt is armed before it.
+        if self.groups.nccl_was_aborted():
+            self._interrupts.give_up_if_halted()
 
     def _prepare_groups(self, groups_named: int) -> None:
         self._default.restore()
@@ -121,6 +141,7 @@ class RankRecovery:
             groups_named=c10d.groups_named(),
             issued=issued,
             generation=generation,
+            training=not on_main and self._interrupts.token is not None and self.steps.begun > 0,
         )
 
     def drop_channels(self, request: DropChannels) -> Snapshot:
@@ -182,15 +203,6 @@ class RankRecovery:
         self.groups.repair(rebuild, request.discard, request.disable)
         self._prepare_groups(request.groups_named)
         return self.snapshot()
-
-    def training_state(self, request: GetTrainingState) -> TrainingState:
-        in_cell = request.mark == self._mark  # or this rank sat it out
-        models, errors = self.models.states(request, in_cell)
-        schedules, scalers = {}, {}
-        with contextlib.suppress(Exception):
-            schedules = self._schedules.states(self._namespace, in_cell)
-            scalers = read_scalers(self._namespace) if request.checksums else {}
-        return TrainingState(tuple(models), tuple(errors), schedules, scalers)
 
     def _run_with_deadline(self, function: Callable[[], T], seconds: float) -> T:
         def on_our_device() -> T:

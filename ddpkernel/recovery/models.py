@@ -19,13 +19,13 @@ def _by_key(states: States) -> dict[str, list[tuple[int, ModelState]]]:
 
 def models_to_reset(states: States) -> tuple[str, ...]:
     """Their keys. One that the cell left alone is spared: its forward may await a backward."""
-    keys = []
-    for key, found in sorted(_by_key(states).items()):
+    keys = set(out_of_phase(states))
+    for key, found in _by_key(states).items():
         parts = [model for _, model in found]
         harmless = any(part.suspect for part in parts) and not any(part.mid_step for part in parts)
-        if harmless or any(p.needs_reset for p in parts) or len({p.phase for p in parts}) > 1:
-            keys.append(key)
-    return tuple(keys)
+        if harmless or any(p.needs_reset for p in parts):
+            keys.add(key)
+    return tuple(sorted(keys))
 
 
 def discarded_steps(states: States, keys: Collection[str]) -> set[str]:
@@ -41,29 +41,9 @@ def caveats(states: States, keys: Collection[str]) -> set[str]:
     }
 
 
-def uneven_schedules(states: States) -> dict[str, tuple[Ranks, ...]]:
-    """The optimizers and schedulers that differ, by name, with the sets of ranks that agree."""
-    # One that the cell left alone may be meant to differ.
-    changed = {name for s in states.values() for name, one in s.schedules.items() if one.changed}
-    return _uneven(
-        {
-            rank: {name: one.state for name, one in state.schedules.items() if name in changed}
-            for rank, state in states.items()
-        }
-    )
-
-
-def uneven_scalers(states: States) -> dict[str, tuple[Ranks, ...]]:
-    return _uneven({rank: state.scalers for rank, state in states.items()})
-
-
-def _uneven(variables: Mapping[int, Mapping[str, str]]) -> dict[str, tuple[Ranks, ...]]:
-    values: dict[str, dict[int, str]] = {}
-    for rank in sorted(variables):
-        for name, value in variables[rank].items():
-            values.setdefault(name, {})[rank] = value
-    agreeing = {name: _agreeing(by_rank) for name, by_rank in values.items()}
-    return {name: sets for name, sets in agreeing.items() if len(sets) > 1}
+def out_of_phase(states: States) -> tuple[str, ...]:
+    models = sorted(_by_key(states).items())
+    return tuple(key for key, found in models if len({model.phase for _, model in found}) > 1)
 
 
 def diverged_models(states: States) -> dict[str, tuple[Ranks, ...]]:

@@ -2,7 +2,7 @@
 
 The table owns every decision; whoever drives it only observes, and carries out the actions.
 An event that has no entry for the current phase changes nothing. Every rung that can stall has a
-deadline, except two that wait for the user by design: RUNNING, and UNRESPONSIVE if attended.
+deadline, except RUNNING and, where a user can interrupt again, LEVELLING and UNRESPONSIVE.
 """
 
 from enum import Enum, auto
@@ -12,6 +12,7 @@ from typing import NamedTuple
 class Phase(Enum):
     RUNNING = auto()
     GRACE_PERIOD = auto()  # a rank has failed; the others may finish, or fail alike
+    LEVELLING = auto()  # ranks that train are brought to one whole step
     STOPPING = auto()  # asked to stop
     SIGNALLED = auto()  # signalled from outside, in case C code holds the GIL or a child blocks
     UNRESPONSIVE = auto()  # named to the user, who decides
@@ -29,12 +30,15 @@ class Event(Enum):
     STUCK = auto()  # there is proof that the rest can't finish
     INTERRUPT = auto()
     DEADLINE = auto()
+    LEVELLED = auto()  # no rank can be torn by a halt
+    UNANSWERED = auto()  # no rank is known to train, and some can't be asked
     REPAIRED = auto()
     REPAIR_FAILED = auto()  # a rank failed or died during the repair
     EXHAUSTED = auto()  # every rank returned, and the repair has had all its tries
 
 
 class Action(Enum):
+    LEVEL = auto()
     HALT = auto()
     SIGNAL = auto()
     KILL = auto()
@@ -48,6 +52,7 @@ class Step(NamedTuple):
 
 REPAIR_TRIES = 3
 
+_LEVEL = Step(Phase.LEVELLING, Action.LEVEL)
 _HALT = Step(Phase.STOPPING, Action.HALT)
 _REPAIR = Step(Phase.REPAIRING, Action.REPAIR)
 _KILL = Step(Phase.KILLING, Action.KILL)
@@ -58,12 +63,19 @@ TABLE: dict[Phase, dict[Event, Step]] = {
         Event.CLEAN: Step(Phase.DONE),
         Event.RETURNED: _REPAIR,
         Event.FAILURE: Step(Phase.GRACE_PERIOD),
-        Event.STUCK: _HALT,
-        Event.INTERRUPT: _HALT,
+        Event.STUCK: _LEVEL,
+        Event.INTERRUPT: _LEVEL,
     },
     Phase.GRACE_PERIOD: {
         Event.RETURNED: _REPAIR,
-        Event.STUCK: _HALT,
+        Event.STUCK: _LEVEL,
+        Event.INTERRUPT: _LEVEL,
+        Event.DEADLINE: _LEVEL,
+    },
+    Phase.LEVELLING: {
+        Event.RETURNED: _REPAIR,
+        Event.LEVELLED: _HALT,
+        Event.UNANSWERED: Step(Phase.SIGNALLED, Action.SIGNAL),
         Event.INTERRUPT: _HALT,
         Event.DEADLINE: _HALT,
     },
@@ -88,6 +100,7 @@ TABLE: dict[Phase, dict[Event, Step]] = {
 
 _DEADLINES = {
     Phase.GRACE_PERIOD: 1.0,
+    Phase.LEVELLING: 60.0,
     Phase.STOPPING: 0.3,
     Phase.SIGNALLED: 0.6,
     Phase.UNRESPONSIVE: 60.0,
@@ -96,12 +109,13 @@ _DEADLINES = {
     Phase.OVERDUE: 120.0,
 }
 _RETRY_SECONDS = 10.0
+_FOR_THE_USER = (Phase.LEVELLING, Phase.UNRESPONSIVE)
 
 
 def deadline(
     phase: Phase, keep_going: bool, attended: bool, retrying: bool = False
 ) -> float | None:
     """Seconds in this phase before Event.DEADLINE. Unattended, nobody could interrupt again."""
-    if (phase is Phase.GRACE_PERIOD and keep_going) or (phase is Phase.UNRESPONSIVE and attended):
+    if (phase is Phase.GRACE_PERIOD and keep_going) or (phase in _FOR_THE_USER and attended):
         return None
     return _RETRY_SECONDS if retrying and phase is Phase.OVERDUE else _DEADLINES.get(phase)

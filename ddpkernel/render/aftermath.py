@@ -1,10 +1,11 @@
 """The end of a failed cell's error: what state is left."""
 
 from ddpkernel.protocol.incidents import Incident
-from ddpkernel.protocol.ranksets import Ranks, format_ranks, name_ranks
+from ddpkernel.protocol.ranksets import format_ranks, name_ranks
 from ddpkernel.protocol.training import ModelError
 from ddpkernel.render.hosts import unreachable
 from ddpkernel.render.labels import agree, alike, at_most
+from ddpkernel.render.training import about_steps
 
 
 def what_is_left(incident: Incident) -> list[str]:
@@ -19,7 +20,8 @@ def what_is_left(incident: Incident) -> list[str]:
         lines.append(f"{fresh} taken the place of {name_ranks(replaced)}.")
         if survivors:
             command = f"%ddp copy NAMES --from {survivors[0]} --to {format_ranks(replaced)}"
-            lines[-1] += f" To refill: {command}"
+            lost = "Shards that were there are lost. To refill other variables"
+            lines[-1] += f" {lost if incident.evening.sharded else 'To refill'}: {command}"
     for ranks, why in alike(incident.start_errors):
         lines.append(f"No new process could take the place of {name_ranks(ranks)}: {why}")
     if incident.unreplaced:
@@ -46,7 +48,7 @@ def what_is_left(incident: Incident) -> list[str]:
     if not survivors:
         return [*lines, f"{ready}All variables are lost."]
     where = f" on {name_ranks(survivors)}" if incident.deaths or incident.unreplaced else ""
-    return [*lines, f"{ready}Variables{where} are intact."]
+    return [*lines, f"{ready}Variables{where} are kept."]
 
 
 def about_models(incident: Incident) -> list[str]:
@@ -57,32 +59,12 @@ def about_models(incident: Incident) -> list[str]:
             "start again from zero_grad() and the forward."
         )
     lines += sorted(incident.caveats)
-    for name, sets in incident.diverged.items():
-        model = f"`{name}`" if name else "a DDP model"
-        command = _to_even(f"{name or 'MODEL'} OPTIMIZER", sets, size)
-        lines.append(f"The replicas of {model} now have different weights {command}")
-    if uneven := incident.uneven:
-        names = ", ".join(f"`{name}`" for name in uneven)
-        command = _to_even(" ".join(uneven), next(iter(uneven.values())), size)
-        lines.append(f"The learning rate or step count of {names} differs between ranks {command}")
-        lines[-1] += ", or step the scheduler on the ranks that are behind."
-    for name, sets in incident.uneven_scalers.items():
-        command = _to_even(name, sets, size)
-        lines.append(f"The loss scale of `{name}`, or when it will next grow, differs {command}")
-    if len(steps := alike(incident.sharded_steps)) > 1:
-        counts = ", ".join(
-            at_most([f"{count} on {name_ranks(ranks)}" for ranks, count in steps], 8)
-        )
+    if incident.unknown_models:
         lines.append(
-            f"A sharded model is only partly updated: optimizer steps in this cell were {counts}. "
-            "Load a checkpoint if that matters."
+            f"A step of {_quoted(incident.unknown_models) or 'a model'} was cut in the middle of "
+            "its collectives. The kernel doesn't know that kind of model, so it was not reset."
         )
-    elif incident.aborted_nccl and any(incident.sharded_steps.values()):
-        lines.append(
-            "A sharded model's last optimizer step may have run on unfinished gradients. "
-            "Load a checkpoint if that matters."
-        )
-    return lines
+    return lines + about_steps(incident.evening, size)
 
 
 def model_errors(incident: Incident) -> list[str]:
@@ -99,11 +81,3 @@ def model_errors(incident: Incident) -> list[str]:
 
 def _quoted(names: set[str]) -> str:
     return ", ".join(f"`{name}`" for name in sorted(names) if name)
-
-
-def _to_even(names: str, sets: tuple[Ranks, ...], world_size: int) -> str:
-    agreeing = " / ".join(at_most([name_ranks(ranks) for ranks in sets], 8))
-    holders = [rank for ranks in sets for rank in ranks]
-    targets = "all" if len(holders) == world_size else format_ranks(holders)
-    source = max(sets, key=len)[0]
-    return f"({agreeing}). To make them equal: %ddp copy {names} --from {source} --to {targets}"

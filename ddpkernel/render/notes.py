@@ -49,6 +49,14 @@ def unresponsive(ranks: Ranks, places: Places, sources: Sources) -> str:
     return "\n".join([*_whereabouts(ranks, places, sources), advice])
 
 
+def levelling(ranks: Ranks, places: Places, sources: Sources) -> str:
+    advice = (
+        f"Waiting for {name_ranks(ranks)} to finish the optimizer step. Another interrupt stops at "
+        "once, and may tear it."
+    )
+    return "\n".join([*_whereabouts(ranks, places, sources), advice])
+
+
 def repairing(busy: Ranks) -> str:
     return "Repairing the process group" + (
         f", and waiting for {name_ranks(busy)}." if busy else "."

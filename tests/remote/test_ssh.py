@@ -88,7 +88,7 @@ def test_a_link_cut_in_the_middle_of_a_cell(kernel, ssh):
     ssh.link("b", "down")
     kernel.failed(cell, "RankDied")
     assert cell.reply["evalue"].startswith("rank 2 was lost with host second")
-    assert "Variables on ranks 0-1 are intact" in cell.traceback
+    assert "Variables on ranks 0-1 are kept" in cell.traceback
     wait_for(lambda: cut_off and not alive(cut_off))
 
     assert kernel.run("%%rank 0-1\ndist.barrier(pair); kept == rank").text == "True\n"
@@ -115,7 +115,7 @@ def test_hosts_that_lose_each_other_lose_nothing_else(kernel, ssh, ending):
         kernel.interrupt()
     kernel.failed(cell, ending)
     assert "While hosts a and second can't reach each other" in cell.traceback
-    assert cell.traceback.endswith("\nVariables are intact.")
+    assert cell.traceback.endswith("\nVariables are kept.")
     assert kernel.run("rank < 2 and dist.barrier(near); kept == rank").text == "True\n"
     assert (
         "can't reach each other"

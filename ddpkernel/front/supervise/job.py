@@ -1,6 +1,7 @@
 """A piece of a cell, running on some ranks."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,7 +12,10 @@ from ddpkernel.cluster.channels import Message
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankError, RankHandle
 from ddpkernel.protocol.execute import Execute, Executed, Failure
+from ddpkernel.protocol.incidents import Damage
 from ddpkernel.protocol.verdicts import Activity
+
+_LOOP_TARGETS = re.compile(r"\bfor\s(.+?)\sin\b")
 
 
 class Job:
@@ -19,7 +23,7 @@ class Job:
         self._cluster, self.token = cluster, token
         self._members = [cluster.members[rank] for rank in requests]
         self.ranks = tuple(requests)
-        self.mark = next((request.mark for request in requests.values()), token)
+        self._first = next(iter(requests.values()), None)
         self.check = any(request.check for request in requests.values())
         self._issued = {member.rank: member.snapshot.issued for member in self._members}
         self.results: dict[int, Executed] = {}
@@ -62,8 +66,14 @@ class Job:
         summaries = (t for m in self._members if not m.death for t in m.snapshot.summaries)
         return any(op.blocking for summary in summaries for op in summary.ops)
 
-    def communicated(self) -> bool:
-        return any(member.snapshot.issued != self._issued[member.rank] for member in self._members)
+    def damage(self) -> Damage:
+        targets = " ".join(_LOOP_TARGETS.findall(self._first.typed if self._first else ""))
+        return Damage(
+            self._first.mark if self._first else self.token,
+            communicated=any(m.snapshot.issued != self._issued[m.rank] for m in self._members),
+            stepped=any(result.steps for result in self.results.values()),
+            loop_variables=frozenset(re.findall(r"\w+", targets)),
+        )
 
     def activity(self) -> dict[int, Activity]:
         activity = dict.fromkeys(range(len(self._cluster.members)), Activity.ABSENT)

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.cluster.rank_handle import RankHandle
+from ddpkernel.cluster.rank_handle import RankError, RankHandle
 from ddpkernel.front.supervise.watch import take_snapshots
+from ddpkernel.protocol.copy import Allocate, Dump, Dumped
 from ddpkernel.protocol.errors import KernelError, RankDied
-from ddpkernel.protocol.incidents import Damage, Incident
+from ddpkernel.protocol.incidents import Damage, Evening, Incident
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
 from ddpkernel.protocol.repair import CheckGroups, RepairGroups
 from ddpkernel.protocol.requests import Request
@@ -19,6 +20,7 @@ from ddpkernel.protocol.training import GetTrainingState, ModelError, ResetModel
 from ddpkernel.protocol.verdicts import Mismatch
 from ddpkernel.recovery import models
 from ddpkernel.recovery.diagnosis import diagnose
+from ddpkernel.recovery.evening import plan_evening
 from ddpkernel.recovery.plan import aborted_in_backward, plan_repair
 from ddpkernel.render import deaths
 from ddpkernel.render.hosts import unreachable
@@ -27,6 +29,7 @@ T = TypeVar("T")
 
 _EVIDENCE_SECONDS = 5.0
 _START_SECONDS = 90.0
+_PACKING_SECONDS = 10.0
 _PARTITION_SECONDS = 0.25
 
 
@@ -91,9 +94,10 @@ async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
 async def repair(cluster: Cluster, incident: Incident, token: str, damage: Damage) -> None:
     """Raises KernelError if a rank fails or dies in it. A model that fails is only noted."""
     record_deaths(cluster, incident)
-    communicated, damage = damage.communicated, cluster.unfinished or damage
+    latest, damage = damage, cluster.unfinished or damage
     cluster.unfinished = damage
-    damage.communicated |= communicated
+    damage.communicated |= latest.communicated
+    damage.stepped |= latest.stepped
     damage.failed |= incident.failed or incident.interrupted
     await _replace_dead(cluster, incident)
     await _repair_groups(cluster, incident, token, damage)
@@ -135,8 +139,6 @@ async def _repair_groups(cluster: Cluster, incident: Incident, token: str, damag
     partitions = incident.partitions = cluster.known_partitions = cluster.partitions()
     plan = plan_repair(snapshots, fresh, whole=not incident.unreplaced, partitions=partitions)
     broken = cluster.unrepaired = {*plan.rebuild, *plan.discard, *plan.disable}
-    groups = (group for snapshot in snapshots.values() for group in snapshot.groups)
-    incident.aborted_nccl |= any("nccl" in g.backend and g.key in broken for g in groups)
     incident.lost_groups.update(plan.lost)
     damage.aborted_in_backward |= aborted_in_backward(snapshots, fresh)  # the repair wipes the logs
     if broken:
@@ -165,16 +167,37 @@ async def _repair_models(cluster: Cluster, incident: Incident, token: str, damag
         damage.communicated,
         tuple(damage.aborted_in_backward),
         checksums=damage.failed and (damage.communicated or uneven),
+        optimizers=damage.failed and (damage.stepped or damage.communicated or uneven),
     )
     states = await _ask_all(cluster, request, TrainingState)
     errors = {rank: set(state.errors) for rank, state in states.items()}
     if keys := models.models_to_reset(states):
-        replies = await _ask_all(cluster, ResetModels(token, keys), tuple[ModelError, ...])
+        replies = await _ask_all(
+            cluster, ResetModels(token, keys, models.out_of_phase(states)), tuple[ModelError, ...]
+        )
         errors = {rank: errors[rank].union(replies[rank]) for rank in errors}
     incident.model_errors = {rank: found for rank, found in errors.items() if found}
     not_reset = {error.name for found in errors.values() for error in found}
     incident.discarded |= models.discarded_steps(states, keys) - not_reset
     incident.caveats |= models.caveats(states, keys)
-    incident.uneven = models.uneven_schedules(states) if uneven else {}
-    incident.diverged = models.diverged_models(states)
-    incident.uneven_scalers = models.uneven_scalers(states)
+    if damage.failed:
+        inside = (states[wait.rank].failed_in for wait in incident.waits if wait.rank in states)
+        cut = {name for name in inside if name is not None}
+        cut.update([""] if damage.aborted_in_backward else [])
+        incident.unknown_models = set() if incident.discarded or not_reset else cut
+        culprits = [rank for rank, failure in incident.failures.items() if not failure.halted]
+        incident.evening = plan_evening(states, culprits, damage.loop_variables, uneven)
+        await _try_the_copy(cluster, incident.evening)
+
+
+async def _try_the_copy(cluster: Cluster, evening: Evening) -> None:
+    """So that no command is advised that would be refused. Packing moves no tensor."""
+    if evening.names:
+        source = cluster.members[evening.source]
+        try:
+            await asyncio.wait_for(source.ask(Dump(evening.names), Dumped), _PACKING_SECONDS)
+        except RankError as error:
+            evening.obstacle = f"No copy can even them: {error}"
+        except asyncio.TimeoutError:
+            pass  # slow, but not refused
+        source.post(Allocate())

@@ -3,7 +3,8 @@
 One failure, as the front sees it (rank/recovery.py has a rank's side):
 
 1. The job's ranks run. A Watch takes their snapshots, and confirms any verdict with a second look.
-2. A rank raises or dies, a verdict is reached, or the user interrupts. Every busy rank gets a Halt.
+2. A rank raises or dies, a verdict is reached, or the user interrupts. Ranks that train are
+   brought to one whole step (levelling.py), and then every busy rank gets a Halt.
 3. One that is slow to stop gets SIGINT from its agent, is named, and is killed only on request.
 4. Once all are back, repair.py replaces the dead, repairs the groups, and then resets the models.
 5. A rank that fails or dies in that sends it back to step 2, a few times at most.
@@ -26,17 +27,20 @@ from dataclasses import dataclass
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.front.supervise.job import Job
+from ddpkernel.front.supervise.levelling import Levelling
 from ddpkernel.front.supervise.repair import gather_evidence, record_deaths, repair
 from ddpkernel.front.supervise.watch import Watch
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.incidents import Damage, Incident, Partition
+from ddpkernel.protocol.incidents import Incident, Partition
 from ddpkernel.protocol.ranksets import name_ranks
 from ddpkernel.protocol.repair import Halt
-from ddpkernel.protocol.verdicts import Activity, Mismatch
+from ddpkernel.protocol.verdicts import Mismatch
 from ddpkernel.recovery.diagnosis import diagnose
 from ddpkernel.recovery.state_machine import REPAIR_TRIES, TABLE, Action, Event, Phase, deadline
 from ddpkernel.render import notes
 from ddpkernel.render.sources import Sources
+
+_STALLED_SECONDS = 1.0
 
 
 @dataclass
@@ -66,6 +70,7 @@ class Supervisor:
         self._tries, self._most_tries = 0, 1 if self._retrying else REPAIR_TRIES
         self._repair_error = ""
         self._awaiting_device = False
+        self._levelling: Levelling | None = None
         job.on_failure = self._watch.hurry
 
     async def run(self) -> Incident:
@@ -82,6 +87,7 @@ class Supervisor:
                     self._advance(event)
         finally:
             self._watch.stop()
+            self._stop_levelling()
             if self._repairing:
                 self._repairing.cancel()
             self._user.note("")
@@ -100,7 +106,11 @@ class Supervisor:
             await asyncio.wait_for(self._cluster.changed.wait(), timeout)
 
     def _advance(self, event: Event) -> None:
+        first_interrupt = event is Event.INTERRUPT and not self._incident.interrupted
         self._incident.interrupted |= event is Event.INTERRUPT
+        if self._phase is Phase.LEVELLING and first_interrupt:
+            return  # the kernel began this stop, and only a second interrupt may tear a step
+        self._stop_levelling()
         if event is Event.STUCK and self._phase is Phase.RUNNING:
             self._incident.verdict = self._watch.verdict
             self._incident.stalled_by = self._partitions_in_the_way()
@@ -114,9 +124,15 @@ class Supervisor:
             self._watch.hurry()
         self._phase, action = TABLE[self._phase][event]
         self._start_clock()
-        if action is Action.HALT:
+        if action is Action.LEVEL:
+            healthy = event is Event.INTERRUPT and not self._troubled()
+            self._levelling = Levelling(self._cluster, self._job, self._held_up, healthy)
+            self._watch.hurry()
+        elif action is Action.HALT:
             self._halt()
         elif action is Action.SIGNAL:
+            if event is Event.UNANSWERED:
+                self._halt()
             slow = [member for member in self._busy() if member.reachable]
             self._job.signalled.update(member.rank for member in slow)
             self._cluster.interrupt(slow)
@@ -124,6 +140,22 @@ class Supervisor:
             self._cluster.kill(self._busy())
         elif action is Action.REPAIR:
             self._repair()
+
+    def _stop_levelling(self) -> None:
+        if self._levelling:
+            self._levelling.task.cancel()
+            self._levelling = None
+
+    def _held_up(self) -> set[int]:
+        """The ranks that can't get to the end of a step by themselves."""
+        diagnosis, members = self._watch.diagnosis, self._cluster.members
+        held = self._user.paused() | (diagnosis.stuck if diagnosis else frozenset())
+        if self._partitions_in_the_way() or isinstance(self._watch.verdict, Mismatch):
+            for member in members:  # their counts are in step, so nothing proves it
+                ops = (op for summary in member.snapshot.summaries for op in summary.ops)
+                if any(not op.done and op.age > _STALLED_SECONDS for op in ops):
+                    held.add(member.rank)
+        return held
 
     def _start_clock(self) -> None:
         seconds = deadline(self._phase, self._keep_going, self._user.attended, self._retrying)
@@ -149,6 +181,8 @@ class Supervisor:
                 not self._job.ranks
             )  # the cell is yet to run, and must not
             yield Event.INTERRUPT
+        if self._levelling and self._levelling.task.done():
+            yield Event.UNANSWERED if self._levelling.unanswered else Event.LEVELLED
         if self._troubled():
             yield Event.FAILURE
         if self._phase in (Phase.RUNNING, Phase.GRACE_PERIOD) and self._user.paused():
@@ -223,9 +257,7 @@ class Supervisor:
         self._repairing.add_done_callback(lambda _: self._cluster.changed.set())
 
     def _record(self) -> None:
-        sat_out = {r: 0 for r, doing in self._job.activity().items() if doing is Activity.ABSENT}
-        steps = {rank: result.sharded_steps for rank, result in self._job.results.items()}
-        self._incident.sharded_steps = sat_out | steps
+        self._incident.outran_stop = any(done.outran_stop for done in self._job.results.values())
         self._incident.activity = self._incident.activity or self._job.activity()
         record_deaths(self._cluster, self._incident)
 
@@ -237,7 +269,7 @@ class Supervisor:
                 self._cluster,
                 self._incident,
                 self._token,
-                Damage(self._job.mark, communicated=self._job.communicated()),
+                self._job.damage(),
             )
         except Exception as error:
             self._repair_error = str(error) if isinstance(error, KernelError) else repr(error)
@@ -257,6 +289,8 @@ class Supervisor:
             parts.append(notes.early_cause(self._job.failures, deaths, sources))
         if self._phase is Phase.UNRESPONSIVE:
             parts.append(notes.unresponsive(busy, {} if self._tries else places, sources))
+        elif self._levelling and (awaited := self._levelling.awaited):
+            parts.append(notes.levelling(awaited, places, sources))
         elif self._phase is Phase.OVERDUE:
             parts.append(notes.repairing(busy))
         elif diagnosis and self._phase in (Phase.RUNNING, Phase.GRACE_PERIOD):

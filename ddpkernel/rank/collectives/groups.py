@@ -81,6 +81,9 @@ class Groups:
     def members(self, key: str) -> Ranks:
         return self._by_key[key].members
 
+    def nccl_was_aborted(self) -> bool:
+        return any(group.nccl and group.aborted for group in self.by_handle.copy().values())
+
     def fault(self, key: str) -> None:
         if group := self._by_key.get(key):
             group.faulted = True

@@ -155,7 +155,7 @@ class Intercept:
             tensor = tensor[0]
         if tensor.is_meta:
             return None
-        on_nccl = bool(group.nccl) and tensor.is_cuda
+        on_nccl = bool(group.nccl) and cuda.holds(tensor)
         if schema.tag is None and (log := group.channel_logs.get(on_nccl)):
             return log
         members, tag = group.members, None
@@ -195,6 +195,7 @@ class Intercept:
     ) -> Any:
         if group.batch is None:
             self._meet_before_connecting(group, [entry])
+        self._op_log.uses_nccl = True
         entry.on_stream = cuda.on_default_stream()  # first, since barrier waits in the call
         result = redispatch(keys, *args)
         entry.blocking, entry.awaited = False, True

@@ -48,7 +48,7 @@ class Origin(NamedTuple):
 class OpRecord:
     __slots__ = (
         "awaited", "background", "balance", "blocking", "blocks_after", "digest", "done", "issued",
-        "log", "on_stream", "origin", "seq", "serial", "work",
+        "log", "needed", "on_stream", "origin", "seq", "serial", "work",
     )  # fmt: skip
 
     def __init__(self, log: "ChannelLog", origin: Origin, serial: int, background: bool) -> None:
@@ -57,6 +57,7 @@ class OpRecord:
         self.issued = time.monotonic()
         self.work: Any = None
         self.done = self.awaited = False
+        self.needed = False  # on NCCL: some stream waits for it
         self.blocking = True  # until the backend has taken it, which can itself block
         self.on_stream = False  # issued on NCCL from the default stream
         self.blocks_after: int | None = None  # holds up that stream's later serials
@@ -104,6 +105,7 @@ class OpLog:
     def __init__(self, last_op_fd: int) -> None:
         self.channel_logs: dict[Channel, ChannelLog] = {}
         self.issued = 0
+        self.uses_nccl = False
         self.generation = 0  # of the last DropChannels
         self.communicators: set[int] = set()  # user threads that have issued something
         self.abandoned: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -231,6 +233,11 @@ class OpLog:
         unfinished = self._pruned([log for log in self._logs() if log.on_nccl])
         entries = (entry for entry in unfinished if entry.blocking or not blocking_only)
         return min(entries, key=lambda entry: entry.serial, default=None)
+
+    def ahead_of_the_stream(self) -> list[OpRecord]:
+        """The unfinished operations on NCCL for whose results later kernels wait."""
+        unfinished = self._pruned([log for log in self._logs() if log.on_nccl])
+        return [e for e in unfinished if (e.needed or e.origin.backward) and not e.background]
 
     def abandon(self, group: str) -> None:
         """Marks what is unfinished on a group that is being aborted: it will hold no result."""

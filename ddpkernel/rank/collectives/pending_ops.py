@@ -39,6 +39,7 @@ class PendingOps:
                 self._hold_stream(entry)
 
     def _hold_stream(self, entry: OpRecord) -> None:
+        entry.needed = True
         if cuda.on_default_stream() and not entry.background:
             entry.blocking = True
             entry.blocks_after = entry.blocks_after or self._op_log.issued

@@ -54,6 +54,15 @@ def untraced(function: F) -> F:
     return function
 
 
+def not_inlined(function: F) -> F:
+    """Keeps torch.compile out of the function itself. What it calls is still compiled."""
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
 def native_library() -> ctypes.CDLL:
     """Finds the symbols of torch's C++, of gloo, and of the C++ runtime."""
     return ctypes.CDLL(_C.__file__, mode=os.RTLD_NOLOAD)

@@ -31,6 +31,10 @@ def memory(device: torch.device) -> Memory:
     return Memory(module.memory_allocated(device), module.max_memory_allocated(device))
 
 
+def holds(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
 def capturing() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 

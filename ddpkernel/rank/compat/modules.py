@@ -1,6 +1,8 @@
-"""The private names of nn.Module, tensors and their storages that the kernel uses."""
+"""The private names of modules, tensors, storages and GradScaler that the kernel uses."""
 
 from collections.abc import Iterator
+from traceback import walk_tb
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch
@@ -46,3 +48,32 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
 def finish_unpickling() -> None:
     """Does what torch.load ends with. Torch holds on to each sparse tensor until then."""
     torch._utils._validate_loaded_sparse_tensors()
+
+
+_FORWARD, _BACKWARD = torch.nn.Module._call_impl.__code__, torch.autograd.backward.__code__
+
+
+def starts_training(frame: FrameType) -> bool:
+    """Whether this new frame is a backward, or the forward of a model that will have one."""
+    if frame.f_code is _FORWARD and torch.is_grad_enabled():
+        return any(parameter.requires_grad for parameter in frame.f_locals["self"].parameters())
+    return frame.f_code is _BACKWARD
+
+
+def outermost_module_on(traceback: TracebackType | None) -> Any:
+    forwards = (frame for frame, _ in walk_tb(traceback) if frame.f_code is _FORWARD)
+    return next((frame.f_locals.get("self") for frame in forwards), None)
+
+
+def is_shard(parameter: Any) -> bool:
+    """Whether it is a DTensor, or belongs to FullyShardedDataParallel."""
+    marks = ("_local_tensor", "_fsdp_flattened", "_is_flat_param")
+    return any(hasattr(parameter, mark) for mark in marks)
+
+
+def has_scaled_step(scaler: Any) -> bool:
+    return bool(getattr(scaler, "_per_optimizer_states", None))
+
+
+def forget_scaled_step(scaler: Any) -> None:
+    scaler._per_optimizer_states.clear()

@@ -39,7 +39,7 @@ class CopyHandlers:
             if name not in self._namespace:
                 hint = suggest(name, variables(self._namespace))
                 raise UsageError(f"there is no variable `{name}`. {hint}")
-        with self._recovery.ddp.stamped():
+        with self._recovery.training.ddp.stamped():
             payload, pickled, replicas = pack(self._namespace, request.names, self._place)
         parts = [pickle.dumps(payload), pickled.data, *pickled.storages, *pickled.buffers]
         self._stream = Stream(parts)
@@ -70,7 +70,7 @@ class CopyHandlers:
         (header, data, *parts), self._stream = self._stream.parts, Stream()
         payload = pickle.loads(header)
         pickled = Pickled(data, parts[: payload.storages], parts[payload.storages :])
-        replicas, device = self._recovery.ddp, self._recovery.groups.device
+        replicas, device = self._recovery.training.ddp, self._recovery.groups.device
         unpacking = Unpacking(self._namespace, replicas, self._place, request.mode)
         try:
             loaded = unpacking.unpack(payload, pickled)

@@ -21,6 +21,9 @@ from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks
 from ddpkernel.rank.output.widgets import Widgets
 
+# Where IPython catches what a .py script, a module, or a cell of a notebook raises.
+_RUN_SCRIPTS = ("safe_execfile", "safe_run_module", "run_code")
+
 
 class CellCompiler(XCachingCompiler):  # type: ignore[misc]
     """Gives a cell the same file name on every rank, and the lines that the user typed."""
@@ -47,6 +50,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     # Tracebacks shown during a cell. The one that fails it becomes the error, the rest are text.
     _shown: list[tuple[BaseException, Failure]] | None = None
     _fatal: BaseException | None = None
+    _script_errors: list[BaseException] | None = None  # while %run runs
 
     def init_instance_attrs(self) -> None:
         self.compiler_class = CellCompiler  # ipykernel 6 has no setting for it
@@ -195,6 +199,9 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         if error is None:  # %tb
             super().showtraceback(exc_tuple, *args, **kwargs)
             return
+        if self._script_errors is not None and sys._getframe(1).f_code.co_name in _RUN_SCRIPTS:
+            self._script_errors.append(tracebacks.from_the_script(error))
+            return
         tracebacks.hide_kernel_frames(error)
         exc_tuple = (type(error), error, error.__traceback__)
         tracebacks.let_go_of_previous(error)
@@ -235,6 +242,19 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         self._shown.append((error, failure))
         if getattr(self.displayhook, "msg", None) is not None:
             self._fatal = error  # the result's repr raised
+
+    def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
+        """%run shows a script's error and returns. Here it raises, so that the cell fails."""
+        if magic_name != "run" or self._shown is None:
+            return super().run_line_magic(magic_name, line, _stack_depth + 1)
+        outer, self._script_errors = self._script_errors, []
+        try:
+            result = super().run_line_magic(magic_name, line, _stack_depth + 1)
+        finally:
+            errors, self._script_errors = self._script_errors, outer
+        if errors:
+            raise errors[-1]
+        return result
 
     def define_own_variables(self) -> None:
         """Again after %reset or del, but never over a value of the user's."""

@@ -54,6 +54,14 @@ def hide_kernel_frames(error: BaseException) -> None:
         link.__traceback__ = first
 
 
+def from_the_script(error: BaseException) -> BaseException:
+    """The error without the frames by which IPython ran the script."""
+    entry = error.__traceback__
+    while entry and str(entry.tb_frame.f_globals.get("__name__")).startswith(("IPython.", "runpy")):
+        entry = entry.tb_next
+    return error.with_traceback(entry)
+
+
 def shortened(first: TracebackType) -> tuple[TracebackType | None, tuple[str, ...]]:
     """IPython takes seconds over a runaway recursion. Also gives a line on what is gone."""
     entries = [first]

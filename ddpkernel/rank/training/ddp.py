@@ -44,6 +44,7 @@ class Stamp:
 
 class DdpHandler:
     kind = "DDP"
+    spans_cells = True
 
     def __init__(self, position: Callable[[Any], tuple[str, str]]) -> None:
         """position(handle) gives a group's key, and a point in its history that members share."""
@@ -135,7 +136,11 @@ class DdpHandler:
             used=ran,
         )
 
-    def reset(self, model: Any) -> None:
+    def replicated_parameters(self) -> set[int]:
+        """Their ids."""
+        return {id(p) for model in self.models() for p in ddp.synced_parameters(model)}
+
+    def reset(self, model: Any, out_of_phase: bool) -> None:
         record = self._records[model]
         ddp.renew_reducer(model, record.reduced, ddp.builtin_hook(model))
         record.failed_inside = record.forward_raised = False

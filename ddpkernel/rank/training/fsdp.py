@@ -6,39 +6,27 @@ from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from ddpkernel.protocol.training import GetTrainingState, ModelState
-from ddpkernel.rank.compat import c10d, fsdp
+from ddpkernel.rank.compat import fsdp
 
 
 class FsdpHandler:
     kind = "FSDP2"
+    spans_cells = True
 
     def __init__(self) -> None:
-        self.steps = 0  # of optimizers over DTensors, in this cell
         self._at_start: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
         self._failed_in_a_module = False
-        register_optimizer_step_post_hook(self._count_step)
 
     def models(self) -> list[Any]:
         return fsdp.roots()
 
     def key(self, model: Any) -> str:
-        # Models built alike share one, since ranks may collect old ones at different times.
-        return str(zlib.crc32(repr([name for name, _ in model.named_parameters()]).encode()))
+        return key_by_parameters(model)
 
     def begin_cell(self, model: Any) -> None:
         self._failed_in_a_module = False
         self._at_start[model] = _progress(model)
-
-    def _count_step(self, optimizer: Any, *_: Any) -> None:
-        """Shards have no replica to be compared with, so steps are counted instead."""
-        if torch.compiler.is_compiling():  # a changing count would make it compile every step
-            return
-        first = next((p for group in optimizer.param_groups for p in group["params"]), None)
-        self.steps += c10d.local_part(first) is not first
 
     def note_failure(self, traceback: TracebackType | None) -> None:
         """FSDP works through hooks, so a failed forward shows only the module's own frames."""
@@ -56,8 +44,13 @@ class FsdpHandler:
             mid_step=bool(progress[0]),
         )
 
-    def reset(self, model: Any) -> None:
+    def reset(self, model: Any, out_of_phase: bool) -> None:
         fsdp.reset(model)
+
+
+def key_by_parameters(model: Any) -> str:
+    """Models built alike share one, since ranks may collect old ones at different times."""
+    return str(zlib.crc32(repr([name for name, _ in model.named_parameters()]).encode()))
 
 
 def _progress(root: Any) -> tuple[tuple[object, ...], tuple[object, ...]]:

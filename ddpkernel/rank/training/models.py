@@ -7,14 +7,14 @@ with a deadline, and a failure costs that model alone.
 import contextlib
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import TracebackType
 from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from ddpkernel.protocol.training import GetTrainingState, ModelError, ModelState
+from ddpkernel.protocol.training import GetTrainingState, ModelError, ModelState, ResetModels
 from ddpkernel.rank.training.find_objects import module_names
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ class Handler(Protocol):
     """Knows one kind of model. No method may communicate."""
 
     kind: str
+    spans_cells: bool  # whether a step can begin in one cell and end in the next
 
     def models(self) -> list[Any]:
         """Those that are alive on this rank."""
@@ -42,8 +43,8 @@ class Handler(Protocol):
     def state(self, model: Any, request: GetTrainingState, in_cell: bool) -> ModelState:
         """`in_cell` is false on a rank that sat the cell out."""
 
-    def reset(self, model: Any) -> None:
-        """Discards the step under way."""
+    def reset(self, model: Any, out_of_phase: bool) -> None:
+        """Discards the step under way. `out_of_phase` if its `phase` differs between ranks."""
 
 
 class Models:
@@ -57,7 +58,7 @@ class Models:
         self._told: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def begin_cell(self) -> None:
-        for handler, model in self._all([]):
+        for handler, model in _models_of([h for h in self._handlers if h.spans_cells], []):
             with contextlib.suppress(Exception):  # a repair will name it
                 handler.begin_cell(model)
 
@@ -74,17 +75,17 @@ class Models:
 
         return self._each(state)
 
-    def reset(self, keys: Collection[str]) -> list[ModelError]:
+    def reset(self, request: ResetModels) -> list[ModelError]:
         def reset(handler: Handler, model: Any, name: str) -> None:
-            if handler.key(model) in keys:
-                handler.reset(model)
+            if (key := handler.key(model)) in request.keys:
+                handler.reset(model, key in request.out_of_phase)
 
         return self._each(reset)[1]
 
     def _each(self, work: Callable[[Handler, Any, str], T]) -> tuple[list[T], list[ModelError]]:
         results: list[T] = []
         errors: list[ModelError] = []
-        found = list(self._all(errors))
+        found = list(_models_of(self._handlers, errors))
         names = module_names(self._namespace, (model for _, model in found))
         for handler, model in found:
             name = names.get(id(model), "")
@@ -97,14 +98,17 @@ class Models:
                     self._told.add(model)
         return results, errors
 
-    def _all(self, errors: list[ModelError]) -> Iterator[tuple[Handler, Any]]:
-        for handler in self._handlers:
-            try:
-                models = handler.models()
-            except Exception as error:
-                errors.append(ModelError("", handler.kind, _describe(error)))
-            else:
-                yield from ((handler, model) for model in models)
+
+def _models_of(
+    handlers: Sequence[Handler], errors: list[ModelError]
+) -> Iterator[tuple[Handler, Any]]:
+    for handler in handlers:
+        try:
+            models = handler.models()
+        except Exception as error:
+            errors.append(ModelError("", handler.kind, _describe(error)))
+        else:
+            yield from ((handler, model) for model in models)
 
 
 def _describe(error: Exception) -> str:

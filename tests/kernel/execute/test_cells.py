@@ -44,7 +44,7 @@ def test_identical_failures_fold(four):
     assert cell.reply["evalue"] == "same"
     assert cell.traceback.startswith("[ranks 0-3] ValueError: same\n")
     assert cell.traceback.count("Traceback") == 1
-    assert cell.traceback.endswith("\nVariables are intact.")
+    assert cell.traceback.endswith("\nVariables are kept.")
 
 
 def test_different_failures_each_show(four):

@@ -108,7 +108,7 @@ def test_a_second_death_in_the_middle_of_the_repair(kernel, moment):
     cell = kernel.fail("1 / (rank - 2); dist.barrier()", "RankDied")
     assert (
         "ZeroDivisionError" in cell.traceback
-        and "Variables on ranks 0,2 are intact" in cell.traceback
+        and "Variables on ranks 0,2 are kept" in cell.traceback
     )
     kernel.run(IMPORTS)
     kernel.check_group()

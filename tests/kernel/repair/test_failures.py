@@ -60,7 +60,7 @@ def test_a_rank_raises_while_others_wait(four, wait, op):
     assert cell.traceback.startswith("[rank 2] ZeroDivisionError: division by zero\n")
     assert cell.traceback.endswith(
         f"\n[ranks 0-1,3] were waiting for rank 2 in {op} (cell {count}, line 2: {wait}) and were released.\n"
-        "The process group is ready again. Variables are intact."
+        "The process group is ready again. Variables are kept."
     )
     assert cell.text == ""
     four.run("assert kept == rank; dist.barrier(dist.new_group())")

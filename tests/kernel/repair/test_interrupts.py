@@ -149,7 +149,6 @@ def test_a_storm_of_interrupts_through_failures_and_repairs(two):
             two.interrupt()
         assert two.finish(cell).ename in ("KeyboardInterrupt", "ZeroDivisionError")
         assert (
-            cell.traceback.endswith("Variables are intact.")
-            or cell.traceback == "KeyboardInterrupt"
+            cell.traceback.endswith("Variables are kept.") or cell.traceback == "KeyboardInterrupt"
         )
         two.check_group()

@@ -57,5 +57,5 @@ def test_two_runs_save_the_same_outputs_which_nbval_accepts_and_html_shows(tmp_p
     assert (
         "[ranks 0,2] 0\n[ranks 1,3] 1" in html
         and "&lt;b&gt;" in html
-        and "Variables are intact" in html
+        and "Variables are kept" in html
     )

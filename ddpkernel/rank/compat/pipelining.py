@@ -1,0 +1,59 @@
+"""Every private name of torch.distributed.pipelining that the kernel uses."""
+
+import gc
+import sys
+from traceback import walk_tb
+from types import TracebackType
+from typing import Any
+
+_MODULE = "torch.distributed.pipelining.schedules"
+# What a step fills, and empties only at its end.
+_OF_A_SCHEDULE = ("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "backward_counter")
+_OF_A_STAGE = ("bwd_cache", "backward_state", "dw_runner")
+
+
+def _base() -> Any:
+    return getattr(sys.modules.get(_MODULE), "_PipelineSchedule", None)
+
+
+def schedules() -> list[Any]:
+    """All that are alive. Torch keeps no list of them, so this searches the heap."""
+    base = _base()
+    return [one for one in gc.get_objects() if issubclass(type(one), base)] if base else []
+
+
+def schedules_on(traceback: TracebackType | None) -> list[Any]:
+    frames = (f for f, _ in walk_tb(traceback) if f.f_globals.get("__name__") == _MODULE)
+    return [one for frame in frames if isinstance(one := frame.f_locals.get("self"), _base())]
+
+
+def _stages(schedule: Any) -> list[Any]:
+    return list(schedule._stages) if hasattr(schedule, "_stages") else [schedule._stage]
+
+
+def describe(schedule: Any) -> str:
+    return f"{type(schedule).__name__} {schedule._n_microbatches} {_stages(schedule)[0].num_stages}"
+
+
+def _set_up_flags(schedule: Any) -> list[str]:
+    return sorted(name for name in vars(schedule) if name.endswith("_initialized"))
+
+
+def set_up(schedule: Any) -> str:
+    """Whether it has agreed on shapes with its neighbours, as its first step does."""
+    return repr([getattr(schedule, name) for name in _set_up_flags(schedule)])
+
+
+def has_leftovers(schedule: Any) -> bool:
+    return bool(schedule._internal_losses)
+
+
+def reset(schedule: Any, set_up_again: bool) -> None:
+    for stage in _stages(schedule):
+        stage.clear_runtime_states()
+    owners = [(schedule, _OF_A_SCHEDULE), *((stage, _OF_A_STAGE) for stage in _stages(schedule))]
+    for owner, names in owners:
+        for name in (name for name in names if name in vars(owner)):
+            getattr(owner, name).clear()
+    for name in _set_up_flags(schedule) if set_up_again else ():
+        setattr(schedule, name, False)

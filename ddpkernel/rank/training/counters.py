@@ -1,0 +1,105 @@
+"""The small values that steer training, and that a failure can leave uneven between ranks."""
+
+import contextlib
+import dataclasses
+import itertools
+import types
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ddpkernel.protocol.training import Counter, CounterKind
+from ddpkernel.rank.training.find_objects import attributes, is_a, parameter_groups, variables
+
+_MOST_FIELDS, _MOST_NOTED, _NOTED_STEPS = 32, 64, 4
+_WRAPPED = ("module", "_orig_mod")  # where DDP and torch.compile keep the user's model
+
+_Reading = tuple[CounterKind, str, str]  # its kind, its variable and its value
+
+
+class Counters:
+    def __init__(self, namespace: Mapping[str, Any]) -> None:
+        self._namespace = namespace
+        self._before: dict[str, _Reading] = {}
+        self._names: list[str] = []
+        self._at_steps: deque[tuple[int, list[str], list[Any]]] = deque(maxlen=_NOTED_STEPS)
+
+    def begin_cell(self) -> None:
+        self._before, self._names = self._read(), []
+        self._at_steps.clear()
+
+    def note(self, step: int) -> None:
+        """As a step begins. What differs between ranks even then, differs by design."""
+        if len(self._at_steps) < 2:  # by the second, the loop has bound all its names
+            whole = (name for name, value in variables(self._namespace).items() if _is_whole(value))
+            self._names = list(whole)[-_MOST_NOTED:]
+        self._at_steps.append((step, self._names, [*map(self._namespace.get, self._names)]))
+
+    def states(self, in_cell: bool) -> dict[str, Counter]:
+        now = self._read(scalers=True)
+        before = self._before if in_cell else now
+        at_steps: dict[str, dict[int, str]] = {}
+        for step, names, values in self._at_steps if in_cell else ():
+            for name, value in zip(names, values, strict=True):
+                at_steps.setdefault(name, {})[step] = repr(value) if _is_whole(value) else ""
+        return {
+            path: Counter(
+                *reading, before[path][2] if path in before else None, at_steps.get(path, {})
+            )
+            for path, reading in now.items()
+        }
+
+    def _read(self, scalers: bool = False) -> dict[str, _Reading]:
+        """By the expression for each. A scaler's state waits for the device."""
+        found = {}
+        for name, value in variables(self._namespace).items():
+            with contextlib.suppress(Exception):
+                for step, kind, reading in _readings(value, scalers):
+                    found[name + step] = kind, name, repr(reading)
+        return found
+
+
+def _is_whole(value: Any) -> bool:
+    return type(value) in (int, bool) and value.bit_length() < 64
+
+
+def _readings(value: Any, scalers: bool) -> Iterator[tuple[str, CounterKind, object]]:
+    if _is_whole(value):
+        yield "", "number", value
+    elif is_a(value, torch.nn.Module):
+        yield ".training", "mode", value.training
+        for name in (name for name in _WRAPPED if name in vars(value)["_modules"]):
+            yield f".{name}.training", "mode", getattr(value, name).training
+    elif is_a(value, torch.optim.Optimizer):
+        for at, group in enumerate(parameter_groups(value)):
+            if isinstance(group.get("lr"), float):
+                yield f".param_groups[{at}]['lr']", "rate", float(group["lr"])
+    elif is_a(value, LRScheduler):
+        yield (
+            ".last_epoch",
+            "plateau" if is_a(value, ReduceLROnPlateau) else "scheduler",
+            value.last_epoch,
+        )
+    elif is_a(value, torch.amp.GradScaler):
+        if scalers and (state := value.state_dict()):
+            yield "", "scaler", (state["scale"], state["_growth_tracker"])
+    else:
+        yield from ((step, "number", item) for step, item in _fields(value) if _is_whole(item))
+
+
+def _fields(value: Any) -> Iterator[tuple[str, Any]]:
+    """Of a small dict or a simple object, as in `state.step`."""
+    kind = type(value)
+    if kind is dict and len(value) <= _MOST_FIELDS:
+        yield from ((f"[{key!r}]", item) for key, item in value.items() if type(key) is str)
+    elif (
+        kind in (types.SimpleNamespace, Namespace)
+        or kind.__module__ == "__main__"
+        or dataclasses.is_dataclass(kind)
+    ):
+        own = itertools.islice(attributes(value).items(), _MOST_FIELDS)
+        yield from ((f".{name}", item) for name, item in own)

@@ -1,0 +1,48 @@
+"""The handler for FullyShardedDataParallel models."""
+
+import weakref
+from types import TracebackType
+from typing import Any
+
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from ddpkernel.protocol.training import GetTrainingState, ModelState
+from ddpkernel.rank.compat import fsdp1
+from ddpkernel.rank.training.fsdp import key_by_parameters
+
+
+class Fsdp1Handler:
+    kind = "FSDP"
+    spans_cells = True
+
+    def __init__(self) -> None:
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._at_start: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        register_module_module_registration_hook(self._note_wrapper)
+
+    def _note_wrapper(self, module: Any, name: str, _: Any) -> None:
+        if name == fsdp1.WRAPPED_MODULE:
+            self._wrappers.add(module)
+
+    def models(self) -> list[Any]:
+        return [wrapper for wrapper in list(self._wrappers) if fsdp1.is_root(wrapper)]
+
+    def key(self, model: Any) -> str:
+        return f"1:{key_by_parameters(model)}"
+
+    def begin_cell(self, model: Any) -> None:
+        self._at_start[model] = fsdp1.progress(model)
+
+    def note_failure(self, traceback: TracebackType | None) -> None:
+        pass
+
+    def state(self, model: Any, request: GetTrainingState, in_cell: bool) -> ModelState:
+        # A step that an earlier cell began, and this one left alone, can go on.
+        progress = fsdp1.progress(model)
+        touched = in_cell and progress != self._at_start.get(model) and any(progress)
+        return ModelState(
+            self.key(model), needs_reset=request.failed and touched, mid_step=bool(progress[0])
+        )
+
+    def reset(self, model: Any, out_of_phase: bool) -> None:
+        fsdp1.reset(model)

@@ -1,0 +1,139 @@
+"""Each optimizer's count of steps, and the variables that go with it."""
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from ddpkernel.protocol.training import OptimizerState
+from ddpkernel.rank.compat import c10d, modules
+from ddpkernel.rank.training.counters import Counters
+from ddpkernel.rank.training.find_objects import everything, is_a, parameter_groups, variables
+
+# On the optimizer, so that `%ddp copy` carries it along. No state dict holds it.
+_STEPS = "_ddpkernel_steps"
+_SAMPLED = 8  # elements
+
+
+@dataclass
+class _InThisCell:
+    steps_before: int
+    sample: list[torch.Tensor]
+    torn: bool = False
+
+
+class Optimizers:
+    """Observes steps. Nothing that it does in a step waits for the device."""
+
+    def __init__(self, namespace: Mapping[str, Any], counters: Counters) -> None:
+        self._namespace, self._counters = namespace, counters
+        self.begin_cell()
+
+    def begin_cell(self) -> None:
+        self._stepped: weakref.WeakKeyDictionary[Any, _InThisCell] = weakref.WeakKeyDictionary()
+        self._schedulers: list[tuple[weakref.ref[Any], int]] = []  # each with its count at first
+
+    def step_begins(self, optimizer: Any, number: int) -> None:
+        self._counters.note(number)
+        if optimizer not in self._stepped:
+            self._stepped[optimizer] = _InThisCell(_steps(optimizer), _sample(optimizer))
+            named = variables(self._namespace).values()
+            own = (s for s in named if is_a(s, LRScheduler) and _optimizer_of(s) is optimizer)
+            self._schedulers += [(weakref.ref(s), vars(s).get("last_epoch", 0)) for s in own]
+
+    def step_ends(self, optimizer: Any, whole: bool) -> None:
+        vars(optimizer)[_STEPS] = _steps(optimizer) + whole
+        if (record := self._stepped.get(optimizer)) is not None:
+            record.torn = not whole
+
+    def scheduler_is_due(self) -> bool:
+        """Whether one that has followed each step so far has yet to follow the last."""
+        for reference, at_first in list(self._schedulers):
+            if (scheduler := reference()) is not None:
+                record = self._stepped.get(optimizer := _optimizer_of(scheduler))
+                taken = _steps(optimizer) - record.steps_before if record else 0
+                if taken > 1 and vars(scheduler).get("last_epoch", 0) - at_first == taken - 1:
+                    return True
+        return False
+
+    def states(self, in_cell: bool, replicated: set[int]) -> list[OptimizerState]:
+        """`replicated` has the ids of parameters that are known to be replicas."""
+        stepped = dict(self._stepped) if in_cell else {}
+        held = _held_by_variables(self._namespace)
+        named = [item for *_, item in held.values() if is_a(item, torch.optim.Optimizer)]
+        states = []
+        for optimizer in {id(one): one for one in (*stepped, *named)}.values():
+            with contextlib.suppress(Exception):  # then nothing is claimed of it
+                states.append(_state(optimizer, stepped.get(optimizer), held, replicated))
+        return states
+
+
+_Held = dict[int, tuple[str, str, Any]]  # by id: a variable, the path from it, and the object
+
+
+def _held_by_variables(namespace: Mapping[str, Any]) -> _Held:
+    """Each under the variable that holds it most directly, and a parameter under its model's."""
+    held: _Held = {}
+    best: dict[int, tuple[Any, ...]] = {}
+    for name, value in variables(namespace).items():
+        with contextlib.suppress(Exception):
+            found = list(everything(value))
+            is_model = is_a(value, torch.nn.Module)
+            for path, item in found:
+                if is_a(item, torch.Tensor | torch.nn.Module):
+                    merit: tuple[Any, ...] = (not is_model, -len(found) * is_model, len(path), name)
+                else:
+                    merit = (len(path), name)
+                if id(item) not in best or merit < best[id(item)]:
+                    best[id(item)], held[id(item)] = merit, (name, path, item)
+    return held
+
+
+def _state(
+    optimizer: Any, record: _InThisCell | None, held: _Held, replicated: set[int]
+) -> OptimizerState:
+    parameters = _parameters(optimizer)
+    schedulers = [
+        s for *_, s in held.values() if is_a(s, LRScheduler) and _optimizer_of(s) is optimizer
+    ]
+    parts = [held.get(id(part)) for part in (*parameters, optimizer, *schedulers)]
+    name, path, _ = held.get(id(optimizer), ("", "", None))
+    sample = record.sample if record else _sample(optimizer)
+    sharded = hasattr(optimizer, "consolidate_state_dict") or any(map(modules.is_shard, parameters))
+    return OptimizerState(
+        name=name + path,
+        kind=type(optimizer).__name__,
+        steps=_steps(optimizer),
+        stepped=record is not None,
+        torn=record is not None and record.torn,
+        sharded=sharded,
+        replicated=bool(parameters) and all(id(p) in replicated for p in parameters),
+        sample=repr([part.tolist() for part in sample]),
+        variables=tuple(dict.fromkeys(p[0] for p in parts if p)) if all(parts) else (),
+    )
+
+
+def _steps(optimizer: Any) -> int:
+    return int(vars(optimizer).get(_STEPS, 0))
+
+
+def _optimizer_of(scheduler: Any) -> Any:
+    return vars(scheduler).get("optimizer")
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in parameter_groups(optimizer) for parameter in group["params"]]
+
+
+def _sample(optimizer: Any) -> list[torch.Tensor]:
+    """A few weights and gradients, which are equal on all ranks if the model is replicated."""
+    with contextlib.suppress(Exception):  # it has none, or they are of some unusual kind
+        ends = [_parameters(optimizer)[at] for at in (0, -1)]
+        tensors = (c10d.local_part(t) for p in ends for t in (p, p.grad) if t is not None)
+        dense = (tensor.detach() for tensor in tensors if tensor.layout is torch.strided)
+        return [tensor.flatten()[:_SAMPLED].clone() for tensor in dense]
+    return []

@@ -1,0 +1,72 @@
+"""All that a rank knows of its training, behind one object."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any
+
+from ddpkernel.protocol.training import Counter, GetTrainingState, OptimizerState, TrainingState
+from ddpkernel.rank.compat import modules
+from ddpkernel.rank.training.counters import Counters
+from ddpkernel.rank.training.ddp import DdpHandler
+from ddpkernel.rank.training.find_objects import module_names
+from ddpkernel.rank.training.fsdp import FsdpHandler
+from ddpkernel.rank.training.fsdp1 import Fsdp1Handler
+from ddpkernel.rank.training.models import MODEL_SECONDS, Models
+from ddpkernel.rank.training.optimizers import Optimizers
+from ddpkernel.rank.training.pipelines import PipelineHandler
+from ddpkernel.rank.training.scalers import discard_scaled_steps
+
+
+class Training:
+    def __init__(
+        self,
+        namespace: Mapping[str, Any],
+        position: Callable[[Any], tuple[str, str]],
+        run_with_deadline: Callable[[Callable[[], Any], float], Any],
+    ) -> None:
+        self._namespace, self._run = namespace, run_with_deadline
+        self.ddp = DdpHandler(position)
+        handlers = (self.ddp, FsdpHandler(), Fsdp1Handler(), PipelineHandler())
+        self.models = Models(handlers, namespace, run_with_deadline)
+        self._counters = Counters(namespace)
+        self.optimizers = Optimizers(namespace, self._counters)
+        self._mark = ""
+        self._failed_in: Callable[[], Any] = lambda: None
+
+    def begin_cell(self, mark: str) -> None:
+        if mark != self._mark:
+            self._mark, self._failed_in = mark, lambda: None
+            self.models.begin_cell()
+            self.optimizers.begin_cell()
+            self._counters.begin_cell()
+
+    def note_failure(self, traceback: TracebackType | None) -> None:
+        self.models.note_failure(traceback)
+        if (module := modules.outermost_module_on(traceback)) is not None:
+            self._failed_in = weakref.ref(module)
+
+    def state(self, request: GetTrainingState) -> TrainingState:
+        in_cell = request.mark == self._mark  # or this rank sat it out
+        models, errors = self.models.states(request, in_cell)
+        optimizers, counters = [], {}
+        with contextlib.suppress(Exception):  # then nothing is claimed of them
+            if request.optimizers:
+                optimizers, counters = self._run(
+                    lambda: self._optimizers_and_counters(in_cell), MODEL_SECONDS
+                )
+        module = self._failed_in() if in_cell else None
+        failed_in = (
+            None if module is None else module_names(self._namespace, [module]).get(id(module), "")
+        )
+        return TrainingState(tuple(models), tuple(errors), tuple(optimizers), counters, failed_in)
+
+    def _optimizers_and_counters(
+        self, in_cell: bool
+    ) -> tuple[list[OptimizerState], dict[str, Counter]]:
+        discard_scaled_steps(self._namespace)
+        replicated: set[int] = set()
+        with contextlib.suppress(Exception):
+            replicated = self.ddp.replicated_parameters()
+        return self.optimizers.states(in_cell, replicated), self._counters.states(in_cell)

@@ -1,0 +1,216 @@
+"""Counts optimizer steps, and stops a rank between two of them.
+
+A stop has three phases, which front/supervise/levelling.py drives with LimitSteps:
+
+1. Hold. The rank waits before any further step, and reports how many it has begun.
+2. Level. The limit is the largest count. A rank that is behind runs on until it has done that many.
+   It can, since whoever began that step has had every collective that precedes it.
+3. Stop. Past the limit, the rank runs what follows a step (the scheduler, `step += 1`), and gets
+   its KeyboardInterrupt at the next training forward, backward or step. The front halts one that
+   takes too long to get there.
+
+An iteration may step several optimizers. It lasts until one of them comes round again, and a rank
+past the limit finishes it.
+"""
+
+import functools
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+
+from ddpkernel.protocol.training import LimitSteps, Progress
+from ddpkernel.rank import frames, patches
+from ddpkernel.rank.compat import modules
+from ddpkernel.rank.compat.c10d import not_inlined, untraced
+from ddpkernel.rank.interrupts import Interrupts
+
+_LOOK_AHEAD_SIGNAL = 41  # only the main thread can set its own profile function
+_counter: "Steps | None" = None  # not in a closure, since a cell's optimizer class gets pickled
+
+
+class Observer(Protocol):
+    def step_begins(self, optimizer: Any, number: int) -> None: ...
+    def step_ends(self, optimizer: Any, whole: bool) -> None: ...
+    def scheduler_is_due(self) -> bool: ...
+
+
+class Steps:
+    def __init__(
+        self, interrupts: Interrupts, observer: Observer, await_collectives: Callable[[], None]
+    ) -> None:
+        global _counter
+        _counter = self
+        self._interrupts, self._observer = interrupts, observer
+        self._await_collectives = await_collectives
+        self._changed = threading.Condition()
+        self._order: LimitSteps | None = None
+        self._entered = False  # some step() is on the stack, though it may not have begun to update
+        self._profile: Any = None  # the user's, while ours is in its place
+        self.begin("")
+        signal.signal(_LOOK_AHEAD_SIGNAL, lambda *_: self._look_ahead())
+        patches.wrap("torch.optim:Optimizer.profile_hook_step", _inside_the_hooks)
+        patches.wrap("torch.amp:GradScaler.step", _around_a_scaled_step)
+
+    def begin(self, token: str) -> None:
+        with self._changed:
+            self._token, self.begun, self._in_step = token, 0, False
+            self._iteration: dict[int, None] = {}  # the optimizers stepped in it, by id
+            self._per_iteration = 0  # how many the last one had
+            self._ended, self._iteration_began, self._pace = -math.inf, -math.inf, math.inf
+
+    def end(self) -> bool:
+        """Returns whether the cell has outrun a stop."""
+        if sys.getprofile() == self._stop_at_training:
+            sys.setprofile(self._profile)
+        return self._stopping and self.begun > 0 and not self._interrupts.halted
+
+    @property
+    def _stopping(self) -> bool:
+        return self._order is not None and self._order.token == self._token
+
+    def limit(self, order: LimitSteps) -> Progress:
+        """From the control thread."""
+        with self._changed:
+            news, self._order = order != self._order, order
+            self._changed.notify_all()
+            if not self._stopping:
+                return Progress()  # its cell has yet to begin
+            if news and self._past_the_limit() and self._interrupts.token == order.token:
+                signal.pthread_kill(threading.main_thread().ident or 0, _LOOK_AHEAD_SIGNAL)
+            return Progress(
+                begun=self.begun,
+                in_step=self._in_step,
+                scheduler_due=self._observer.scheduler_is_due(),
+                idle=min(time.monotonic() - self._ended, 1e9),
+                pace=min(self._pace, 1e9),
+                per_iteration=max(self._per_iteration, len(self._iteration)),
+                halted=self._interrupts.halted,
+            )
+
+    def _past_the_limit(self) -> bool:
+        limit = self._order.limit if self._order and self._stopping else None
+        return limit is not None and self.begun >= limit and not self._in_step
+
+    @untraced
+    def enter(self) -> bool:
+        """Whether this is an outermost step() of the cell's own."""
+        if self._entered or self._interrupts.token != self._token or frames.in_user_thread():
+            return False
+        self._entered = True
+        return True
+
+    @untraced
+    def begin_update(self, optimizer: Any) -> None:
+        """The gate. It raises where the rank is to stop, and past it the step must be finished."""
+        self._await_collectives()
+        if self._in_step:  # LBFGS has called its closure again
+            return
+        with self._changed:
+            while self._stopping and self._order and self._order.limit is None:
+                self._interrupts.give_up_if_halted()
+                self._changed.wait(0.05)
+            comes_round = id(optimizer) in self._iteration or not self._iteration
+            if self._past_the_limit() and comes_round and not self._interrupts.halted:
+                self._interrupts.raise_now()
+            if comes_round:
+                now, self._per_iteration = time.monotonic(), len(self._iteration)
+                self._pace, self._iteration_began = now - self._iteration_began, now
+                self._iteration = {}
+            self._iteration[id(optimizer)] = None
+            self._observer.step_begins(optimizer, self.begun + 1)
+            self.begun, self._in_step = self.begun + 1, True
+
+    @untraced
+    def leave(self, optimizer: Any, whole: bool) -> None:
+        self._entered = False
+        if self._in_step:
+            self._observer.step_ends(optimizer, whole)
+            self._ended, self._in_step = time.monotonic(), False
+            if self._order is not None:
+                self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        running = self._interrupts.token == self._token and not self._interrupts.halted
+        if running and self._past_the_limit() and sys.getprofile() != self._stop_at_training:
+            self._profile = sys.getprofile()
+            sys.setprofile(self._stop_at_training)
+
+    @untraced
+    def _stop_at_training(self, frame: FrameType, event: str, _: Any) -> None:
+        """A profile function, so that models need no hook, and compiled ones no new graph."""
+        if event != "call" or not modules.starts_training(frame):
+            return
+        unfinished = len(self._iteration) < self._per_iteration or self._observer.scheduler_is_due()
+        if self._past_the_limit() and not (unfinished or self._interrupts.halted):
+            self._interrupts.raise_now()
+
+
+@not_inlined
+def _step(function: Any, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    steps = _counter
+    if steps is None or not steps.enter():
+        return function(*args, **kwargs)
+    whole = False
+    try:
+        if (gated := _with_gated_closure(steps, function, args, kwargs)) is None:
+            steps.begin_update(optimizer)
+        else:
+            args, kwargs = gated
+        result = function(*args, **kwargs)
+        whole = True
+        return result
+    finally:
+        steps.leave(optimizer, whole)
+
+
+@untraced
+def _with_gated_closure(
+    steps: Steps, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Torch's optimizers change nothing before their closure returns, so the step begins there.
+
+    Lightning runs the whole forward and backward in one.
+    """
+    closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
+    if closure is None or not callable(closure) or not function.__module__.startswith("torch."):
+        return None
+
+    @not_inlined
+    def gated() -> Any:
+        loss = closure()
+        steps.begin_update(args[0])
+        return loss
+
+    return (args[0],), {**kwargs, "closure": gated}
+
+
+def _inside_the_hooks(add_hooks: Any) -> Any:
+    """So that a hook of the user's that raises is not taken for a torn step."""
+
+    def count_then_add_hooks(function: Any) -> Any:
+        @functools.wraps(function)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return _step(function, args[0], args, kwargs)
+
+        return add_hooks(step)
+
+    return staticmethod(count_then_add_hooks)
+
+
+def _around_a_scaled_step(real: Any) -> Any:
+    """One that the scaler skips counts too, since it changes the scale."""
+
+    @functools.wraps(real)
+    def step(scaler: torch.amp.GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not scaler.is_enabled():
+            return real(scaler, optimizer, *args, **kwargs)
+        return _step(real, optimizer, (scaler, optimizer, *args), kwargs)
+
+    return step

@@ -1,0 +1,184 @@
+"""Finds what a failed cell has left uneven between ranks, and how to make it equal again."""
+
+from collections.abc import Collection, Mapping
+
+from ddpkernel.protocol.incidents import Evening, UnevenCounter
+from ddpkernel.protocol.ranksets import Ranks, format_ranks
+from ddpkernel.protocol.training import Counter, OptimizerState, TrainingState
+from ddpkernel.recovery.models import diverged_models
+from ddpkernel.render.labels import alike
+
+States = Mapping[int, TrainingState]
+Optimizer = Mapping[int, OptimizerState]  # by rank
+
+_MOST_MISSED_STEPS = 3  # of a scheduler, that are written out
+
+
+def plan_evening(
+    states: States, culprits: Collection[int], loop_variables: Collection[str], asymmetric: bool
+) -> Evening:
+    """`culprits` raised. Unless the failure is `asymmetric`, it met all ranks at the same place."""
+    optimizers = _optimizers(states)
+    stepped = [one for one in optimizers if any(part.stepped for part in one.values())]
+    uneven = [one for one in stepped if _is_uneven(one)]
+    ignored = () if stepped else loop_variables
+    counters = _uneven_counters(states, bool(stepped), ignored) if asymmetric or uneven else {}
+    diverged = diverged_models(states)
+    evening = Evening(
+        even=[one for one in stepped if not _is_uneven(one)],
+        uneven=uneven,
+        diverged=diverged,
+        counters=[_describe(path, by_rank) for path, by_rank in counters.items()],
+        sharded=any(part.sharded for one in optimizers for part in one.values()),
+    )
+    ranks = {rank for by_rank in (*uneven, *counters.values()) for rank in by_rank}
+    ranks.update(rank for sets in diverged.values() for group in sets for rank in group)
+    torn = {rank for one in uneven for rank, part in one.items() if part.torn}
+    evening.obstacle = _obstacle(uneven, ranks - torn) if uneven else ""
+    if ranks and not evening.obstacle:
+        _add_remedy(evening, optimizers, counters, _source(evening, ranks - torn, culprits), ranks)
+    return evening
+
+
+def _optimizers(states: States) -> list[Optimizer]:
+    found: dict[object, dict[int, OptimizerState]] = {}
+    for rank in sorted(states):
+        unnamed = [one for one in states[rank].optimizers if not one.name]
+        named = {one.name: one for one in states[rank].optimizers if one.name}
+        for key, one in (*named.items(), *enumerate(unnamed)):
+            found.setdefault(key, {})[rank] = one
+    return list(found.values())
+
+
+def _is_uneven(optimizer: Optimizer) -> bool:
+    parts = optimizer.values()
+    return any(part.torn for part in parts) or len({part.steps for part in parts}) > 1
+
+
+def _is_replicated(optimizer: Optimizer) -> bool:
+    """Only on evidence: a copy would ruin a pipeline's stages, or an ensemble."""
+    parts = optimizer.values()
+    sampled_alike = len({part.sample for part in parts}) == 1
+    whole = not any(part.sharded for part in parts)
+    return whole and (sampled_alike or all(part.replicated for part in parts))
+
+
+def _obstacle(uneven: list[Optimizer], whole: set[int]) -> str:
+    if any(part.sharded for one in uneven for part in one.values()):
+        return "Each rank holds its own shard, so no copy can even them: load a checkpoint."
+    if not whole:
+        return "No rank is whole: load a checkpoint."
+    if not all(map(_is_replicated, uneven)):
+        return "Their weights or gradients differed already, so no copy is offered."
+    if not all(part.variables for one in uneven for part in one.values()):
+        return "It is in no variable, or its model is not, so it can't be copied."
+    return ""
+
+
+def _uneven_counters(
+    states: States, stepped: bool, ignored: Collection[str]
+) -> dict[str, dict[int, Counter]]:
+    found: dict[str, dict[int, Counter]] = {}
+    for rank in sorted(states):
+        for path, counter in states[rank].counters.items():
+            found.setdefault(path, {})[rank] = counter
+    uneven = {
+        path: by_rank
+        for path, by_rank in found.items()
+        if path not in ignored
+        and len({(one.kind, one.variable) for one in by_rank.values()}) == 1
+        and len({one.value for one in by_rank.values()}) > 1
+        and _should_be_equal(list(by_rank.values()), stepped)
+    }
+    # A wrapper's train() sets the mode of what it wraps.
+    inner = {path for path, one in uneven.items() if _first(one).kind == "mode"}
+    inner = {
+        p for p in inner if p != (own := f"{_first(uneven[p]).variable}.training") and own in uneven
+    }
+    return {path: by_rank for path, by_rank in uneven.items() if path not in inner}
+
+
+def _should_be_equal(counters: list[Counter], stepped: bool) -> bool:
+    befores = {one.before for one in counters}
+    if counters[0].kind != "number":
+        return len(befores) == 1 and (befores != {None} or stepped or counters[0].kind == "scaler")
+    if steps := set.intersection(*(set(one.at_steps) for one in counters)):
+        return len({one.at_steps[max(steps)] for one in counters}) == 1
+    if len(befores) > 1 or befores == {None}:
+        return False
+    # With no step to compare at, it must look like a statement that only some ranks reached.
+    numbers = [int(one.value) for one in counters if one.value.lstrip("-").isdigit()]
+    one_apart = stepped and bool(numbers) and max(numbers) - min(numbers) == 1
+    return one_apart or any(one.value == one.before for one in counters)
+
+
+def _first(by_rank: Mapping[int, Counter]) -> Counter:
+    return next(iter(by_rank.values()))
+
+
+def _describe(path: str, by_rank: Mapping[int, Counter]) -> UnevenCounter:
+    befores = {one.before for one in by_rank.values()}
+    values = alike({rank: one.value for rank, one in by_rank.items()})
+    return UnevenCounter(
+        path, _first(by_rank).kind, values, len(befores) == 1 and befores != {None}
+    )
+
+
+def _source(evening: Evening, whole: set[int], culprits: Collection[int]) -> int:
+    """The rank that got furthest, and among those one that did not raise."""
+
+    def merit(rank: int) -> tuple[int, ...]:
+        steps = sum(one[rank].steps for one in evening.uneven if rank in one)
+        sets: list[Ranks] = [ranks for sets in evening.diverged.values() for ranks in sets]
+        sets += [ranks for counter in evening.counters for ranks, _ in counter.values]
+        own = [len(ranks) for ranks in sets if rank in ranks]
+        return steps, len(own), rank not in culprits, sum(own), -rank
+
+    return max(whole, key=merit)
+
+
+def _add_remedy(
+    evening: Evening,
+    optimizers: list[Optimizer],
+    counters: Mapping[str, Mapping[int, Counter]],
+    source: int,
+    ranks: set[int],
+) -> None:
+    touched = {*evening.diverged} | {
+        _first(one).variable for one in counters.values() if _first(one).kind == "plateau"
+    }
+    names = [name for name in evening.diverged if name]
+    for one in (one for one in optimizers if source in one and _is_replicated(one)):
+        if one in evening.uneven or touched.intersection(one[source].variables):
+            names += one[source].variables
+    for path, by_rank in sorted(counters.items(), key=lambda item: _first(item[1]).kind == "rate"):
+        counter = by_rank.get(source)
+        if counter is None or (
+            counter.variable in names and counter.kind not in ("mode", "number")
+        ):
+            continue
+        if path == counter.variable:
+            names.append(path)
+        elif statements := _statements(path, by_rank, counter):
+            evening.statements += statements
+        else:
+            evening.left_out.append(path)
+    evening.names, evening.source = tuple(dict.fromkeys(names)), source
+    evening.targets = tuple(sorted(ranks))
+
+
+def _statements(path: str, by_rank: Mapping[int, Counter], wanted: Counter) -> list[str]:
+    """Python that gives the other ranks the wanted value. Nothing, if there is none."""
+    others = alike({rank: one.value for rank, one in by_rank.items() if one.value != wanted.value})
+    prefix = f"%rank {format_ranks(rank for ranks, _ in others for rank in ranks)}"
+    if wanted.kind == "mode":
+        method = "train" if wanted.value == "True" else "eval"
+        return [f"{prefix} {path.removesuffix('training')}{method}();"]
+    if wanted.kind in ("number", "rate"):
+        return [f"{prefix} {path} = {wanted.value}"]
+    missed = [(ranks, int(wanted.value) - int(value)) for ranks, value in others]
+    if wanted.kind != "scheduler" or not all(0 < n <= _MOST_MISSED_STEPS for _, n in missed):
+        return []
+    return [
+        f"%rank {format_ranks(r)} {wanted.variable}.step()" for r, n in missed for _ in range(n)
+    ]

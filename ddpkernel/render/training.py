@@ -1,0 +1,72 @@
+"""What a failed cell's error says of optimizers, models and counters."""
+
+from collections.abc import Mapping
+
+from ddpkernel.protocol.incidents import Evening, UnevenCounter
+from ddpkernel.protocol.ranksets import format_ranks, name_ranks
+from ddpkernel.protocol.training import OptimizerState
+from ddpkernel.render.labels import agree, alike, at_most
+
+Optimizer = Mapping[int, OptimizerState]
+
+
+def about_steps(evening: Evening, world_size: int) -> list[str]:
+    lines = _stopped_after(evening.even, world_size) + at_most([*map(_uneven, evening.uneven)], 8)
+    for name, sets in evening.diverged.items():
+        agreeing = " / ".join(at_most([name_ranks(ranks) for ranks in sets], 8))
+        model = f"`{name}`" if name else "a DDP model"
+        lines.append(f"The replicas of {model} now have different weights ({agreeing}).")
+    for before, when in ((True, "this cell"), (False, "the failure")):
+        counters = [_counter(one) for one in evening.counters if one.older == before]
+        if counters:
+            lines.append(f"Equal before {when}, now different: {', '.join(at_most(counters, 8))}.")
+    return lines + _remedy(evening, world_size)
+
+
+def _name(optimizer: Optimizer) -> str:
+    first = next(iter(optimizer.values()))
+    return f"`{first.name}`" if first.name else f"the {first.kind} optimizer"
+
+
+def _stopped_after(optimizers: list[Optimizer], world_size: int) -> list[str]:
+    steps: dict[tuple[int, ...], list[str]] = {}
+    for one in optimizers:
+        count = next(iter(one.values())).steps
+        steps.setdefault(tuple(one), []).append(f"step {count} of {_name(one)}")
+    return [
+        f"{'All ranks' if len(ranks) == world_size else name_ranks(ranks).capitalize()} stopped "
+        f"after {' and '.join(at_most(reached, 4))}."
+        for ranks, reached in steps.items()
+    ]
+
+
+def _uneven(optimizer: Optimizer) -> str:
+    places = [
+        f"{name_ranks(ranks)} {agree(ranks, 'is', 'are')} torn, inside step {part.steps + 1}"
+        if part.torn
+        else f"{name_ranks(ranks)} stopped after step {part.steps}"
+        for ranks, part in alike(optimizer, lambda part: (part.steps, part.torn))
+    ]
+    return f"The steps of {_name(optimizer)} did not end evenly: {'; '.join(at_most(places, 8))}."
+
+
+def _counter(counter: UnevenCounter) -> str:
+    if counter.kind == "scaler":
+        return f"the loss scale of `{counter.path}`, or when it will next grow"
+    values = [f"{value} on {name_ranks(ranks)}" for ranks, value in counter.values]
+    return f"`{counter.path}` ({', '.join(at_most(values, 4))})"
+
+
+def _remedy(evening: Evening, world_size: int) -> list[str]:
+    if evening.obstacle:
+        return [evening.obstacle]
+    commands = list(evening.statements)
+    if evening.names:
+        targets = "all" if len(evening.targets) == world_size else format_ranks(evening.targets)
+        commands.insert(
+            0, f"%ddp copy {' '.join(evening.names)} --from {evening.source} --to {targets}"
+        )
+    lines = ["To make them equal, run:", *(f"  {line}" for line in commands)] if commands else []
+    if evening.left_out:
+        lines.append(f"Set these by hand: {', '.join(f'`{path}`' for path in evening.left_out)}.")
+    return lines
