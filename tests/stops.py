@@ -55,7 +55,9 @@ def claims(cell, size):
             return dict.fromkeys(range(size), int(match[1]))
     found = {}
     line = "".join(re.findall(r"did not end evenly: (.*)", cell.traceback)[:1])
-    for spec, how, step in re.findall(r"ranks? ([-,\d]+) (\w+ \w+),? \w+ step (\d+)", line):
+    for spec, how, step in re.findall(
+        r"ranks? ([-,\d]+) (stopped after|\w+ torn, inside) step (\d+)", line
+    ):
         for first, last in re.findall(r"(\d+)-?(\d*)", spec):
             for rank in range(int(first), int(last or first) + 1):
                 found[rank] = int(step) if how == "stopped after" else None
@@ -92,17 +94,23 @@ class Trial:
         places = PLACES if self.kind != "Lbfgs" else ["start", "after step"]
         place, victim = chance.choice(places), chance.randrange(self.size)
         if "Pipe" in self.kind or "Backward" in self.kind:
-            victim = self.size - 1 if place == "backward" else victim  # the first's input has no gradient
+            victim = (
+                self.size - 1 if place == "backward" else victim
+            )  # the first's input has no gradient
         before = int(self.kernel.run("run.step").text)
         step = before + chance.randrange(3)
         cell = self.kernel.attempt(f"%rank {victim} once_at({place!r}, {step}, fail)\nrun.train()")
         assert "ValueError" in cell.traceback, cell.traceback
-        assert "could not be" not in cell.traceback and "was not reset" not in cell.traceback, cell.traceback
+        assert "could not be" not in cell.traceback and "was not reset" not in cell.traceback, (
+            cell.traceback
+        )
         said = claims(cell, self.size) or dict.fromkeys(range(self.size), before)
         if place in ("start", "forward", "backward") and self.kind != "Lbfgs":
             assert said == dict.fromkeys(range(self.size), step), (place, step, cell.traceback)
         # ZeRO's step waits for the rank that raised, and nothing else may tear one.
-        assert None not in said.values() or (self.kind, place) == ("Zero", "before step"), cell.traceback
+        assert None not in said.values() or (self.kind, place) == ("Zero", "before step"), (
+            cell.traceback
+        )
         if self.kind == "TwoOptimizers" and place == "before step":
             return self.rebuild()  # in the middle of an iteration, where the loop can't be resumed
         self.check(

@@ -14,6 +14,12 @@ def mlp(device):
     return nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4))).to(device)
 
 
+def in_forward(module, inputs):
+    Run.running.at("forward")
+    if inputs[0].requires_grad:
+        inputs[0].register_hook(lambda _: Run.running.at("backward"))
+
+
 class Run:
     """`self.at(place)` is where a test may inject something."""
 
@@ -22,15 +28,12 @@ class Run:
     def __init__(self, device):
         self.device, self.step, self.at = device, 0, lambda place: None
         net = mlp(device)
-        net[2].register_forward_pre_hook(self.in_forward)
+        net[2].register_forward_pre_hook(in_forward)
         self.model = self.wrap(net)
         self.optimizers = self.make_optimizers()
-        self.schedulers = [torch.optim.lr_scheduler.ExponentialLR(o, 0.999) for o in self.optimizers]
-
-    def in_forward(self, module, inputs):
-        self.at("forward")
-        if inputs[0].requires_grad:
-            inputs[0].register_hook(lambda _: self.at("backward"))
+        self.schedulers = [
+            torch.optim.lr_scheduler.ExponentialLR(o, 0.999) for o in self.optimizers
+        ]
 
     def wrap(self, net):
         return DDP(net, bucket_cap_mb=1e-4)
@@ -40,7 +43,9 @@ class Run:
 
     def batch(self, part=0):
         seed = (self.step * 100 + dist.get_rank()) * 10 + part
-        return torch.randn(4, 8, generator=torch.Generator().manual_seed(seed), device="cpu").to(self.device)
+        return torch.randn(4, 8, generator=torch.Generator().manual_seed(seed), device="cpu").to(
+            self.device
+        )
 
     def loss(self, part=0):
         return (self.model(self.batch(part)) - 0.5).square().mean()
@@ -55,6 +60,7 @@ class Run:
         self.optimizers[0].step()
 
     def train(self, until=float("inf")):
+        Run.running = self
         while self.step < until:
             self.at("start")
             self.update()
@@ -69,7 +75,9 @@ class Run:
         for optimizer in self.optimizers:
             states = getattr(optimizer, "optim", optimizer).state.values()
             tensors += [v for state in states for v in state.values() if torch.is_tensor(v)]
-        parts = (getattr(t, "to_local", t.detach)().detach().cpu().numpy().tobytes() for t in tensors)
+        parts = (
+            getattr(t, "to_local", t.detach)().detach().cpu().numpy().tobytes() for t in tensors
+        )
         return hashlib.md5(b"".join(parts)).hexdigest()
 
     def state(self):
@@ -99,7 +107,9 @@ class Fsdp1(Run):
 
         net.append(nn.LayerNorm(8).to(self.device))  # so that the root has parameters too
         policy = ModuleWrapPolicy([nn.Linear])
-        return FullyShardedDataParallel(net, auto_wrap_policy=policy, device_id=self.device, **self.options)
+        return FullyShardedDataParallel(
+            net, auto_wrap_policy=policy, device_id=self.device, **self.options
+        )
 
 
 class Fsdp1OriginalParameters(Fsdp1):
@@ -130,7 +140,10 @@ class TwoOptimizers(Run):
 
     def make_optimizers(self):
         parameters = list(self.model.parameters())
-        return [torch.optim.Adam(parameters[:4], lr=1e-2), torch.optim.SGD(parameters[4:], 0.1, 0.5)]
+        return [
+            torch.optim.Adam(parameters[:4], lr=1e-2),
+            torch.optim.SGD(parameters[4:], 0.1, 0.5),
+        ]
 
     def update(self):
         for part, optimizer in enumerate(self.optimizers):
@@ -167,7 +180,9 @@ class Scaled(Run):
 
 class Lbfgs(Run):
     def make_optimizers(self):
-        return [torch.optim.LBFGS(self.model.parameters(), 0.01, 2, history_size=3, tolerance_change=0)]
+        return [
+            torch.optim.LBFGS(self.model.parameters(), 0.01, 2, history_size=3, tolerance_change=0)
+        ]
 
     def update(self):
         def closure():
@@ -205,7 +220,7 @@ class GPipe(Run):
 
         rank, size = dist.get_rank(), dist.get_world_size()
         own = net[rank * 4 // size : (rank + 1) * 4 // size]
-        own[0].register_forward_pre_hook(self.in_forward)
+        own[0].register_forward_pre_hook(in_forward)
         stage = pipelining.PipelineStage(own, rank, size, self.device)
         self.schedule = getattr(pipelining, self.schedule_class)(stage, 4, nn.functional.mse_loss)
         return own

@@ -50,7 +50,7 @@ class Counter(Struct, frozen=True):
     variable: str
     value: str
     before: str | None = None  # the cell
-    at_steps: dict[int, str] = {}  # as the cell's last few steps began
+    at_steps: dict[str, str] = {}  # by number, as the cell's last few steps began
 
 
 class TrainingState(Struct, frozen=True):

@@ -91,10 +91,10 @@ def _uneven_counters(
         and _should_be_equal(list(by_rank.values()), stepped)
     }
     # A wrapper's train() sets the mode of what it wraps.
-    inner = {path for path, one in uneven.items() if _first(one).kind == "mode"}
-    inner = {
-        p for p in inner if p != (own := f"{_first(uneven[p]).variable}.training") and own in uneven
+    modes = {
+        path.removesuffix(".training") for path in uneven if _first(uneven[path]).kind == "mode"
     }
+    inner = {f"{path}.training" for path in modes if path.rpartition(".")[0] in modes}
     return {path: by_rank for path, by_rank in uneven.items() if path not in inner}
 
 
@@ -103,7 +103,7 @@ def _should_be_equal(counters: list[Counter], stepped: bool) -> bool:
     if counters[0].kind != "number":
         return len(befores) == 1 and (befores != {None} or stepped or counters[0].kind == "scaler")
     if steps := set.intersection(*(set(one.at_steps) for one in counters)):
-        return len({one.at_steps[max(steps)] for one in counters}) == 1
+        return len({one.at_steps[max(steps, key=int)] for one in counters}) == 1
     if len(befores) > 1 or befores == {None}:
         return False
     # With no step to compare at, it must look like a statement that only some ranks reached.
@@ -153,11 +153,10 @@ def _add_remedy(
             names += one[source].variables
     for path, by_rank in sorted(counters.items(), key=lambda item: _first(item[1]).kind == "rate"):
         counter = by_rank.get(source)
-        if counter is None or (
-            counter.variable in names and counter.kind not in ("mode", "number")
-        ):
+        copied = counter and counter.variable in names and counter.kind not in ("mode", "number")
+        if counter is None or copied:
             continue
-        if path == counter.variable:
+        if path == counter.variable:  # a number or a scaler, in a variable of its own
             names.append(path)
         elif statements := _statements(path, by_rank, counter):
             evening.statements += statements
@@ -176,9 +175,10 @@ def _statements(path: str, by_rank: Mapping[int, Counter], wanted: Counter) -> l
         return [f"{prefix} {path.removesuffix('training')}{method}();"]
     if wanted.kind in ("number", "rate"):
         return [f"{prefix} {path} = {wanted.value}"]
-    missed = [(ranks, int(wanted.value) - int(value)) for ranks, value in others]
-    if wanted.kind != "scheduler" or not all(0 < n <= _MOST_MISSED_STEPS for _, n in missed):
+    if wanted.kind != "scheduler":
         return []
-    return [
-        f"%rank {format_ranks(r)} {wanted.variable}.step()" for r, n in missed for _ in range(n)
-    ]
+    missed = [(ranks, int(wanted.value) - int(value)) for ranks, value in others]
+    if not all(0 < count <= _MOST_MISSED_STEPS for _, count in missed):
+        return []
+    call = path.removesuffix("last_epoch") + "step()"
+    return [f"%rank {format_ranks(r)} {call}" for r, n in missed for _ in range(n)]

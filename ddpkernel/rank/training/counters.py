@@ -15,7 +15,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ddpkernel.protocol.training import Counter, CounterKind
 from ddpkernel.rank.training.find_objects import attributes, is_a, parameter_groups, variables
 
-_MOST_FIELDS, _MOST_NOTED, _NOTED_STEPS = 32, 64, 4
+_DEEPEST, _MOST_FIELDS, _MOST_PARTS = 3, 64, 1000
+_MOST_NOTED, _NOTED_STEPS = 64, 4
+_TRAINING = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
 _WRAPPED = ("module", "_orig_mod")  # where DDP and torch.compile keep the user's model
 
 _Reading = tuple[CounterKind, str, str]  # its kind, its variable and its value
@@ -42,10 +44,10 @@ class Counters:
     def states(self, in_cell: bool) -> dict[str, Counter]:
         now = self._read(scalers=True)
         before = self._before if in_cell else now
-        at_steps: dict[str, dict[int, str]] = {}
+        at_steps: dict[str, dict[str, str]] = {}
         for step, names, values in self._at_steps if in_cell else ():
             for name, value in zip(names, values, strict=True):
-                at_steps.setdefault(name, {})[step] = repr(value) if _is_whole(value) else ""
+                at_steps.setdefault(name, {})[str(step)] = repr(value) if _is_whole(value) else ""
         return {
             path: Counter(
                 *reading, before[path][2] if path in before else None, at_steps.get(path, {})
@@ -55,11 +57,19 @@ class Counters:
 
     def _read(self, scalers: bool = False) -> dict[str, _Reading]:
         """By the expression for each. A scaler's state waits for the device."""
-        found = {}
-        for name, value in variables(self._namespace).items():
-            with contextlib.suppress(Exception):
-                for step, kind, reading in _readings(value, scalers):
-                    found[name + step] = kind, name, repr(reading)
+        found: dict[str, _Reading] = {}
+        seen: set[int] = set()
+        level = [(name, name, value) for name, value in variables(self._namespace).items()]
+        for _ in range(_DEEPEST):  # outermost first, so that each gets its shortest name
+            parts, level = level, []
+            for name, path, value in parts:
+                if _is_whole(value) or id(value) not in seen:
+                    seen.add(id(value))
+                    with contextlib.suppress(Exception):
+                        for step, kind, reading in _readings(value, scalers):
+                            found[path + step] = kind, name, repr(reading)
+                        level += [(name, path + step, part) for step, part in _fields(value)]
+            del level[_MOST_PARTS:]
         return found
 
 
@@ -87,19 +97,19 @@ def _readings(value: Any, scalers: bool) -> Iterator[tuple[str, CounterKind, obj
     elif is_a(value, torch.amp.GradScaler):
         if scalers and (state := value.state_dict()):
             yield "", "scaler", (state["scale"], state["_growth_tracker"])
-    else:
-        yield from ((step, "number", item) for step, item in _fields(value) if _is_whole(item))
 
 
-def _fields(value: Any) -> Iterator[tuple[str, Any]]:
-    """Of a small dict or a simple object, as in `state.step`."""
-    kind = type(value)
+def _fields(value: Any) -> list[tuple[str, Any]]:
+    """Of a small container, a simple object or a trainer, as in `state.step`."""
+    kind, own = type(value), attributes(value)
     if kind is dict and len(value) <= _MOST_FIELDS:
-        yield from ((f"[{key!r}]", item) for key, item in value.items() if type(key) is str)
-    elif (
-        kind in (types.SimpleNamespace, Namespace)
-        or kind.__module__ == "__main__"
-        or dataclasses.is_dataclass(kind)
-    ):
-        own = itertools.islice(attributes(value).items(), _MOST_FIELDS)
-        yield from ((f".{name}", item) for name, item in own)
+        return [(f"[{key!r}]", item) for key, item in value.items() if type(key) is str]
+    if kind in (list, tuple) and len(value) <= _MOST_FIELDS:
+        return [(f"[{at}]", item) for at, item in enumerate(value) if is_a(item, _TRAINING)]
+    if not own or is_a(value, _TRAINING):
+        return []
+    simple = kind in (types.SimpleNamespace, Namespace) or dataclasses.is_dataclass(kind)
+    if simple or kind.__module__ == "__main__" or any(is_a(v, _TRAINING) for v in own.values()):
+        public = ((f".{name}", item) for name, item in own.items() if not name.startswith("_"))
+        return list(itertools.islice(public, _MOST_FIELDS))
+    return []

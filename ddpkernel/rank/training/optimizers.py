@@ -12,7 +12,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from ddpkernel.protocol.training import OptimizerState
 from ddpkernel.rank.compat import c10d, modules
 from ddpkernel.rank.training.counters import Counters
-from ddpkernel.rank.training.find_objects import everything, is_a, parameter_groups, variables
+from ddpkernel.rank.training.find_objects import (
+    everything,
+    is_a,
+    outermost,
+    parameter_groups,
+    variables,
+)
 
 # On the optimizer, so that `%ddp copy` carries it along. No state dict holds it.
 _STEPS = "_ddpkernel_steps"
@@ -40,10 +46,9 @@ class Optimizers:
     def step_begins(self, optimizer: Any, number: int) -> None:
         self._counters.note(number)
         if optimizer not in self._stepped:
+            if not self._stepped:
+                self._schedulers = _schedulers_in(self._namespace)
             self._stepped[optimizer] = _InThisCell(_steps(optimizer), _sample(optimizer))
-            named = variables(self._namespace).values()
-            own = (s for s in named if is_a(s, LRScheduler) and _optimizer_of(s) is optimizer)
-            self._schedulers += [(weakref.ref(s), vars(s).get("last_epoch", 0)) for s in own]
 
     def step_ends(self, optimizer: Any, whole: bool) -> None:
         vars(optimizer)[_STEPS] = _steps(optimizer) + whole
@@ -70,6 +75,17 @@ class Optimizers:
             with contextlib.suppress(Exception):  # then nothing is claimed of it
                 states.append(_state(optimizer, stepped.get(optimizer), held, replicated))
         return states
+
+
+def _schedulers_in(namespace: Mapping[str, Any]) -> list[tuple[weakref.ref[Any], int]]:
+    found = {}
+    for value in variables(namespace).values():
+        with contextlib.suppress(Exception):
+            for path, item in outermost(value):
+                # One that another drives, as in SequentialLR, follows only some of the steps.
+                if is_a(item, LRScheduler) and "._schedulers" not in path:
+                    found[id(item)] = weakref.ref(item), item.last_epoch
+    return list(found.values())
 
 
 _Held = dict[int, tuple[str, str, Any]]  # by id: a variable, the path from it, and the object
