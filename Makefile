@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lab test test-all lint bench versions
+.PHONY: setup lab test test-all test-core test-gpu lint bench versions
 
 setup: $(READY)
 
@@ -39,15 +39,25 @@ $(VENV)/peers: | $(READY)
 bench: $(READY) $(VENV)/peers
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-# The suite at both ends of the declared ranges. Each Python is a version for uv to find, or a path.
-OLDEST_PYTHON ?= 3.10
-NEWEST_PYTHON ?= 3.15
-versions: versions-oldest versions-newest
-versions-oldest: WITH = $(OLDEST_PYTHON)
-versions-oldest: PINS = "torch==2.13.*" "ipykernel==7.3.*" "ipyparallel==9.2.*"
-versions-newest: WITH = $(NEWEST_PYTHON)
-versions-%: $(READY)
-	$(BIN)/pip install --quiet uv
-	$(BIN)/uv venv --clear --seed --python $(WITH) $(VENV)/$*
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)/$* $(PINS) --editable ".[lab,dev]"
+# Other environments, from the pins in tests/environments. Each Python is a version for uv, or a path.
+PYTHON_cluster ?= 3.10
+PYTHON_colab ?= 3.12
+PYTHON_newest ?= 3.15
+PYTHON_gpu ?= $(PYTHON)
+
+.PRECIOUS: $(VENV)/%/.ready
+$(VENV)/%/.ready: tests/environments/%.txt pyproject.toml | $(READY)
+	$(BIN)/uv venv --quiet --clear --seed --python $(PYTHON_$*) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --requirement $< --editable ".[dev]" \
+		ipywidgets matplotlib
+	touch $@
+
+versions: versions-cluster versions-colab versions-newest
+versions-%: $(VENV)/%/.ready
 	$(VENV)/$*/bin/$(PYTEST) $(ARGS)
+
+test-core: $(VENV)/colab/.ready
+	$(VENV)/colab/bin/$(PYTEST) -m "core and not extended" $(ARGS)
+
+test-gpu: $(VENV)/gpu/.ready
+	$(VENV)/gpu/bin/pytest --nccl tests/kernel/repair $(ARGS)

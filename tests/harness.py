@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 
+import IPython
 import psutil
 from jupyter_client import KernelManager
 
@@ -14,6 +15,7 @@ from ddpkernel.compat import clients
 from ddpkernel.ports import Reservations
 
 ANSI = re.compile(r"\x1b\[[0-9;]*m")
+OLD_IPYTHON = IPython.version_info < (8,)
 IMPORTS = (
     "import os, sys, time, signal, threading, warnings, torch, torch.distributed as dist\n"
     "from torch import nn\n"

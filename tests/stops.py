@@ -7,6 +7,7 @@ import random
 import re
 import time
 from pathlib import Path
+from textwrap import dedent
 
 from harness import IMPORTS
 
@@ -45,14 +46,14 @@ PLACES = ["start", "forward", "backward", "before step", "after step"]
 
 def advice(cell):
     """The commands that the error says will make the ranks equal."""
-    return "".join(re.findall(r"To make them equal, run:\n((?:  .*\n)+)", cell.traceback))
+    return dedent("".join(re.findall(r"To make them equal, run:\n((?:  .*\n)+)", cell.traceback)))
 
 
 def claims(cell, size):
     """The step of the first optimizer that the error gives for each rank. None if it is torn."""
-    if match := re.search(r"All ranks stopped after step (\d+)", cell.traceback):
-        if "did not end evenly" not in cell.traceback:
-            return dict.fromkeys(range(size), int(match[1]))
+    match = re.search(r"All ranks stopped after step (\d+)", cell.traceback)
+    if match and "did not end evenly" not in cell.traceback:
+        return dict.fromkeys(range(size), int(match[1]))
     found = {}
     line = "".join(re.findall(r"did not end evenly: (.*)", cell.traceback)[:1])
     for spec, how, step in re.findall(

@@ -1,5 +1,6 @@
 """What a rank needs of ipyparallel and ipykernel, and older versions lack."""
 
+import os
 from typing import Any
 
 from ipykernel.control import ControlThread
@@ -8,6 +9,13 @@ from zmq.eventloop.zmqstream import ZMQStream
 
 # Before ipykernel 7.4, a widget's message waits until the running cell has ended.
 DELIVERS_COMMS_TO_CELLS = "concurrent" in Kernel.dispatch_shell.__code__.co_varnames
+
+
+def ensure_notebook_defaults(shell: Any) -> None:
+    """Inline plots and %store, which ipyparallel 8 leaves out."""
+    if not os.environ.get("MPLBACKEND"):
+        os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    shell.extension_manager.load_extension("storemagic")
 
 
 def ensure_control_thread(kernel: Any) -> None:

@@ -1,13 +1,14 @@
 """Runs a rank as an ipyparallel engine. Everything private to ipyparallel's engine is here."""
 
 import json
+from datetime import datetime, timezone
 from typing import Any
 
 import zmq
 from ipyparallel.engine import app as engine_app
 from traitlets.config import Config
 
-from ddpkernel.compat.engines import ensure_control_thread
+from ddpkernel.compat.engines import ensure_control_thread, ensure_notebook_defaults
 from ddpkernel.protocol.hosts import KEEPALIVE, Descriptors, RankSpec
 from ddpkernel.rank import patches
 from ddpkernel.rank.kernel import RankKernel
@@ -17,6 +18,7 @@ for _name in ("init_signal", "start_heartbeat"):
         raise ImportError(f"ipyparallel's IPEngine has no {_name}, so ranks can't be started.")
 
 patches.replace("ipyparallel.engine.app:Kernel", RankKernel)
+patches.replace("jupyter_client.session:utcnow", lambda: datetime.now(timezone.utc))
 
 
 class RankEngine(engine_app.IPEngine):  # type: ignore[misc]
@@ -29,6 +31,7 @@ class RankEngine(engine_app.IPEngine):  # type: ignore[misc]
         """Called once the kernel exists, and before IPython runs the user's start-up files."""
         ensure_control_thread(self.kernel)
         self.kernel.become(self.spec, self.descriptors)
+        ensure_notebook_defaults(self.kernel.shell)
 
     def start_heartbeat(self, *args: Any) -> None:
         super().start_heartbeat(*args)

@@ -18,6 +18,8 @@ from ddpkernel.rank.compat.c10d import untraced
 # The front halts a rank, and signals it too if that is slow to work. The two are one interrupt.
 # One that comes before any halt may be the user's own, so it is forgotten sooner.
 _SAME_INTERRUPT_SECONDS, _SAME_UNHALTED_SECONDS = 10.0, 1.0
+# For one __enter__ or __exit__. Cutting it could leave no_grad() or no_sync() on for good.
+_CONTEXT_MANAGER_SECONDS = 0.05
 _RUNS_USER_CODE = (InteractiveShell.run_code.__code__, EventManager.trigger.__code__)
 
 
@@ -29,6 +31,7 @@ class Interrupts:
         self._halted_token: str | None = None
         self._pending = self._deferred = False
         self._same_until = 0.0
+        self._spared: tuple[FrameType | None, float] = (None, 0.0)  # and until when
         self._lock = threading.Lock()
 
     def install(self) -> None:
@@ -45,6 +48,7 @@ class Interrupts:
         finally:
             with self._lock:
                 self.token, self.halted, self._pending, self.task = None, False, False, None
+                self._spared = (None, 0.0)
 
     def halt(self, token: str) -> bool:
         """From the control thread. Returns whether that request is being served."""
@@ -87,12 +91,20 @@ class Interrupts:
     def _just_raised(self) -> bool:
         return time.monotonic() < self._same_until
 
+    def _spares_context_manager(self, top: FrameType | None) -> bool:
+        stack = reversed(frames.users_stack(top))
+        method = next((f for f in stack if f.f_code.co_name in ("__enter__", "__exit__")), None)
+        if method is not self._spared[0]:
+            self._spared = method, time.monotonic() + _CONTEXT_MANAGER_SECONDS
+        return method is not None and time.monotonic() < self._spared[1]
+
     @untraced
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.halted and self._just_raised():
             return
         # Raising inside the debugger would leave it half way through a stop.
         self._deferred = any(map(frames.is_debuggers, frames.walk(frame)))
+        self._deferred |= self.halted and self._spares_context_manager(frame)
         if _in_user_code(frame) and not self._deferred:
             self._pending = False
             self._note_raised()

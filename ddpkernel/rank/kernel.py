@@ -239,5 +239,5 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         """The running cell goes unnamed, so that its output is the same whatever its number."""
         if file == self._running_file:
             return ""
-        cell = self.shell.compile.format_code_name(file)
-        return f"cell {cell[1].strip('In[]')}, " if cell else f"{file}, "
+        number = self.shell.compile.numbers.get(file)
+        return f"{file}, " if number is None else f"cell {number}, "

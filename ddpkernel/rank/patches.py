@@ -128,6 +128,11 @@ _ROWS = [
         required=True,
     ),
     *_each(
+        "jupyter_client.session:utcnow",
+        "Version 7's is deprecated, so a cell that makes warnings errors would stop every reply.",
+        "",
+    ),
+    *_each(
         "ipykernel.zmqshell:system",
         "Runs a shell command inside a block once for each host.",
         "such a command runs on every rank",
@@ -184,6 +189,11 @@ _ROWS = [
         "comm:create_comm",
         "Gives equal widgets one id on all ranks.",
         "a widget shows once for each rank",
+    ),
+    *_each(
+        "ipykernel.comm:Comm.__init__",
+        "Likewise, for ipywidgets 7 and for ipykernel 6.17.",
+        "a widget may show once for each rank",
     ),
     # Debugging
     *_each(

@@ -53,7 +53,7 @@ from ddpkernel.rank.training.steps import Steps
 T = TypeVar("T")
 
 # Long enough for a rank that is not blocked to leave the cell, and be spared an abort.
-_RELEASE_SECONDS = 0.02
+_RELEASE_SECONDS, _SIGNALS_A_ROUND = 0.02, 4
 # Aborting NCCL spoils what queued kernels compute, so a stream that is moving is left to finish.
 _STALLED_SECONDS = 0.4
 
@@ -156,12 +156,13 @@ class RankRecovery:
     def _release(self, token: str) -> None:
         cuda.prepare_thread(self.groups.device)
         while True:
-            time.sleep(_RELEASE_SECONDS)
+            for _ in range(_SIGNALS_A_ROUND):
+                time.sleep(_RELEASE_SECONDS / _SIGNALS_A_ROUND)
+                self._interrupts.signal_again_if_deferred()
             self._stalled_on_nccl(blocking_only=False)
             with self.groups.lock, contextlib.suppress(RuntimeError):  # repairing will report it
                 if self._interrupts.token != token:
                     return
-                self._interrupts.signal_again_if_deferred()
                 self.groups.abort_waiting()
 
     def _stalled_on_nccl(self, blocking_only: bool) -> OpRecord | None:

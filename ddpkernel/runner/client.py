@@ -101,4 +101,5 @@ class Client:
 
 class _Manager(AsyncKernelManager):
     def __init__(self, **options: Any) -> None:
-        super().__init__(kernel_spec_manager=_OurKernel(), **options)
+        # jupyter_client 7 doesn't read cache_ports from the config, and would choose other ports.
+        super().__init__(kernel_spec_manager=_OurKernel(), cache_ports=False, **options)

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import contextlib
+import re
 import sys
 import traceback
 import warnings
@@ -23,6 +24,7 @@ from ddpkernel.rank.output.widgets import Widgets
 
 # Where IPython catches what a .py script, a module, or a cell of a notebook raises.
 _RUN_SCRIPTS = ("safe_execfile", "safe_run_module", "run_code")
+_SOURCE_FILE = re.compile(r"/[^\s\x1b\"]+\.py")
 
 
 class CellCompiler(XCachingCompiler):  # type: ignore[misc]
@@ -30,13 +32,23 @@ class CellCompiler(XCachingCompiler):  # type: ignore[misc]
 
     cell: tuple[str, str] | None = None  # the file and text for the next code to be compiled
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: dict[str, int] = {}  # of cells, by file. IPython 7 keeps none
+
     def get_code_name(self, raw_code: str, code: str, number: int) -> str:
         return self.cell[0] if self.cell else str(super().get_code_name(raw_code, code, number))
 
     def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
         name: str = super().cache(self.cell[1] if self.cell else transformed_code, number, raw_code)
-        self.cell = None
+        self.cell, self.numbers[name] = None, number
         return name
+
+    def naming_cells(self, text: str) -> str:
+        """The text with each cell's file replaced by the name that IPython 8 gives it."""
+        return _SOURCE_FILE.sub(
+            lambda m: f"Cell In[{self.numbers[m[0]]}]" if m[0] in self.numbers else m[0], text
+        )
 
 
 class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
@@ -228,6 +240,8 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
         failure, self._described = self._described, None
+        if not hasattr(self.compile, "format_code_name"):
+            stb = [*map(self.compile.naming_cells, stb)]
         lines = (*stb, *self._omission) if failure else tuple(stb)
         failure = failure or tracebacks.describe(evalue, False, self.from_op)
         self._record(evalue, msgspec.structs.replace(failure, traceback=lines))
@@ -271,6 +285,10 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     def ask_exit(self) -> None:
         """exit() ends the cell, as sys.exit() does, and not the rank."""
         raise SystemExit
+
+    def _update_code_co_name(self, code: Any) -> Any:
+        """IPython 7 renames a cell's frame, after which debuggers don't know it for a module's."""
+        return code
 
     def _tee(self, channel: str) -> Any:
         """IPython would keep a copy of everything that is ever printed."""

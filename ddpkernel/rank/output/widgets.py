@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from functools import partial
 from typing import Any
 
 from ddpkernel.protocol.events import Clear, Display, RankEvent, Warned, Write
@@ -70,12 +69,16 @@ class Widgets:
         self._token = ""
         self._made: Counter[bytes] = Counter()
         self._thread = _OnThisThread()
-        patches.wrap("comm:create_comm", lambda real: partial(self._create_comm, real))
+        for target in ("comm:create_comm", "ipykernel.comm:Comm.__init__"):
+            patches.wrap(target, self._sharing_ids)
 
-    def _create_comm(self, real: Any, *args: Any, **options: Any) -> Any:
-        if options.get("target_name") == "jupyter.widget" and not options.get("comm_id"):
-            options["comm_id"] = self._shared_id(options)
-        return real(*args, **options)
+    def _sharing_ids(self, real: Any) -> Any:
+        def create(*args: Any, **options: Any) -> Any:
+            if options.get("target_name") == "jupyter.widget" and not options.get("comm_id"):
+                options["comm_id"] = self._shared_id(options)
+            return real(*args, **options)
+
+        return create
 
     def begin(self, token: str) -> None:
         self._token, self._made = token, Counter()
@@ -99,7 +102,10 @@ class Widgets:
         state = data.get("state") if kind == "comm_msg" and isinstance(data, dict) else None
         if not (isinstance(state, dict) and state.keys() == {"msg_id"}):
             return False
-        instances = getattr(sys.modules.get("ipywidgets.widgets.widget"), "_instances", {})
+        module: Any = sys.modules.get("ipywidgets.widgets.widget")
+        if module is None:
+            return False
+        instances = module._instances if hasattr(module, "_instances") else module.Widget.widgets
         if (widget := instances.get(content["comm_id"])) is None:
             return False
         captures = self._thread.captures

@@ -94,9 +94,8 @@ def _readings(value: Any, scalers: bool) -> Iterator[tuple[str, CounterKind, obj
             "plateau" if is_a(value, ReduceLROnPlateau) else "scheduler",
             value.last_epoch,
         )
-    elif is_a(value, torch.amp.GradScaler):
-        if scalers and (state := value.state_dict()):
-            yield "", "scaler", (state["scale"], state["_growth_tracker"])
+    elif scalers and is_a(value, torch.amp.GradScaler) and (state := value.state_dict()):
+        yield "", "scaler", (state["scale"], state["_growth_tracker"])
 
 
 def _fields(value: Any) -> list[tuple[str, Any]]:

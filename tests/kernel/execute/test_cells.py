@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from harness import until_exists
+from harness import OLD_IPYTHON, until_exists
 
 
 def test_a_rank_has_its_variables(four):
@@ -34,7 +34,8 @@ def test_another_cell_magic_may_follow(two):
 def test_line_numbers_match_the_cell_as_typed(two, head):
     line = head.count("\n") + 1
     cell = two.fail(head + "1 / 0", "ZeroDivisionError")
-    assert f"Cell In[{cell.reply['execution_count']}], line {line}\n" in cell.traceback
+    place = " in <module>" if OLD_IPYTHON else f", line {line}\n"
+    assert f"Cell In[{cell.reply['execution_count']}]{place}" in cell.traceback
     assert re.search(rf"-> {line} 1 / 0", cell.traceback)
     assert f"line {line}\n" in two.fail(head + "1 +* 2", "SyntaxError").traceback
 
@@ -174,3 +175,9 @@ owners = modules + [c for m in modules for c in list(vars(m).values()) if issubc
 found = [(owner, name, value) for owner in owners for name, value in list(vars(owner).items()) if is_ours(value)]
 print(len(found) > 20, [(owner, name) for owner, name, value in found if not any(value is one for one in listed)], patches.missing())""")
     assert cell.stdout == "True [] []\n"
+
+
+def test_the_kernel_still_answers_when_every_warning_is_an_error(two):
+    two.run("filters = warnings.filters[:]; warnings.simplefilter('error')")
+    two.fail("1 / rank; dist.barrier()", "ZeroDivisionError")
+    assert two.run("warnings.filters[:] = filters").text == ""

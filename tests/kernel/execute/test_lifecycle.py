@@ -164,7 +164,9 @@ def test_an_interrupt_during_start_up_leaves_the_kernel_usable():
 def test_another_local_user_finds_nothing_open(tmp_path):
     with Kernel(encryption="required", TMPDIR=str(tmp_path)) as kernel:
         store = int(kernel.run(IMPORTS + "\nprint(os.environ['MASTER_PORT'])").stdout)
-        connections = {p: p.net_connections() for p in kernel.processes()}
+        connections = {
+            p: (getattr(p, "net_connections", None) or p.connections)() for p in kernel.processes()
+        }
         listeners = {
             c.laddr: p for p, cs in connections.items() for c in cs if c.status == "LISTEN"
         }

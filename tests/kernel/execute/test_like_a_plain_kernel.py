@@ -1,7 +1,8 @@
 import re
+import sys
 
 import pytest
-from harness import Kernel
+from harness import OLD_IPYTHON, Kernel
 
 CELLS = [
     "x = 6 * 7\nx",
@@ -77,7 +78,7 @@ def shell_reply(kernel, message_id):
 def test_completion(two, code, matches):
     two.run("globals()[f'only_on_{rank}'] = 'text'")
     reply = shell_reply(two, two.client.complete(code))
-    assert reply["matches"] == matches
+    assert reply["matches"] == matches or (OLD_IPYTHON and set(matches) <= set(reply["matches"]))
     assert matches[0].startswith(code[reply["cursor_start"] : reply["cursor_end"]])
 
 
@@ -116,6 +117,7 @@ def test_timeit_keeps_ranks_in_step(two):
     assert "Wall time" in two.run("%time dist.barrier()").stdout
 
 
+@pytest.mark.skipif(OLD_IPYTHON and sys.version_info >= (3, 12), reason="IPython 7's needs imp")
 def test_autoreload(two, tmp_path):
     module = tmp_path / "changing.py"
     module.write_text("def f(): return 1")

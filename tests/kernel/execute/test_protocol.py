@@ -1,5 +1,6 @@
 """jupyter_kernel_test's own checks."""
 
+import inspect
 import os
 from unittest import mock
 
@@ -35,7 +36,14 @@ class TestProtocol(jupyter_kernel_test.KernelTests):
         """Its own gives each message 0.1 s."""
         channel = type(self.kc.iopub_channel)
         get = channel.get_msg
-        with mock.patch.object(channel, "get_msg", lambda self, timeout: get(self, 60)):
+
+        async def awaited(self, timeout):  # jupyter_client 7's is a coroutine
+            return await get(self, 60)
+
+        patient = (
+            awaited if inspect.iscoroutinefunction(get) else lambda self, timeout: get(self, 60)
+        )
+        with mock.patch.object(channel, "get_msg", patient):
             return super().execute_helper(*args, **kwargs)
 
     def test_error(self):

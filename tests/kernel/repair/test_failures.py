@@ -134,10 +134,11 @@ def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
 def test_a_sharded_model_that_only_some_ranks_stepped_is_reported(four):
     four.run(SHARDED + "hurt[0](torch.ones(2, 4)).sum().backward()")
     cell = four.fail("1 / (rank - 3); hurt[1].step()", "ZeroDivisionError")
-    assert "optimizer steps in this cell were 1 on ranks 0-2, 0 on rank 3" in cell.traceback
+    assert "ranks 0-2 stopped after step 2; rank 3 stopped after step 1" in cell.traceback
+    assert "no copy can even them" in cell.traceback and "%ddp copy" not in cell.traceback
     four.run("assert all(p.grad is not None for p in hurt[0].parameters())")
     cell = four.fail("%%rank 3\nhurt[1].step(); 1 / 0", "ZeroDivisionError")
-    assert "optimizer steps in this cell were 0 on ranks 0-2, 1 on rank 3" in cell.traceback
+    assert "All ranks stopped after step 2 of `hurt[1]`" in cell.traceback
 
 
 def test_ranks_that_compute_get_a_moment_and_then_an_interrupt(four):

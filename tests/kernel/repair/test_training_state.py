@@ -1,6 +1,7 @@
 """What a repair leaves of training."""
 
 import pytest
+from stops import advice
 from training import SETUP
 
 DISCARDED = "Any step under way in `model`"
@@ -152,15 +153,15 @@ def backward(): optimizer.zero_grad(); held[0].scale(loss_of(model)).backward()
 def step(): held[0].step(optimizer); held[0].update()
 backward(); step(); backward()""")
     cell = kernel.fail("%%rank all --keep-going\n1 / rank; step()", "ZeroDivisionError")
-    assert "(rank 0 / rank 1). To make them equal: %ddp copy scaler --from 0" in cell.traceback
-    kernel.run("%ddp copy model optimizer scaler --from 0 --to all")
+    assert "the loss scale of `scaler`" in cell.traceback
+    kernel.run(advice(cell))
     kernel.run("for _ in range(4): backward(); step()\n%ddp compare model --assert")
     assert "loss scale" not in kernel.fail("1 / rank", "ZeroDivisionError").traceback
 
 
 def test_rates_that_are_meant_to_differ_are_not_reported(kernel):
     kernel.run("optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + rank)")
-    assert "learning rate" not in kernel.fail("1 / rank", "ZeroDivisionError").traceback
+    assert "now different" not in kernel.fail("1 / rank", "ZeroDivisionError").traceback
 
 
 def test_a_scheduler_that_only_some_ranks_stepped_is_named_and_can_be_evened(kernel):
@@ -168,13 +169,9 @@ def test_a_scheduler_that_only_some_ranks_stepped_is_named_and_can_be_evened(ker
         "optimizer = sgd(model); schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1); train(model, optimizer)"
     )
     cell = kernel.fail("1 / rank; schedule.step()", "ZeroDivisionError")
-    remedy = "%ddp copy optimizer schedule --from 0 --to all"
-    assert (
-        f"of `optimizer`, `schedule` differs between ranks (rank 0 / rank 1). To make them equal: {remedy}"
-        in cell.traceback
-    )
+    assert "`schedule.last_epoch` (0 on rank 0, 1 on rank 1)" in cell.traceback
     cell = kernel.run(
-        f"{remedy}\nschedule.step(); train(model, optimizer)\n%ddp compare model --assert"
+        f"{advice(cell)}schedule.step(); train(model, optimizer)\n%ddp compare model --assert"
     )
     assert cell.stderr == ""
 
