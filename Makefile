@@ -60,4 +60,4 @@ test-core: $(VENV)/colab/.ready
 	$(VENV)/colab/bin/$(PYTEST) -m "core and not extended" $(ARGS)
 
 test-gpu: $(VENV)/gpu/.ready
-	$(VENV)/gpu/bin/pytest --nccl tests/kernel/repair $(ARGS)
+	TEST_ON_NCCL=1 $(VENV)/gpu/bin/pytest tests/kernel/repair $(ARGS)

@@ -1,9 +1,12 @@
+import functools
 import os
+import shutil
 import subprocess
+import sys
 import tempfile
 
 import pytest
-from harness import IMPORTS, Kernel
+from harness import IMPORTS, NCCL, Kernel
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -22,6 +25,8 @@ collect_ignore = ["notebooks/failures.ipynb", "notebooks/tour.ipynb", "tests/rel
 
 def pytest_configure(config):
     """Keeps the tests and notebooks away from the user's own Jupyter and IPython files."""
+    if NCCL and not has_gpu():
+        raise pytest.UsageError("TEST_ON_NCCL needs a GPU that this torch can use.")
     home = tempfile.TemporaryDirectory(prefix="ddp-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(home.cleanup)
     for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
@@ -34,13 +39,18 @@ def pytest_itemcollected(item):
 
 
 def pytest_runtest_setup(item):
-    if marker := item.get_closest_marker("gpu"):
-        try:
-            listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-        except OSError:
-            listing = ""
-        if listing.count("UUID: GPU-") < marker.args[0]:
-            pytest.skip(f"needs {marker.args[0]} GPU(s)")
+    if NCCL and item.get_closest_marker("gloo_only"):
+        pytest.skip("is of gloo's own behaviour")
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+
+
+@functools.cache
+def has_gpu():
+    ask = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
+    return (
+        bool(shutil.which("nvidia-smi")) and not subprocess.run(ask, capture_output=True).returncode
+    )
 
 
 def shared_kernel(ranks):

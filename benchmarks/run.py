@@ -9,9 +9,10 @@ import against_peers
 import failures
 import scale
 import steps
+import stopping
 
 if __name__ == "__main__":
-    modules = (against_peers, steps, failures, scale)
+    modules = (against_peers, steps, failures, stopping, scale)
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     if unknown := [name for name in sys.argv[1:] if name not in benchmarks]:
         sys.exit(f"There is no benchmark {unknown[0]}. Choose from {', '.join(benchmarks)}.")

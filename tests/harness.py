@@ -23,12 +23,27 @@ IMPORTS = (
 )
 
 
+FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+ON_ONE_GPU = {
+    "CUDA_VISIBLE_DEVICES": FIRST_GPU,
+    "PYTHONPATH": os.path.join(os.path.dirname(__file__), "one_gpu"),
+    "DDPKERNEL_BACKEND": "nccl",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # so that two runs agree bit for bit
+}
+NCCL = bool(os.environ.get("TEST_ON_NCCL"))  # then every kernel's ranks are ON_ONE_GPU
+if NCCL:
+    IMPORTS += "; torch.set_default_device(device)"
+
+
 def clean_environment(**extra):
     """PYTHONUNBUFFERED would hide C buffering."""
     dropped = ("DDPKERNEL_", "PYTHONUNBUFFERED", "OMP_NUM_THREADS", "PYTEST_")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
     environment["PATH"] = os.path.dirname(sys.executable) + os.pathsep + environment["PATH"]
-    environment["CUDA_VISIBLE_DEVICES"] = ""
+    environment.update(
+        {**ON_ONE_GPU, "DDPKERNEL_RANKS": "2"} if NCCL else {"CUDA_VISIBLE_DEVICES": ""}
+    )
     return {k: v for k, v in {**environment, **extra}.items() if v is not None}
 
 

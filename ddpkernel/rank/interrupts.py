@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from ddpkernel.rank.compat.c10d import untraced
 _SAME_INTERRUPT_SECONDS, _SAME_UNHALTED_SECONDS = 10.0, 1.0
 # For one __enter__ or __exit__. Cutting it could leave no_grad() or no_sync() on for good.
 _CONTEXT_MANAGER_SECONDS = 0.05
+_EXITED = ("return", "__exit__")
 _RUNS_USER_CODE = (InteractiveShell.run_code.__code__, EventManager.trigger.__code__)
 
 
@@ -92,20 +94,32 @@ class Interrupts:
         return time.monotonic() < self._same_until
 
     def _spares_context_manager(self, top: FrameType | None) -> bool:
-        stack = reversed(frames.users_stack(top))
-        method = next((f for f in stack if f.f_code.co_name in ("__enter__", "__exit__")), None)
+        method = _context_manager_method(top)
         if method is not self._spared[0]:
             self._spared = method, time.monotonic() + _CONTEXT_MANAGER_SECONDS
         return method is not None and time.monotonic() < self._spared[1]
+
+    @untraced
+    def _raise_after_context_manager(self, frame: FrameType, event: str, _: Any) -> None:
+        """A profile function. Another signal would land where the GIL is let go, as this did."""
+        if not (self._pending and self.halted):
+            sys.setprofile(None)
+        elif _in_user_code(frame) and not any(map(frames.is_kernels, frames.users_stack(frame))):
+            method = _context_manager_method(frame)
+            if method is None or (method is frame and (event, frame.f_code.co_name) == _EXITED):
+                self.raise_pending()
 
     @untraced
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.halted and self._just_raised():
             return
         # Raising inside the debugger would leave it half way through a stop.
-        self._deferred = any(map(frames.is_debuggers, frames.walk(frame)))
-        self._deferred |= self.halted and self._spares_context_manager(frame)
-        if _in_user_code(frame) and not self._deferred:
+        deferred = any(map(frames.is_debuggers, frames.walk(frame)))
+        if self.halted and not deferred and self._spares_context_manager(frame):
+            deferred = self._pending = True
+            sys.setprofile(self._raise_after_context_manager)
+        self._deferred = deferred
+        if not deferred and _in_user_code(frame):
             self._pending = False
             self._note_raised()
             raise KeyboardInterrupt
@@ -118,6 +132,12 @@ class Interrupts:
 
 def _signal_main() -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def _context_manager_method(top: FrameType | None) -> FrameType | None:
+    """The outermost __enter__ or __exit__ on the stack."""
+    stack = reversed(frames.users_stack(top))
+    return next((f for f in stack if f.f_code.co_name in ("__enter__", "__exit__")), None)
 
 
 def _in_user_code(top: FrameType | None) -> bool:

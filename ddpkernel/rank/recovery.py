@@ -53,7 +53,7 @@ from ddpkernel.rank.training.steps import Steps
 T = TypeVar("T")
 
 # Long enough for a rank that is not blocked to leave the cell, and be spared an abort.
-_RELEASE_SECONDS, _SIGNALS_A_ROUND = 0.02, 4
+_RELEASE_SECONDS = 0.02
 # Aborting NCCL spoils what queued kernels compute, so a stream that is moving is left to finish.
 _STALLED_SECONDS = 0.4
 
@@ -74,7 +74,7 @@ class RankRecovery:
         self._default = DefaultGroup(spec, self.groups)
         self.training = Training(namespace, self._position, self._run_with_deadline)
         self.steps = Steps(interrupts, self.training.optimizers, self._await_collectives)
-        self._issued_before = 0
+        self._issued_before = self._issued_at_gate = 0
         poll_in_python()
         self._serials = itertools.count(1)
         if self.groups.device.type != "cpu":
@@ -97,14 +97,15 @@ class RankRecovery:
         """Before a step. On NCCL its kernels would be queued, and run even after an abort."""
         if not self.op_log.uses_nccl or cuda.capturing():
             return
-        if ahead := self.op_log.ahead_of_the_stream():
+        if (issued := self.op_log.issued) != self._issued_at_gate:
             # Not each Work, which also counts as completed once its communicator has an error.
             mark = cuda.StreamMark()
-            for entry in ahead:
+            for entry in self.op_log.ahead_of_the_stream():
                 entry.blocking = True
             while not mark.is_completed():
                 self._interrupts.give_up_if_halted()
                 os.sched_yield()
+            self._issued_at_gate = issued
         # An abort completes them too, but the interrupt is armed before it.
         if self.groups.nccl_was_aborted():
             self._interrupts.give_up_if_halted()
@@ -156,13 +157,12 @@ class RankRecovery:
     def _release(self, token: str) -> None:
         cuda.prepare_thread(self.groups.device)
         while True:
-            for _ in range(_SIGNALS_A_ROUND):
-                time.sleep(_RELEASE_SECONDS / _SIGNALS_A_ROUND)
-                self._interrupts.signal_again_if_deferred()
+            time.sleep(_RELEASE_SECONDS)
             self._stalled_on_nccl(blocking_only=False)
             with self.groups.lock, contextlib.suppress(RuntimeError):  # repairing will report it
                 if self._interrupts.token != token:
                     return
+                self._interrupts.signal_again_if_deferred()
                 self.groups.abort_waiting()
 
     def _stalled_on_nccl(self, blocking_only: bool) -> OpRecord | None:

@@ -98,3 +98,20 @@ def test_limits():
         place(Inventory(), 257, "auto", "fork")
     with pytest.raises(UsageError, match="At most 4 fit"):
         place(Inventory(free_bytes=1 << 30), 8, "auto", "spawn")
+
+
+@pytest.mark.parametrize("backend", ["auto", "gloo"])
+def test_gpus_that_torch_cannot_use_leave_the_ranks_on_the_cpu_with_the_reason(backend):
+    inventory = Inventory(FOUR, None, "cuda", "nccl", unusable="the driver is too old")
+    placement = place(inventory, None, backend, "fork")
+    assert placement.rank_slots == (RankSlot("cpu"),) * 2
+    assert "the driver is too old" in placement.notice
+
+
+def test_another_accelerator_gets_its_own_backend_and_a_warning():
+    placement = place(Inventory(FOUR, None, "xpu", "xccl"), 2, "auto", "fork")
+    assert (placement.backend, placement.rank_slots) == (
+        "xccl",
+        (RankSlot("xpu:0"), RankSlot("xpu:1")),
+    )
+    assert "repair is not supported" in placement.notice

@@ -10,6 +10,7 @@ _MODULE = "torch.distributed.pipelining.schedules"
 # What a step fills, and empties only at its end.
 _OF_A_SCHEDULE = ("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "backward_counter")
 _OF_A_STAGE = ("bwd_cache", "backward_state", "dw_runner")
+_SHAPES = ("inputs_meta", "_outputs_meta")  # an older stage infers these only while it has none
 
 
 def _base() -> Any:
@@ -41,7 +42,12 @@ def _set_up_flags(schedule: Any) -> list[str]:
 
 def set_up(schedule: Any) -> str:
     """Whether it has agreed on shapes with its neighbours, as its first step does."""
-    return repr([getattr(schedule, name) for name in _set_up_flags(schedule)])
+    flags = [getattr(schedule, name) for name in _set_up_flags(schedule)]
+    return repr([flags, *map(_known_shapes, _stages(schedule))])
+
+
+def _known_shapes(stage: Any) -> list[bool]:
+    return [vars(stage)[name] is not None for name in _SHAPES if name in vars(stage)]
 
 
 def has_leftovers(schedule: Any) -> bool:
@@ -55,5 +61,7 @@ def reset(schedule: Any, set_up_again: bool) -> None:
     for owner, names in owners:
         for name in (name for name in names if name in vars(owner)):
             getattr(owner, name).clear()
-    for name in _set_up_flags(schedule) if set_up_again else ():
-        setattr(schedule, name, False)
+    if set_up_again or any(len(set(_known_shapes(stage))) > 1 for stage in _stages(schedule)):
+        vars(schedule).update(dict.fromkeys(_set_up_flags(schedule), False))
+        for stage in _stages(schedule):
+            vars(stage).update({name: None for name in _SHAPES if name in vars(stage)})

@@ -15,7 +15,7 @@ class CellSource(NamedTuple):
 
 
 def collect(files: Iterable[str]) -> dict[str, CellSource]:
-    numbers = _numbers()
+    numbers = get_ipython().compile.numbers
     cells = (file for file in files if file in frames.cell_files)
     return {file: CellSource(linecache.getlines(file), numbers.get(file)) for file in cells}
 
@@ -26,9 +26,4 @@ def remember(cells: Mapping[str, CellSource]) -> None:
             frames.cell_files[file] = None
             # With no time of change, linecache never looks for it on disk.
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
-            _numbers().update({} if number is None else {file: number})
-
-
-def _numbers() -> dict[str, int]:
-    """Each cell's execution count, by which IPython's tracebacks name it."""
-    return getattr(get_ipython().compile, "_filename_map", {})
+            get_ipython().compile.numbers.update({} if number is None else {file: number})

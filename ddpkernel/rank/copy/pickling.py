@@ -19,6 +19,7 @@ from torch.nn.utils import parametrize
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.rank import definitions
 from ddpkernel.rank.compat import c10d, modules
+from ddpkernel.rank.compat.c10d import not_inlined
 from ddpkernel.rank.copy.in_place import WeightsOnly
 from ddpkernel.rank.training import find_objects
 from ddpkernel.rank.training.ddp import DdpHandler
@@ -187,6 +188,7 @@ class _NotedStep:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
 
+    @not_inlined
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._optimizer._opt_called = True
         return type(self._optimizer).step(self._optimizer, *args, **kwargs)

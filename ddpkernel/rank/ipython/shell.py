@@ -34,7 +34,8 @@ class CellCompiler(XCachingCompiler):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.numbers: dict[str, int] = {}  # of cells, by file. IPython 7 keeps none
+        # Each cell's count by its file, by which tracebacks name it. IPython 7 keeps none.
+        self.numbers: dict[str, int] = getattr(self, "_filename_map", {})
 
     def get_code_name(self, raw_code: str, code: str, number: int) -> str:
         return self.cell[0] if self.cell else str(super().get_code_name(raw_code, code, number))

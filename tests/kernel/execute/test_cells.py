@@ -3,6 +3,8 @@ import re
 import pytest
 from harness import OLD_IPYTHON, until_exists
 
+pytestmark = pytest.mark.core
+
 
 def test_a_rank_has_its_variables(four):
     assert four.run(

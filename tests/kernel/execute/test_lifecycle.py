@@ -11,6 +11,8 @@ import psutil
 import pytest
 from harness import IMPORTS, Kernel, alive, until_exists, wait_for
 
+from ddpkernel.compat import clients
+
 DRAWS = """
 import random, numpy
 draws = [None] * world_size
@@ -176,6 +178,8 @@ def test_another_local_user_finds_nothing_open(tmp_path):
         assert stat.S_IMODE(directory.stat().st_mode) == 0o700
         # The ranks' own listeners are gloo's and the store's. Every other must demand a key.
         zeromq = [a.port for a, p in listeners.items() if "zygote" not in " ".join(p.cmdline())]
+        if not clients.encryption():  # an older client can't encrypt its own connection
+            zeromq = set(zeromq) - set(kernel.manager.ports)
         assert {security_mechanism(port) for port in zeromq} == {b"CURVE"}
 
 

@@ -4,6 +4,9 @@ import sys
 import pytest
 from harness import OLD_IPYTHON, Kernel
 
+BROKEN_IN_IPYTHON_7 = pytest.mark.skipif(
+    OLD_IPYTHON and sys.version_info >= (3, 12), reason="IPython 7 can't do this on Python 3.12"
+)
 CELLS = [
     "x = 6 * 7\nx",
     "_ + 1, Out[1], In[1]",
@@ -117,7 +120,7 @@ def test_timeit_keeps_ranks_in_step(two):
     assert "Wall time" in two.run("%time dist.barrier()").stdout
 
 
-@pytest.mark.skipif(OLD_IPYTHON and sys.version_info >= (3, 12), reason="IPython 7's needs imp")
+@BROKEN_IN_IPYTHON_7
 def test_autoreload(two, tmp_path):
     module = tmp_path / "changing.py"
     module.write_text("def f(): return 1")
@@ -145,7 +148,7 @@ def test_autoreload(two, tmp_path):
         ("%%capture\n%%bash -s {log}\necho x >> $1", 1),
         ("for shard in [rank % 2]:\n    !echo x >> {log}; : {shard}", 2),
         ("def add():\n    !echo x >> {log}\n%rank 1,2 add()  # twice:", 2),
-        ("out = !echo x >> {log}", 4),
+        pytest.param("out = !echo x >> {log}", 4, marks=BROKEN_IN_IPYTHON_7),
         ("%%rank all\n!echo x >> {log}", 4),
         ("%rank 1,2 !echo x >> {log}", 2),
         (

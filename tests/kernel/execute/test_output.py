@@ -6,6 +6,8 @@ import pytest
 from floods import FLOODS, share_of_rate_limits
 from harness import Kernel
 
+pytestmark = pytest.mark.core
+
 UNUSED = """
 model = DDP(nn.Linear(2, 2), find_unused_parameters=True)
 def step():

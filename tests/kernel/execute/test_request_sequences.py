@@ -2,8 +2,11 @@
 
 import random
 
+import IPython
 import pytest
 from harness import Kernel, until_exists
+
+pytestmark = pytest.mark.core
 
 WAITS = "print('waiting', flush=True)\nwhile True: time.sleep(0.01)"
 CODE = [
@@ -99,4 +102,7 @@ def test_replies_and_outputs_match(kernels, tmp_path, seed):
         runs.append(answers(kernel, requests, tmp_path / "gate"))
         (tmp_path / "gate").unlink()
     for request, plain, ours in zip(requests, *runs, strict=True):
+        if IPython.version_info < (9,) and not request[1].get("store_history"):
+            for output in plain["outputs"] + ours["outputs"]:
+                del output[-1]  # there, such a result bears the next cell's number
         assert ours == plain, request

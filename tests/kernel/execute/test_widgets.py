@@ -1,6 +1,8 @@
 import ipykernel
 import pytest
 
+pytestmark = pytest.mark.core
+
 VIEW = "application/vnd.jupyter.widget-view+json"
 
 

@@ -4,6 +4,8 @@ import psutil
 import pytest
 from harness import IMPORTS, Kernel, alive, wait_for
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture(scope="module")
 def three():
@@ -42,6 +44,7 @@ def test_a_death_costs_only_that_ranks_variables(kernel, victim, crash, how):
     kernel.check_group()
 
 
+@pytest.mark.gloo_only
 def test_a_sender_outlives_a_death_in_the_middle_of_its_message(kernel):
     kernel.run(
         "import psutil; pids = [0] * 3; dist.all_gather_object(pids, os.getpid())\n"
@@ -81,6 +84,7 @@ def test_a_dead_ranks_workers_go_with_it(kernel):
     wait_for(lambda: not alive([worker]))
 
 
+@pytest.mark.gloo_only
 def test_gloo_kills_a_rank_over_sizes(kernel):
     cell = kernel.fail("dist.all_reduce(torch.ones(5000 if rank else 6))", "CollectiveMismatch")
     assert re.search(r"\[rank 0\] +all_reduce\(float32\[6\]", cell.traceback)

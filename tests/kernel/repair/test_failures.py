@@ -3,7 +3,9 @@
 import re
 
 import pytest
-from harness import until_exists
+from harness import NCCL, until_exists
+
+pytestmark = pytest.mark.core
 
 DDP_MODEL = """
 torch.manual_seed(0)
@@ -39,10 +41,18 @@ def step(net, optimizer, fault=lambda: None):
     fault()
     loss.backward()
     optimizer.step()
-mesh = init_device_mesh('cpu', (2, 2), mesh_dim_names=('replicate', 'shard'))
+mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=('replicate', 'shard'))
 hurt, spared = build(), build()
 step(*hurt); step(*spared)
 """
+
+
+def skip_on_nccl(code):
+    """NCCL has no tags or any-source receive, a send need not wait, and threads default to the CPU."""
+    if NCCL and re.search(
+        r"tag=|any source|ones\(1\)\)$|monitored|Thread|async_save|1 - rank|isend", code
+    ):
+        pytest.skip("is of gloo's own behaviour")
 
 
 @pytest.mark.parametrize(
@@ -212,6 +222,7 @@ def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, 
     ],
 )
 def test_deadlocks(two, code, said):
+    skip_on_nccl(code)
     two.run(DDP_MODEL.format("") + "side = dist.new_group(); step()")
     two.run("import zmq; zmq.Frame(bytes(1 << 20), copy=False);")  # its thread is not the user's
     cell = two.fail(code, "CollectiveDeadlock")
@@ -234,6 +245,7 @@ def test_a_subgroup_is_repaired_although_the_cell_destroyed_the_default_group(tw
     two.run("dist.barrier(g)")
 
 
+@pytest.mark.gloo_only
 def test_a_stray_collective_never_pairs_with_a_later_one(two):
     two.fail(
         "if rank == 0: stray = dist.all_reduce(torch.tensor([100.0]), async_op=True)",
@@ -295,6 +307,7 @@ def test_an_all_to_all_that_leaves_part_of_its_output_unwritten(four, afterwards
     four.check_group()
 
 
+@pytest.mark.gloo_only
 def test_a_view_that_gloo_would_misread_gets_a_warning(two):
     cell = two.run(
         "t = torch.ones(4, 4)\ndist.all_reduce(t[1]); dist.all_reduce(t.T); dist.all_reduce(t[:1, 2])"
@@ -307,6 +320,7 @@ def test_a_view_that_gloo_would_misread_gets_a_warning(two):
 
 
 @pytest.mark.parametrize("source", [0, None])
+@pytest.mark.gloo_only
 def test_a_message_of_the_wrong_dtype(two, source):
     two.fail(
         f"dist.recv(torch.ones(2).int(), {source}) if rank else dist.send(torch.ones(2), 1)",
@@ -354,6 +368,10 @@ HEALTHY = {
     "join": [
         "m = DDP(nn.Linear(1, 1))\nwith m.join():\n    for _ in range(1 + rank): m(torch.ones(1)).backward(); time.sleep(0.2)"
     ],
+    "a backend called directly on one rank": [
+        "t, backend = torch.ones(1), dist.group.WORLD._get_backend(device)\n"
+        "time.sleep(rank == 1); dist.all_reduce(t) if rank else backend.allreduce([t]).wait(); assert t == 4"
+    ],
     "awaited later": [
         "t = torch.ones(1); w = dist.all_reduce(t, async_op=True); r = dist.irecv(t.clone(), rank ^ 1); s = dist.isend(t.clone(), rank ^ 1)",
         "w.wait(); r.wait(); s.wait(); assert t == 4",
@@ -393,12 +411,14 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy_code_is_untouched(four, name):
+    skip_on_nccl(f"{name} {HEALTHY[name]}")
     for code in HEALTHY[name]:
         four.run(code)
     four.check_group()
     four.run("dist.destroy_process_group()")
 
 
+@pytest.mark.gloo_only
 def test_a_failure_leaves_another_groups_background_work_alone(two):
     two.run(
         "g, go, total = dist.new_group(), threading.Event(), torch.ones(1)\n"

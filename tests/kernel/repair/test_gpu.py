@@ -1,27 +1,25 @@
-"""The NCCL path. These are skipped where there are too few GPUs."""
-
-import os
+"""What is particular to NCCL and CUDA. All of it needs just one card."""
 
 import pytest
-from harness import IMPORTS, Kernel
+import stops
+from harness import FIRST_GPU, IMPORTS, ON_ONE_GPU, Kernel
 
-VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
-FIRST = (VISIBLE or "0").split(",")[0]
+pytestmark = pytest.mark.gpu
+
+AS_INSTALLED = dict.fromkeys([*ON_ONE_GPU, "DDPKERNEL_RANKS"]) | {"CUDA_VISIBLE_DEVICES": FIRST_GPU}
 MODEL = """
 model = DDP(nn.Linear(4, 1).to(device), device_ids=[device.index])
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 def step():
     optimizer.zero_grad(); loss = model(torch.ones(4, device=device) * rank).sum()
     loss.backward(); loss.item(); optimizer.step()
-def ones(dtype=torch.float32): return torch.ones(2, dtype=dtype, device=device)
+def ones(size=2, dtype=torch.float32): return torch.ones(size, dtype=dtype, device=device)
 side = dist.new_group(); step()
 """
-EVENED = "%ddp copy model optimizer step ones --from 0 --to 1\n"
 
 
-@pytest.mark.gpu(1)
 def test_one_gpu_gives_one_nccl_rank():
-    with Kernel(CUDA_VISIBLE_DEVICES=FIRST) as kernel:
+    with Kernel(**AS_INSTALLED) as kernel:
         kernel.run(IMPORTS + MODEL)
         assert (
             kernel.run("print(world_size, dist.get_backend(), device)").stdout == "1 nccl cuda:0\n"
@@ -30,16 +28,15 @@ def test_one_gpu_gives_one_nccl_rank():
         kernel.run(
             "dist.destroy_process_group(); dist.init_process_group('nccl', device_id=device); step(); dist.barrier()"
         )
-        kernel.run("dist.init_process_group('gloo'); dist.all_reduce(torch.ones(1)); step()")
-
-
-@pytest.mark.gpu(1)
-def test_two_ranks_share_one_gpu_over_gloo():
-    with Kernel(CUDA_VISIBLE_DEVICES=FIRST) as kernel:
-        assert (
-            "2 rank(s) for 1 GPU(s)"
-            in kernel.fail("%ddp start -n 2 --backend nccl", "UsageError").traceback
+        kernel.run(
+            "dist.init_process_group('gloo'); dist.all_reduce(torch.ones(1, device='cpu')); step()"
         )
+
+
+def test_two_ranks_share_one_gpu_over_gloo():
+    with Kernel(**AS_INSTALLED) as kernel:
+        refused = kernel.fail("%ddp start -n 2 --backend nccl", "UsageError")
+        assert "2 rank(s) for 1 GPU(s)" in refused.traceback
         assert "Using gloo" in kernel.run("%ddp start -n 2").stderr
         kernel.run(IMPORTS + "\ndist.init_process_group('nccl')" + MODEL)
         kernel.fail("1 / rank; step()", "ZeroDivisionError")
@@ -48,12 +45,17 @@ def test_two_ranks_share_one_gpu_over_gloo():
 
 
 @pytest.fixture(scope="module")
-def nccl():
-    with Kernel(2, CUDA_VISIBLE_DEVICES=VISIBLE, DDPKERNEL_BACKEND="nccl") as kernel:
-        yield kernel
+def kernel():
+    with Kernel(2, **ON_ONE_GPU) as running:
+        yield running
 
 
-@pytest.mark.gpu(2)
+@pytest.fixture
+def nccl(kernel):
+    kernel.run(f"%ddp restart\n{IMPORTS}{MODEL}assert dist.get_backend() == 'nccl'")
+    return kernel
+
+
 @pytest.mark.parametrize(
     ("code", "ename"),
     [
@@ -70,21 +72,63 @@ def nccl():
             "for g in (side, None)[:: 1 if rank else -1]: dist.all_reduce(ones(), group=g)",
             "CollectiveDeadlock",
         ),
-        ("dist.all_reduce(ones(torch.int32 if rank else torch.float32))", "CollectiveMismatch"),
-        ("if rank: os._exit(1)\nstep()", "RankDied"),
+        ("dist.all_reduce(ones(2, torch.int32 if rank else torch.float32))", "CollectiveMismatch"),
+        ("dist.all_reduce(ones(400_000 if rank else 4))", "CollectiveMismatch"),
+        # NCCL connects each of these on its first use.
+        ("1 / rank; dist.all_reduce(ones(1 << 24))", "ZeroDivisionError"),
+        ("1 / rank; dist.broadcast(ones(), 0)", "ZeroDivisionError"),
+        ("1 / rank; dist.all_gather_into_tensor(ones(4), ones())", "ZeroDivisionError"),
+        ("1 / rank; dist.all_to_all_single(ones(), ones())", "ZeroDivisionError"),
+        ("if rank: torch.empty(1 << 42, device=device)\nstep()", "OutOfMemoryError"),
     ],
 )
 def test_nccl_recovers(nccl, code, ename):
-    nccl.run(IMPORTS + MODEL)
-    assert "AssertionError" not in nccl.fail(code, ename).traceback
-    nccl.run(EVENED + IMPORTS + "\nstep(); step()")
-    assert "[rank" not in nccl.run("print(model.module.weight.tolist())").stdout
+    traceback = nccl.fail(code, ename).traceback
+    assert "AssertionError" not in traceback and traceback.endswith("Variables are kept.")
+    nccl.run("step(); step()\n%ddp compare model --assert")
     nccl.check_group()
 
 
-@pytest.mark.gpu(2)
-def test_nccl_messages_work_after_a_repair(nccl):
-    nccl.run(IMPORTS + MODEL)
+def test_a_survivor_keeps_its_weights_through_a_death(nccl):
+    nccl.run("before = model.module.weight.clone()")
+    nccl.fail("if rank: os._exit(1)\nstep()", "RankDied")
+    nccl.run(f"%rank 0 assert torch.equal(before, model.module.weight)\n{IMPORTS}")
+    nccl.check_group()
+
+
+@pytest.mark.parametrize("kind", ["Run", "Fsdp2", "Fsdp1", "HandWritten", "Scaled"])
+def test_queued_optimizer_kernels_never_apply_unreduced_gradients(nccl, kind):
+    assert len(stops.disturb(nccl, kind, 2, 8)) == 4
+
+
+def test_a_poisoned_context_leaves_cells_running(nccl):
+    nccl.run("kept = 42")
+    cell = nccl.attempt(
+        "if rank: nn.Embedding(4, 4).to(device)(torch.tensor([9], device=device)).sum().item()\nstep()"
+    )
+    assert "device-side assert" in cell.traceback
+    assert nccl.run("%%rank 0\nprint(kept)").stdout.endswith("42\n")
+
+
+def test_a_step_in_a_cuda_graph_is_not_held(nccl):
+    nccl.run(
+        "weight = nn.Parameter(ones()); weight.grad = ones(); plain = torch.optim.SGD([weight], 0.25)\n"
+        "dist.all_reduce(ones()); graph = torch.cuda.CUDAGraph()\n"
+        "with torch.cuda.graph(graph): dist.all_reduce(weight.grad); plain.step()\n"
+        "graph.replay(); assert weight.tolist() == [0.5, 0.5]"
+    )
+
+
+def test_repairs_leak_no_gpu_memory(nccl):
+    def used():
+        for _ in range(5):
+            nccl.fail("1 / rank; step()", "ZeroDivisionError")
+        return int(nccl.run("%%rank 0\nfree, total = torch.cuda.mem_get_info(); total - free").text)
+
+    assert -used() + used() < 200e6
+
+
+def test_messages_work_after_a_repair(nccl):
     nccl.fail("%%rank 0\ndist.barrier()", "CollectiveDeadlock")
     nccl.run(
         "got = ones() * 0; ops = [dist.P2POp(dist.isend, ones(), 1 - rank), dist.P2POp(dist.irecv, got, 1 - rank)]\n"

@@ -4,6 +4,8 @@ import pytest
 from stops import advice
 from training import SETUP
 
+pytestmark = pytest.mark.core
+
 DISCARDED = "Any step under way in `model`"
 
 
@@ -78,7 +80,7 @@ accumulate(model)""")
 def test_hsdp_keeps_partly_reduced_gradients_and_a_broken_model_stops_no_cell(kernel):
     kernel.run("""
 from torch.distributed.fsdp import fully_shard
-mesh = dist.device_mesh.init_device_mesh('cpu', (2, 1), mesh_dim_names=('replicate', 'shard'))
+mesh = dist.device_mesh.init_device_mesh(device.type, (2, 1), mesh_dim_names=('replicate', 'shard'))
 model, twin = fully_shard(mlp(), mesh=mesh), fully_shard(mlp(), mesh=mesh)
 def backward(one, last): one.set_requires_all_reduce(last); loss_of(one, last).backward()
 backward(model, False)
@@ -148,7 +150,7 @@ def test_a_static_graph_that_must_be_recorded_again_is_named(kernel):
 
 def test_a_loss_scaler_that_only_some_ranks_updated_is_named_and_can_be_evened(kernel):
     kernel.run("""
-optimizer, scaler = sgd(model), torch.amp.GradScaler('cpu', growth_interval=3); held = [scaler]
+optimizer, scaler = sgd(model), torch.amp.GradScaler(device.type, growth_interval=3); held = [scaler]
 def backward(): optimizer.zero_grad(); held[0].scale(loss_of(model)).backward()
 def step(): held[0].step(optimizer); held[0].update()
 backward(); step(); backward()""")
