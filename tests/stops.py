@@ -6,11 +6,14 @@ The tests run a few of each kind, and the benchmark a thousand.
 import random
 import re
 import time
+from importlib import metadata
 from pathlib import Path
 from textwrap import dedent
 
-from harness import IMPORTS
+import pytest
+from harness import IMPORTS, NCCL
 
+PIPELINES = ["GPipe", "OneForwardOneBackward"]
 KINDS = [
     "Run",
     "Fsdp2",
@@ -23,8 +26,7 @@ KINDS = [
     "Scaled",
     "Lbfgs",
     "Compiled",
-    "GPipe",
-    "OneForwardOneBackward",
+    *PIPELINES,
 ]
 SETUP = f"""
 {IMPORTS}
@@ -69,6 +71,8 @@ class Trial:
     """One run, which goes on through all its stops and failures for as long as it can."""
 
     def __init__(self, kernel, kind, size):
+        if kind in PIPELINES and metadata.version("torch").startswith("2.9.") and not NCCL:
+            pytest.skip("torch 2.9's pipelines crash on gloo, also under torchrun")
         self.kernel, self.kind, self.size = kernel, kind, size
         kernel.run(SETUP + f"twin = training_runs.Twin(training_runs.{kind}, device)")
         self.rebuild()
@@ -94,7 +98,7 @@ class Trial:
     def failure(self, chance):
         places = PLACES if self.kind != "Lbfgs" else ["start", "after step"]
         place, victim = chance.choice(places), chance.randrange(self.size)
-        if "Pipe" in self.kind or "Backward" in self.kind:
+        if self.kind in PIPELINES:
             victim = (
                 self.size - 1 if place == "backward" else victim
             )  # the first's input has no gradient

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from ddpkernel.protocol.errors import CollectiveMismatch, UsageError
 from ddpkernel.protocol.snapshots import Channel, Site
@@ -24,7 +25,7 @@ from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog, OpRecord, Origi
 from ddpkernel.rank.collectives.pending_ops import PendingOps
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
 from ddpkernel.rank.collectives.signatures import OPERATORS, Schema, describe, has_gaps
-from ddpkernel.rank.compat import c10d, cuda
+from ddpkernel.rank.compat import c10d, cuda, pipelining
 from ddpkernel.rank.compat.c10d import BELOW_INTERCEPT, unbox_group, unbox_work, untraced
 from ddpkernel.rank.interrupts import Interrupts
 
@@ -137,10 +138,12 @@ class Intercept:
             if len(log.origins) > _MOST_ORIGINS:
                 log.origins.clear()
             call = describe(schema.operator, facts, group.members)
+            handshake = schema.tag is not None and pipelining.in_handshake(sys._getframe())
+            call = replace(call, code=0) if handshake else call
             origin = log.origin(call, frame, group.arguments["group_rank"])
-            if not has_gaps(facts):
+            if not (has_gaps(facts) or handshake):
                 log.origins[key] = origin
-            elif not log.on_nccl:  # which refuses it
+            elif not (log.on_nccl or handshake):  # NCCL refuses it
                 _warn_of_gaps(call.op, frame)
         if log.unfinished and not (log.on_nccl and cuda.capturing()):
             self._op_log.prune(log, oldest_only=True)

@@ -1,9 +1,10 @@
 """Every private name of torch.distributed.pipelining that the kernel uses."""
 
 import gc
+import itertools
 import sys
-from traceback import walk_tb
-from types import TracebackType
+from traceback import walk_stack, walk_tb
+from types import FrameType, TracebackType
 from typing import Any
 
 _MODULE = "torch.distributed.pipelining.schedules"
@@ -26,6 +27,17 @@ def schedules() -> list[Any]:
 def schedules_on(traceback: TracebackType | None) -> list[Any]:
     frames = (f for f, _ in walk_tb(traceback) if f.f_globals.get("__name__") == _MODULE)
     return [one for frame in frames if isinstance(one := frame.f_locals.get("self"), _base())]
+
+
+def in_handshake(top: FrameType) -> bool:
+    """Whether stages greet each other. Torch 2.9 does so with tensors that don't match."""
+    if _MODULE not in sys.modules:
+        return False
+    names = [frame.f_code.co_name for frame, _ in walk_stack(top)]
+    return any(
+        inner == "_batch_p2p" and outer.startswith("_initialize_stage")
+        for inner, outer in itertools.pairwise(names)
+    )
 
 
 def _stages(schedule: Any) -> list[Any]:
