@@ -96,6 +96,7 @@ class Cluster:
 
     def replace(self, rank: int) -> None:
         self.members[rank] = self._launch(self.members[rank].spec, self.members[rank].host)
+        self.members[rank].replacement = True
 
     async def reached(self) -> None:
         await self.fleet.until(lambda: self.dead() or all(m.reachable for m in self.present))

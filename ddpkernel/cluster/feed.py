@@ -4,7 +4,7 @@ import asyncio
 import codecs
 from collections.abc import Callable
 
-from ddpkernel.protocol.events import EventReader, Mark, RankEvent, RawWrite, Relay, Write
+from ddpkernel.protocol.events import EventReader, Mark, Ran, RankEvent, RawWrite, Relay, Write
 from ddpkernel.protocol.hosts import Emitted
 
 _LAST_WORDS = 4000
@@ -17,6 +17,8 @@ class Feed:
         self.ended = ""  # the token of the last request whose output has all arrived
         self.announced = asyncio.Event()
         self.last_words = ""
+        self.statements: list[Ran] = []  # of the last request
+        self.staged = ""  # the label of the automatic save that it holds
         self._muted = True  # start-up and repairs show only if the rank dies in them
         self._events = EventReader()
         self._decoders = {name: _Decoder("replace") for name in ("stdout", "stderr")}
@@ -29,7 +31,7 @@ class Feed:
                 events.append(RawWrite(stream, self._decoders[stream].decode(data)))
         shown: list[RankEvent] = []
         start = 0
-        for at in [at for at, event in enumerate(events) if type(event) is Mark]:
+        for at in [at for at, event in enumerate(events) if type(event) in (Mark, Ran)]:
             shown += self._audible(events[start:at]) + self._passed(events[at])  # type: ignore[arg-type]
             start = at + 1
         return shown + self._audible(events[start:])
@@ -39,7 +41,13 @@ class Feed:
         self.last_words = (self.last_words + "".join(texts))[-_LAST_WORDS:]
         return [event for event in events if type(event) is Relay] if self._muted else events
 
-    def _passed(self, mark: Mark) -> list[RankEvent]:
+    def _passed(self, mark: Mark | Ran) -> list[RankEvent]:
+        if isinstance(mark, Ran):
+            self.statements.append(mark)
+            return []
+        if mark.name == "staged":
+            self.staged = mark.token
+            return []
         if mark.name == "ready":
             self.announced.set()
         elif mark.name == "begin":

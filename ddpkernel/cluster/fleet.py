@@ -27,6 +27,7 @@ class Host:
     ready: hosts.Ready | None = None
     resets: int = 0  # that it has not yet answered
     memory: dict[str, Memory] | None = None
+    has_file: bool | None = None
     answered: frozenset[str] | None = frozenset()  # hosts that it reached; None until it reports
     loss: Loss | None = None
 
@@ -83,6 +84,14 @@ class Fleet:
         await self.until(lambda: all(host.memory is not None for host in self.present))
         return {uid: size for host in self.present for uid, size in (host.memory or {}).items()}
 
+    async def lacking(self, path: str) -> list[str]:
+        """The names of the hosts that can't see that file."""
+        for host in self.present:
+            host.has_file = None
+            self.tell(host, hosts.FindFile(path))
+        await self.until(lambda: all(host.has_file is not None for host in self.present))
+        return [host.name for host in self.present if not host.has_file]
+
     def tell(self, host: Host, command: hosts.Command) -> None:
         if not host.loss:
             self._link.send_multipart([host.identity, msgspec.msgpack.encode(command)])
@@ -122,6 +131,8 @@ class Fleet:
             host.ready, host.resets = report, host.resets - 1
         elif isinstance(report, hosts.Measured):
             host.memory = report.memory
+        elif isinstance(report, hosts.FoundFile):
+            host.has_file = report.exists
         elif isinstance(report, hosts.Reachability):
             host.answered = report.answered
         elif isinstance(report, hosts.Broken):

@@ -35,6 +35,7 @@ class RankHandle:
         self.pid = 0
         self.reachable = False
         self.joined = False  # has the default group
+        self.replacement = False  # so it lacks what earlier cells made
         self.death: Death | None = None
         self.unreplaced = False  # its death has been told, and no new process could be started
         self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()

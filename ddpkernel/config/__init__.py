@@ -6,7 +6,7 @@ from ddpkernel.config.cluster_request import (
     cluster_request_of,
     launcher_of,
 )
-from ddpkernel.config.settings import ABOUT, FLAGS, Settings
+from ddpkernel.config.settings import ABOUT, FLAGS, Interval, Settings
 from ddpkernel.config.sources import (
     Layer,
     ambient_layers,
@@ -23,6 +23,7 @@ __all__ = [
     "ABOUT",
     "FLAGS",
     "ClusterRequest",
+    "Interval",
     "Layer",
     "Settings",
     "ambient_layers",

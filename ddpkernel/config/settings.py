@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from ddpkernel.protocol.hostlists import MAX_HOSTS, Slots, parse_hosts
 from ddpkernel.protocol.launches import LAUNCHERS
@@ -55,6 +55,25 @@ def _seconds(text: str) -> float:
     if not match or not 2 <= float(match[1]) <= 3600:
         raise ValueError("a number of seconds from 2 to 3600")
     return float(match[1])
+
+
+class Interval(NamedTuple):
+    text: str
+    steps: int  # or else 0
+    seconds: float
+
+
+def _interval(text: str) -> Interval | None:
+    if text in ("off", "none", "0"):
+        return None
+    if match := re.fullmatch(r"([1-9][0-9_,]{0,11}) ?(steps?)?", text):
+        return Interval(text, int(re.sub("[_,]", "", match[1])), 0.0)
+    match = re.fullmatch(
+        r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?)", text
+    )
+    if not match or not float(match[1]):
+        raise ValueError("a number of steps such as 500, a time such as 10m, or off")
+    return Interval(text, 0, float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]])
 
 
 def _line(text: str) -> str:
@@ -122,6 +141,16 @@ class Settings:
     )
     output_limit: int = _setting(
         1_000_000, _size, "--output-limit", "How much text a cell shows, 1MB by default"
+    )
+    save_every: Interval | None = _setting(  # noqa: RUF009
+        None, _interval, "--save-every", "Save during training: every 500 (steps), 10m, or off"
+    )
+    save_dir: str = _setting(
+        "ddp-saves",
+        _line,
+        "--save-dir",
+        "Where saves go, by default in ddp-saves beside the notebook",
+        " ".join(LAUNCHERS),
     )
     launcher: str = _setting(
         "auto",

@@ -43,13 +43,13 @@ def _our_words(before: list[str]) -> list[str] | None:
         return None
     if len(before) == 1:
         return list(COMMANDS)
-    if before[1] in ("start", "restart"):
+    if before[1] in ("start", "restart", "resume"):
         values = {
             "--backend": ["auto", "nccl", "gloo"],
             "--start-method": ["fork", "spawn"],
             "--launcher": list(LAUNCHERS),
         }
-        return values.get(before[-1], list(config.FLAGS))
+        return values.get(before[-1], [*config.FLAGS, *["--dry-run"] * (before[1] == "resume")])
     usage = COMMANDS[before[1]].usage if before[1] in COMMANDS else ""
     return re.findall(r"--[a-z-]+|\boff\b", usage)
 

@@ -12,8 +12,9 @@ from ddpkernel.front.cell.execution import Execution, Result
 from ddpkernel.front.cell.rank_requests import Request
 from ddpkernel.front.comms import Comms
 from ddpkernel.front.completion import History
+from ddpkernel.front.context import Context
 from ddpkernel.front.publish.publisher import Publisher
-from ddpkernel.front.session.context import Context
+from ddpkernel.front.saves.saves import Saves
 from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
 from ddpkernel.output.units import Message
@@ -36,6 +37,7 @@ class Dispatcher:
         self._publisher = Publisher(self._send, self._from_rank)
         self.session = Session(services, flags, self._publisher)
         self.debugging = Debugging(self.session, self._publisher, ask)
+        self._saves = Saves(self.session)
         self.comms = Comms(lambda: self.session.cluster.members, publish)
         self._execution: Execution | None = None
         self._told_of_widgets = False
@@ -50,6 +52,7 @@ class Dispatcher:
 
     async def execute(self, request: Request) -> Result:
         self._last_result, self.awaiting = None, "await " in request.code
+        self._saves.notebook.note_cell(request.cell_id)
         if self._pending_error and not request.silent:
             pending, self._pending_error = self._pending_error, None
             lines = ["Before this cell, which was not run:", *pending.traceback]
@@ -95,7 +98,15 @@ class Dispatcher:
             settings = Settings()  # the cell will report it, unless it overrides the setting
         with self._publisher.aside() if aside else contextlib.nullcontext():
             self._publisher.open(request.parent, request.count, settings, request.store_history)
-            context = Context(self.session, self._publisher, self.sources, self.debugging)
+            context = Context(
+                self.session,
+                self._publisher,
+                self.sources,
+                self.debugging,
+                self._saves,
+                request.count,
+                request.allow_stdin,
+            )
             self._execution = Execution(request, context)
             try:
                 try:

@@ -119,6 +119,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         self.current_request = (self.get_parent("shell"), self._parent_ident["shell"])
         header, expressions = _header(self.current_request[0]), user_expressions or {}
         request = Request(code, count + silent, silent, stored, allow_stdin, header, expressions)
+        request.cell_id = str((self.current_request[0].get("metadata") or {}).get("cellId") or "")
         result = await self._dispatcher.execute(request)
         reply: dict[str, Any] = {"execution_count": self.execution_count, "payload": result.payload}
         if result.error is None:

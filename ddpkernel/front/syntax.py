@@ -62,6 +62,7 @@ class Cell:
     spec: str | None = None  # None without %%rank
     keep_going: bool = False
     profile: bool = False
+    changes_the_machine: bool = False  # it is a %%writefile or a script
     gdb_symbol: str = ""
     gdb_hits: int = 3
     rank_lines: list[_RankLine] = field(default_factory=list)
@@ -136,7 +137,8 @@ class _Parser:
         return self._cell
 
     def _runs_once(self, line: str) -> bool:
-        return self._cell.spec is None and bool(_WRITES_OR_RUNS.match(line))
+        self._cell.changes_the_machine = bool(_WRITES_OR_RUNS.match(line))
+        return self._cell.spec is None and self._cell.changes_the_machine
 
     def _nested(self, start: int) -> bool:
         indent = _indent(self._cell.lines[start])

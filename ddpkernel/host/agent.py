@@ -112,6 +112,8 @@ class Agent:
             self._reset(command)
         elif isinstance(command, hosts.Measure):
             self._report(hosts.Measured({u: resident(r.pid) for u, r in self._ranks.items()}))
+        elif isinstance(command, hosts.FindFile):
+            self._report(hosts.FoundFile(os.path.exists(command.path)))
         elif isinstance(command, hosts.CheckReachability):
             self._report(hosts.Reachability(self._reachability.attempt(command.addresses)))
         elif isinstance(command, hosts.StopProbe):

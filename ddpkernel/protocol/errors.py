@@ -16,6 +16,10 @@ class RequirementNotMet(KernelError):
     """The notebook needs more than this machine has. Runners report it as skipped."""
 
 
+class SaveError(KernelError):
+    """A save could not be written, loaded or resumed."""
+
+
 class RankDied(KernelError):
     """A rank's process ended, or never started."""
 

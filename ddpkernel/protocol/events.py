@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ddpkernel.protocol.journal import Position, RandomStates, Role
 from ddpkernel.protocol.snapshots import Site
 
 Bundle = dict[str, Any]
@@ -48,7 +49,7 @@ class Warned(_Event, frozen=True, tag=4):
 
 
 class Mark(_Event, frozen=True, tag=5):
-    """A point in the rank's output: ready, begin or end of a cell, mute or unmute for a repair."""
+    """A point in the rank's output: ready, begin, end, mute, unmute, or staged for a save."""
 
     name: str
     token: str = ""
@@ -74,8 +75,17 @@ class Prompt(_Event, frozen=True, tag=7):
     site: Site | None
 
 
+class Ran(_Event, frozen=True, tag=8):
+    """A top-level statement has finished, or has come to its first optimizer step."""
+
+    position: Position
+    role: Role
+    random: RandomStates = {}
+    sample: str = ""  # of weights and gradients at that step, which is equal on replicas
+
+
 Output = Write | RawWrite | Display | Clear | Warned
-RankEvent = Output | Mark | Relay | Prompt
+RankEvent = Output | Mark | Relay | Prompt | Ran
 
 _decoder = msgspec.json.Decoder(RankEvent)
 _encoder = msgspec.json.Encoder(enc_hook=repr)

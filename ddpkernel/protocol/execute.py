@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from ddpkernel.protocol.events import Relay
+from ddpkernel.protocol.journal import Replay
 from ddpkernel.protocol.snapshots import Site, Snapshot
 
 
@@ -34,6 +35,8 @@ class Execute(Struct, frozen=True):
     traced: bool = False  # by the visual debugger
     stops: bool = True  # whether breakpoint() opens pdb
     user_expressions: dict[str, str] = {}
+    save_every: int | None = None  # steps. With 0, only before the first and when the front says
+    replay: Replay | None = None
 
 
 class Failure(Struct, frozen=True):

@@ -110,6 +110,16 @@ class Measure(_Message, frozen=True):
     """Answered with Measured."""
 
 
+class FindFile(_Message, frozen=True):
+    """Answered with FoundFile."""
+
+    path: str
+
+
+class FoundFile(_Message, frozen=True):
+    exists: bool
+
+
 class CheckReachability(_Message, frozen=True):
     """Try to reach these hosts. Answered at once with Reachability, about the round before."""
 
@@ -184,5 +194,16 @@ class Measured(_Message, frozen=True):
     memory: dict[str, Memory]  # resident, by uid
 
 
-Command = Launch | Signal | Reset | Measure | CheckReachability | StartProbe | StopProbe
-Report = Hello | Ready | Broken | Started | Emitted | Exited | Measured | Reachability | Probed
+Command = Launch | Signal | Reset | Measure | FindFile | CheckReachability | StartProbe | StopProbe
+Report = (
+    Hello
+    | Ready
+    | Broken
+    | Started
+    | Emitted
+    | Exited
+    | Measured
+    | FoundFile
+    | Reachability
+    | Probed
+)

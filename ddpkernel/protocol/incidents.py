@@ -106,6 +106,7 @@ class Incident:
     model_errors: dict[int, set[ModelError]] = field(default_factory=dict)
     start_errors: dict[int, str] = field(default_factory=dict)  # of replacements
     discarded: set[str] = field(default_factory=set)  # models whose half-done step was
+    resume: str = ""  # what `%ddp resume` would do, if it is worth offering
     unrepaired: str = ""  # why the repair was given up
 
     @property

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ddpkernel.protocol import saves
 from ddpkernel.protocol.debug import Answer, Dap, Explore, Stacks
 from ddpkernel.protocol.insights import AskTime, AskUsage
 from ddpkernel.protocol.repair import DropChannels, GetSnapshot, Halt
@@ -14,6 +15,12 @@ ON_CONTROL = (
     DropChannels,
     Halt,
     LimitSteps,
+    saves.TakeInventory,
+    saves.WriteSave,
+    saves.FinishSave,
+    saves.PollSave,
+    saves.DropSave,
+    saves.SaveAt,
     Answer,
     Dap,
     Explore,

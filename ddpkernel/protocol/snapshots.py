@@ -139,6 +139,7 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     where: Site | None = None
     groups_named: int = 0  # torch's counter for group names
     issued: int = 0  # operations since the rank started
+    step: int = 0  # of the optimizer that stepped last
     training: bool = False  # a cell is running, and has begun an optimizer step
     generation: int = 0  # of the last DropChannels that it has obeyed
 

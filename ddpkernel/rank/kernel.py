@@ -13,7 +13,7 @@ import msgspec
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 
-from ddpkernel.protocol import insights, requests
+from ddpkernel.protocol import insights, requests, saves
 from ddpkernel.protocol.copy import Allocate, Chunk, Dump, Load
 from ddpkernel.protocol.debug import Answer, Dap, Explore, Stacks
 from ddpkernel.protocol.errors import KernelError
@@ -42,6 +42,7 @@ from ddpkernel.rank.output.streams import capture_streams, restore_streams
 from ddpkernel.rank.output.warning_capture import WarningCapture
 from ddpkernel.rank.output.widgets import Widgets
 from ddpkernel.rank.recovery import RankRecovery
+from ddpkernel.rank.saves.handlers import SaveHandlers
 
 
 class _NoDebugger:
@@ -63,6 +64,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._interrupts.install()
         self._recovery = RankRecovery(spec, descriptors, self._interrupts, self.shell.user_ns)
         self._copy = CopyHandlers(self.shell.user_ns, self._recovery, spec)
+        self._saves = self.shell.saves = SaveHandlers(
+            self.shell.user_ns, self._recovery, spec, self._event_pipe.emit
+        )
         capture_streams(self._event_pipe)
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts
@@ -105,6 +109,21 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (Allocate, self._copy.allocate),
             (Chunk, self._copy.chunk),
             (Load, self._copy.load),
+            (saves.Survey, self._repairing(self._saves.survey)),
+            (saves.Stage, self._saves.stage),
+            (
+                saves.TakeInventory,
+                lambda r: self._saves.writing(r.label).take_inventory(r.directory),
+            ),
+            (saves.WriteSave, lambda r: self._saves.writing(r.label).write(r.keys)),
+            (saves.FinishSave, lambda r: self._saves.writing(r.label).finish()),
+            (saves.PollSave, lambda r: self._saves.writing(r.label).poll()),
+            (saves.DropSave, self._saves.drop),
+            (saves.SaveAt, self._saves.automatic.save_at),
+            (saves.PrepareLoad, self._saves.prepare_load),
+            (saves.CommitLoad, self._saves.commit_load),
+            (saves.BeginReplay, self._saves.begin_replay),
+            (saves.EndReplay, self._saves.end_replay),
             (GetSnapshot, lambda request: self._recovery.snapshot(request.deep)),
             (insights.Fingerprint, comparison.fingerprint),
             (insights.Piece, comparison.piece),
@@ -157,7 +176,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     async def _execute(self, request: Execute) -> Executed:
         self._event_pipe.flush_descriptors()
         self._event_pipe.emit(Mark("begin", request.token))
-        while self._notices and not request.silent:
+        if request.replay:
+            self._event_pipe.emit(Mark("mute"))
+        while self._notices and not (request.silent or request.replay):
             self._event_pipe.emit(Warned("UserWarning", self._notices.pop(0)))
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
@@ -171,11 +192,14 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._widgets.begin(request.token)
             self._shell_and_timeit.begin(request)
             self._prompts.begin(request)
+            self._saves.begin_cell(request)
+            failed = None
             try:
                 with self._debugger.cell(request.traced):
                     failed = await self.shell.run_part(request)
             finally:
                 outran_stop = self._recovery.steps.end()
+                self._saves.end_cell(finished=not (failed or self._interrupts.halted))
                 self._recovery.end_cell()
                 self._prompts.end()
                 self._restore_input()

@@ -4,10 +4,11 @@ Nothing else may assign to another package's attributes, and a test holds us to 
 workers import this module, so it must stay free of torch.
 """
 
+import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -24,6 +25,8 @@ def _each(targets: str, reason: str, lost: str, required: bool = False) -> list[
     stem = first[: max(first.rfind("."), first.rfind(":")) + 1]
     return [Patch(t, reason, lost, required) for t in (first, *(stem + name for name in others))]
 
+
+_OVERWRITES = "`%ddp resume` may overwrite a file"
 
 _ROWS = [
     # Process groups
@@ -163,6 +166,13 @@ _ROWS = [
         "spawned workers can't use definitions from cells",
     ),
     *_each("os:_exit", "Records the stack first.", "RankDied shows no stack after os._exit"),
+    # Only during a replay
+    *_each("builtins:open", "Diverts a write to an existing file.", _OVERWRITES),
+    *_each("io:open", "Likewise.", _OVERWRITES),
+    *_each("IPython.core.interactiveshell:io_open", "Likewise, for `open` in a cell.", ""),
+    *_each("os:open remove unlink rmdir rename replace mkdir", "Likewise.", _OVERWRITES),
+    *_each("torch.serialization:_open_zipfile_writer", "It opens the file in C++.", _OVERWRITES),
+    *_each("safetensors.torch:serialize_file", "It opens the file in Rust.", ""),
     # Output
     *_each(
         "sys:stdout stderr",
@@ -254,6 +264,16 @@ def wrap(target: str, wrapper: Callable[[Any], Any], also_under: str = "") -> No
 
 def replace(target: str, replacement: Any) -> None:
     wrap(target, lambda _: replacement)
+
+
+@contextlib.contextmanager
+def for_a_while(target: str, wrapper: Callable[[Any], Any]) -> Iterator[None]:
+    real = original(target)
+    wrap(target, wrapper)
+    try:
+        yield
+    finally:
+        replace(target, real)
 
 
 def missing(thorough: bool = True) -> list[Patch]:

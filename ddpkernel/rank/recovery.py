@@ -142,6 +142,7 @@ class RankRecovery:
             groups_named=c10d.groups_named(),
             issued=issued,
             generation=generation,
+            step=self.training.optimizers.last_step,
             training=not on_main and self._interrupts.token is not None and self.steps.begun > 0,
         )
 

@@ -65,9 +65,9 @@ def _is_replicated(optimizer: Optimizer) -> bool:
 
 def _obstacle(uneven: list[Optimizer], whole: set[int]) -> str:
     if any(part.sharded for one in uneven for part in one.values()):
-        return "Each rank holds its own shard, so no copy can even them: load a checkpoint."
+        return "The state is sharded, so no copy can even them. `%ddp load` goes back to a save."
     if not whole:
-        return "No rank is whole: load a checkpoint."
+        return "No rank is whole. `%ddp load` goes back to a save."
     if not all(map(_is_replicated, uneven)):
         return "Their weights or gradients differed already, so no copy is offered."
     if not all(part.variables for one in uneven for part in one.values()):

@@ -18,10 +18,8 @@ def what_is_left(incident: Incident) -> list[str]:
     if replaced := tuple(sorted(incident.replaced)):
         fresh = agree(replaced, "A fresh, empty rank has", "Fresh, empty ranks have")
         lines.append(f"{fresh} taken the place of {name_ranks(replaced)}.")
-        if survivors:
-            command = f"%ddp copy NAMES --from {survivors[0]} --to {format_ranks(replaced)}"
-            lost = "Shards that were there are lost. To refill other variables"
-            lines[-1] += f" {lost if incident.evening.sharded else 'To refill'}: {command}"
+        if survivors and incident.evening.sharded:
+            lines[-1] += " Shards that were there are lost."
     for ranks, why in alike(incident.start_errors):
         lines.append(f"No new process could take the place of {name_ranks(ranks)}: {why}")
     if incident.unreplaced:
@@ -39,9 +37,10 @@ def what_is_left(incident: Incident) -> list[str]:
     if incident.unrepaired:
         lines.append(
             f"The process group could not be repaired: {incident.unrepaired}\n"
-            "Cells still run, and each tries the repair again first. If the cause stays, save what "
-            "you need, then run `%ddp restart`."
+            "Cells still run, and each tries the repair again first. If the cause stays, you need "
+            "new ranks. `%ddp restart` gives empty ones."
         )
+    lines += [incident.resume] if incident.resume else []
     ready = (
         "The process group is ready again. " if incident.rebuilt and not incident.unrepaired else ""
     )

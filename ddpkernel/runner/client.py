@@ -52,12 +52,15 @@ class Client:
         self.stacks: str | None = None  # set if a cell ran out of time
         self._watching: asyncio.Future[None] | None = None
 
-    def execute(self, directory: Path) -> None:
+    def execute(self, path: Path) -> None:
         """Fills in the notebook's outputs, and raises as nbclient does."""
         with Reservations() as reservations:
             self._client = self._make_client(reservations.hold_for_a_kernel(LOOPBACK))
             try:
-                self._client.execute(cwd=os.fspath(directory), stdout=subprocess.DEVNULL)
+                environment = {**os.environ, "JPY_SESSION_NAME": os.fspath(path)}
+                self._client.execute(
+                    cwd=os.fspath(path.parent), env=environment, stdout=subprocess.DEVNULL
+                )
             finally:
                 # If the kernel never started, nbclient would clean up again, and fail.
                 atexit.unregister(self._client._cleanup_kernel)

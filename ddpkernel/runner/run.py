@@ -112,7 +112,7 @@ class _Run:
 
     def _execute(self) -> None:
         try:
-            self._client.execute(self._outcome.path.parent)
+            self._client.execute(self._outcome.path)
         except CellExecutionError as error:
             cell, name = self._fresh.cells[self._client.index], self._name(self._client.index)
             if error.ename == "RequirementNotMet":

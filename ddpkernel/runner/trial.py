@@ -81,7 +81,7 @@ def trial() -> Iterator[Check]:
     client = Client(notebook, ["--ranks=2"], 120, lambda _: None)
     try:
         with tempfile.TemporaryDirectory() as directory:
-            client.execute(Path(directory))
+            client.execute(Path(directory, "doctor.ipynb"))
     except Exception as error:
         cause = client.stacks or str(error)
         if isinstance(error, CellExecutionError):

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from ddpkernel.debug.native import NativeBreakpoint
 from ddpkernel.front.cell.rank_requests import Request, requests_for
+from ddpkernel.front.cell.recording import Recording
+from ddpkernel.front.context import Context, Interrupted, Run
 from ddpkernel.front.magics import commands, require
 from ddpkernel.front.magics.profile import Profiling
-from ddpkernel.front.session.context import Context, Run
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.supervise.repair import regain_hosts
 from ddpkernel.front.supervise.supervisor import Supervisor, UserHooks
@@ -21,6 +22,7 @@ from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Relay, Warned
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Failure
 from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.render.aftermath import about_models, model_errors
 from ddpkernel.render.report import Error, culprit, kernel_error, report
@@ -30,8 +32,8 @@ T = TypeVar("T")
 _SYNTAX_SECONDS = 10.0
 
 
-class Interrupted(Exception):
-    """While the kernel itself was at work, and no rank was running the user's code."""
+class _Reported(Exception):
+    """The cell's error is set."""
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Execution:
         self._retried = request.silent
         self._profiling: Profiling | None = None
         self._interrupted = asyncio.Event()
+        context.cell = self
 
     @property
     def _mark(self) -> str:
@@ -75,20 +78,22 @@ class Execution:
             cell = parse_cell(self._typed)
             if cell.spec is None and self._typed.strip() == "%debug":
                 cell.spec = str(
-                    self._debugging.culprit % await self._interruptible(self._context.world_size())
+                    self._debugging.culprit % await self.interruptible(self._context.world_size())
                 )
             if not cell.steps and self._request.user_expressions:
                 cell.steps.append(Code(0, len(cell.lines)))
-            for step in await self._interruptible(self._prepare(cell)):
+            for step in await self.interruptible(self._prepare(cell)):
                 await step()
                 if self._result.error:
                     break
             if self._profiling:
-                await self._interruptible(self._profiling.finish())
+                await self.interruptible(self._profiling.finish())
         except KernelError as error:
             self._result.error = self._result.error or kernel_error(
                 type(error).__name__, str(error)
             )
+        except _Reported:
+            pass
         except Interrupted:
             self._result.error = kernel_error("KeyboardInterrupt", "")
         return self._result
@@ -111,15 +116,16 @@ class Execution:
             comm=relay,
         )
         self._publisher.begin(ranks)
-        incident = await self._supervise(Job(cluster, token, dict.fromkeys(ranks, execute)), False)
+        incident = await self.supervise(Job(cluster, token, dict.fromkeys(ranks, execute)), False)
         if incident.failed:
-            self._fail(incident)
+            await self._fail(incident)
         return self._result
 
     async def _prepare(self, cell: Cell) -> list[Run]:
         """Raises UsageError before anything has run."""
         if self._session.cluster.failure:
-            if self._session.used:
+            resumes = any(isinstance(s, Command) and s.name == "resume" for s in cell.steps[:1])
+            if self._session.used and not resumes:
                 return [self._check_ranks]
             self._session.stop()
         if not self._session.started and cell.steps:
@@ -128,14 +134,14 @@ class Execution:
         needs = [require.read_needs(c.words) for c in given if c.name == "require"]
         options = dict(item for command in given for item in commands.options_of(command).items())
         # First, or asking for nccl in the same cell would fail where this should skip.
-        restarts = any(c.name == "restart" and commands.options_of(c) for c in given)
+        restarts = any(c.name in ("restart", "resume") and commands.options_of(c) for c in given)
         await require.check_gpus(self._context, needs, options, restarts)
         steps: list[Run] = []
         for step in cell.steps:
             if isinstance(step, Command):
-                run, needs_ranks = await commands.prepare(step, self._context)
-                steps += [self._check_ranks] if needs_ranks else []
-                steps.append(partial(self._run_command, run))
+                run, definition = await commands.prepare(step, self._context)
+                steps += [self._check_ranks] if definition.needs_ranks else []
+                steps.append(partial(self._run_command, run, definition.interruptible))
             else:
                 await require.check_ranks(self._context, needs)
                 selected = cell.selected(await self._context.world_size())
@@ -165,11 +171,11 @@ class Execution:
             return found[0] if found else None
         return None
 
-    async def _run_command(self, run: Run) -> None:
-        await self._interruptible(run())
+    async def _run_command(self, run: Run, interruptible: bool) -> None:
+        await (self.interruptible(run()) if interruptible else run())
         self._session.say_notices()
 
-    async def _interruptible(self, work: Awaitable[T]) -> T:
+    async def interruptible(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
         interrupted = asyncio.ensure_future(self._interrupted.wait())
         await asyncio.wait([task, interrupted], return_when=asyncio.FIRST_COMPLETED)
@@ -180,25 +186,30 @@ class Execution:
         await asyncio.wait([task])
         raise Interrupted
 
+    async def check_ranks(self) -> None:
+        await self._check_ranks()
+        if self._result.error:
+            raise _Reported
+
     async def _check_ranks(self, needed: Ranks | None = None) -> None:
         """Starts or reconnects the ranks if need be, and owns up to any that have died."""
         if not self._session.started:
-            await self._interruptible(self._session.start({}))
+            await self.interruptible(self._session.start({}))
         self._publisher.note("")
         if not self._request.silent:
             self._session.say_notices()
         cluster = self._session.cluster
         unreplaced = {member.rank for member in cluster.members if member.unreplaced}
         if not cluster.dead() and unreplaced.intersection(unreplaced if needed is None else needed):
-            await self._interruptible(regain_hosts(cluster, self._publisher.note))
+            await self.interruptible(regain_hosts(cluster, self._publisher.note))
         retry = cluster.unfinished and not self._retried
         if cluster.dead() or cluster.healed or retry:
             self._retried = True
-            incident = await self._supervise(Job(cluster, uuid.uuid4().hex, {}), keep_going=False)
+            incident = await self.supervise(Job(cluster, uuid.uuid4().hex, {}), keep_going=False)
             incident.before_cell = True
             news = incident.deaths.keys() - unreplaced or (incident.deaths and incident.unreplaced)
             if news or cluster.failure or incident.interrupted:
-                self._fail(incident)
+                await self._fail(incident)
             elif not incident.unrepaired:
                 self._warn(about_models(incident))
 
@@ -217,12 +228,12 @@ class Execution:
         if cell.profile and not self._profiling:
             self._profiling = Profiling(self._publisher, self._request.count)
             members = [cluster.members[rank] for rank in cell.selected(len(cluster.members))]
-            await self._interruptible(self._profiling.start(members))
+            await self.interruptible(self._profiling.start(members))
         self._publisher.begin(selected)
         self._result.ranks.update(selected)
         async with contextlib.AsyncExitStack() as debuggers:
             visual = self._debugging.cell(self._request.code, selected)
-            stops = await self._interruptible(debuggers.enter_async_context(visual))
+            stops = await self.interruptible(debuggers.enter_async_context(visual))
             if cell.gdb_symbol:
                 await self._attach_gdb(cell, selected[0], debuggers)
             self._session.used |= not self._request.silent
@@ -231,7 +242,7 @@ class Execution:
             )
             job = Job(cluster, token, parts)
             keep_going = cell.keep_going or self._session.settings().keep_going
-            incident = await self._supervise(job, keep_going)
+            incident = await self._record_and_supervise(job, cell, code, keep_going)
         self._publisher.end()
         results = [job.results[rank] for rank in sorted(job.results)]
         codes = {cluster.members[rank].host: done.exit_code for rank, done in job.results.items()}
@@ -239,11 +250,29 @@ class Execution:
         self._result.payload += next((result.payload for result in results if result.payload), [])
         self._result.user_expressions = results[0].user_expressions if results else {}
         if incident.failed:
-            self._fail(incident)
+            await self._fail(incident)
             return
         self._warn(model_errors(incident))
         if incident.interrupted and code != cell.steps[-1]:
             raise Interrupted
+
+    async def _record_and_supervise(
+        self, job: Job, cell: Cell, code: Code, keep_going: bool
+    ) -> Incident:
+        request, size = self._request, len(self._session.cluster.members)
+        if request.silent or code.once_per_host or cell.changes_the_machine:
+            return await self.supervise(job, keep_going)
+        entry = Entry(request.count, self._typed, size, (code.start, code.stop))
+        recording = Recording(self._context, job, entry)
+        try:
+            incident = await self.supervise(job, keep_going)
+        finally:
+            recording.end()
+        if self._context.saves.in_background and not incident.failed:
+            self._publisher.note("Finishing the automatic save...")
+            await self.interruptible(self._context.saves.settle())
+            self._publisher.note("")
+        return incident
 
     async def _attach_gdb(
         self, cell: Cell, rank: int, debuggers: contextlib.AsyncExitStack
@@ -252,10 +281,10 @@ class Execution:
         cluster, show = self._session.cluster, self._publisher.add
         gdb = NativeBreakpoint(cluster, rank, cell.gdb_symbol, cell.gdb_hits, self._sources, show)
         debuggers.push_async_callback(gdb.close)
-        await self._interruptible(gdb.arm())
+        await self.interruptible(gdb.arm())
         self._publisher.note("")
 
-    async def _supervise(self, job: Job, keep_going: bool) -> Incident:
+    async def supervise(self, job: Job, keep_going: bool = False) -> Incident:
         user = UserHooks(
             note=self._publisher.note,
             take_interrupt=self._take_interrupt,
@@ -266,7 +295,11 @@ class Execution:
         )
         return await Supervisor(self._session.cluster, job, user, keep_going).run()
 
-    def _fail(self, incident: Incident) -> None:
+    async def _fail(self, incident: Incident) -> None:
+        if incident.deaths or incident.unrepaired:
+            survivors = len(incident.deaths) < len(self._session.cluster.members)
+            with contextlib.suppress(Interrupted, KernelError, OSError):
+                incident.resume = await self.interruptible(self._context.saves.offer(survivors))
         if self._session.cluster.failure:
             incident.unrepaired = ""  # nothing is left to repair, and the next cell starts afresh
             self._session.stop()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddpkernel.front.session.context import Context
+from ddpkernel.front.context import Context
 from ddpkernel.front.session.debugging import Stops
 from ddpkernel.front.syntax import Cell, Code, normalise
 from ddpkernel.protocol.execute import Execute
@@ -19,6 +19,7 @@ class Request:
     allow_stdin: bool = False
     parent: dict[str, Any] = field(default_factory=dict)
     user_expressions: dict[str, str] = field(default_factory=dict)
+    cell_id: str = ""
 
 
 def requests_for(
@@ -38,7 +39,7 @@ def requests_for(
     shared = [part for part in parts if not part.once_per_host] or parts
     last_code = code == shared[-1]
     size, groups_named = len(cluster.members), cluster.groups_named
-    check = session.settings().check
+    check, every = session.settings().check, session.settings().save_every
     return {
         rank: Execute(
             token=token,
@@ -59,6 +60,7 @@ def requests_for(
             store_history=request.store_history and last_code,
             show_result=code == cell.steps[-1],
             check=check,
+            save_every=every.steps if every and not request.silent else None,
             allow_stdin=request.allow_stdin,
             traced=rank in stops.traced,
             stops=rank in stops.prompting,

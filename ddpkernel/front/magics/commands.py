@@ -5,25 +5,30 @@ from functools import partial
 from typing import NamedTuple
 
 from ddpkernel import config
+from ddpkernel.front.context import Context, Run, switches
 from ddpkernel.front.magics.compare import prepare_compare
 from ddpkernel.front.magics.copy import copy_variables, parse_copy
 from ddpkernel.front.magics.debug import prepare_debug, prepare_stacks
+from ddpkernel.front.magics.resume import parse_resume, prepare_resume
+from ddpkernel.front.magics.saves import prepare_load, prepare_save
 from ddpkernel.front.magics.status import status_bundle
-from ddpkernel.front.session.context import Context, Run, switches
 from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.errors import UsageError, suggest
+from ddpkernel.protocol.journal import Entry
+from ddpkernel.recovery.journal import Journal
 from ddpkernel.render.tables import text_table
 
 
-class _Definition(NamedTuple):
+class Definition(NamedTuple):
     usage: str
     about: str
     prepare: Callable[[Context, Command], Awaitable[Run]]
-    needs_ranks: bool = False
+    needs_ranks: bool = False  # all must be alive
+    interruptible: bool = True  # anywhere. Otherwise it chooses where
 
 
-async def prepare(command: Command, context: Context) -> tuple[Run, bool]:
-    """Checks the command. Returns what runs it, and whether all ranks must be alive for that."""
+async def prepare(command: Command, context: Context) -> tuple[Run, Definition]:
+    """Checks the command. Returns what runs it, and its definition."""
     if command.name in ("-h", "--help") or {"-h", "--help"} & set(command.words):
         command = Command("help", [])
     if command.name not in COMMANDS:
@@ -34,11 +39,16 @@ async def prepare(command: Command, context: Context) -> tuple[Run, bool]:
     definition = COMMANDS[command.name]
     if command.words and not definition.usage:
         raise UsageError(f"%ddp {command.name} takes no options, and got {command.words[0]!r}.")
-    return await definition.prepare(context, command), definition.needs_ranks
+    return await definition.prepare(context, command), definition
 
 
 def options_of(command: Command) -> config.Layer:
-    starts = command.name in ("start", "restart") and not {"-h", "--help"} & set(command.words)
+    if {"-h", "--help"} & set(command.words):
+        return {}
+    if command.name == "resume":
+        _, dry_run, layer = parse_resume(command)
+        return {} if dry_run else layer
+    starts = command.name in ("start", "restart")
     return config.flag_layer(command.words, f"%ddp {command.name}") if starts else {}
 
 
@@ -56,8 +66,12 @@ async def _start(context: Context, command: Command, discard: bool) -> Run:
         await context.world_size()
 
     async def run() -> None:
+        if discard:
+            await context.saves.settle()
         context.publisher.note("Starting ranks...")
         await context.session.start(layer, discard)
+        if discard:
+            context.session.journal = Journal()
         context.publisher.note("")
 
     return run
@@ -85,14 +99,22 @@ async def _warnings(context: Context, command: Command) -> Run:
 
 async def _require(context: Context, command: Command) -> Run:
     async def run() -> None:
-        """It was checked with the rest of the cell: see requirements.py."""
+        """It was checked with the rest of the cell: see require.py."""
 
     return run
 
 
 async def _copy(context: Context, command: Command) -> Run:
     copy = parse_copy(command.words, await context.world_size())
-    return lambda: copy_variables(context.session.cluster, copy, context.publisher)
+
+    async def run() -> None:
+        cluster = context.session.cluster
+        await copy_variables(cluster, copy, context.publisher)
+        context.session.journal.add(
+            Entry(context.count, "", len(cluster.members), copy=(*command.words,))
+        )
+
+    return run
 
 
 async def _help(context: Context, command: Command) -> Run:
@@ -108,7 +130,7 @@ async def _help(context: Context, command: Command) -> Run:
         context.publisher.print(
             "A plain cell runs on every rank, with rank, local_rank, world_size and device set.\n\n"
             f"{text_table(magics)}\n\nSPEC is 0, 0,2, 1-3, -1, ::2, [0, 1] or all.\n\n"
-            f"Options of start and restart (--no-check and the like turn a switch off):\n"
+            f"Options of start, restart and resume (--no-check and the like turn a switch off):\n"
             f"{text_table(options)}"
         )
 
@@ -116,29 +138,42 @@ async def _help(context: Context, command: Command) -> Run:
 
 
 COMMANDS = {
-    "start": _Definition(
+    "start": Definition(
         "[options]", "Choose the ranks. It never discards variables", partial(_start, discard=False)
     ),
-    "restart": _Definition(
+    "restart": Definition(
         "[options]", "Start new ranks, with empty namespaces", partial(_start, discard=True)
     ),
-    "status": _Definition("[--collectives]", "Show the ranks and the process groups", _status),
-    "warnings": _Definition("", "List every warning so far", _warnings),
-    "copy": _Definition(
+    "save": Definition("[NAME] | --every N|10m|off", "Save the training state", prepare_save),
+    "load": Definition(
+        "[NAME] | --list",
+        "Put a save back into the live objects",
+        prepare_load,
+        interruptible=False,
+    ),
+    "resume": Definition(
+        "[NAME] [--dry-run] [options]",
+        "Start new ranks, and bring the training state to them",
+        prepare_resume,
+        interruptible=False,
+    ),
+    "status": Definition("[--collectives]", "Show the ranks and the process groups", _status),
+    "warnings": Definition("", "List every warning so far", _warnings),
+    "copy": Definition(
         "NAMES --from R --to SPEC [--replace|--in-place]",
         "Copy variables between ranks",
         _copy,
         True,
     ),
-    "compare": _Definition(
+    "compare": Definition(
         "EXPR [--grads --rtol R --atol A --assert]", "Say where ranks differ", prepare_compare, True
     ),
-    "debug": _Definition(
+    "debug": Definition(
         "SPEC|off [--listen [PORT]]", "Choose the ranks that the debugger stops", prepare_debug
     ),
-    "stacks": _Definition(
+    "stacks": Definition(
         "[--native] [--all-threads]", "Show all ranks' stacks as one tree", prepare_stacks
     ),
-    "require": _Definition("[--gpus N] [--ranks N]", "State what the notebook needs", _require),
-    "help": _Definition("", "Show this", _help),
+    "require": Definition("[--gpus N] [--ranks N]", "State what the notebook needs", _require),
+    "help": Definition("", "Show this", _help),
 }

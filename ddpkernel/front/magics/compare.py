@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ddpkernel.analysis.compare_report import report
 from ddpkernel.analysis.comparison import Suspect, find_suspects, with_unequal_classes
 from ddpkernel.cluster.cluster import Cluster
-from ddpkernel.front.session.context import Context, Run
+from ddpkernel.front.context import Context, Run
 from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.errors import KernelError, UsageError, suggest
 from ddpkernel.protocol.insights import Fingerprint, Gap, Leaves, Piece, Release

@@ -71,7 +71,8 @@ def parse_copy(words: list[str], world_size: int) -> Copy:
     )
 
 
-async def copy_variables(cluster: Cluster, copy: Copy, publisher: Publisher) -> None:
+async def copy_variables(cluster: Cluster, copy: Copy, publisher: Publisher | None) -> None:
+    """Without a publisher, it gives no warnings."""
     source = cluster.members[copy.source]
     targets = [cluster.members[rank] for rank in copy.targets]
     try:
@@ -93,6 +94,8 @@ async def copy_variables(cluster: Cluster, copy: Copy, publisher: Publisher) -> 
     finally:
         for member in (source, *targets):
             member.post(Allocate())
+    if publisher is None:
+        return
     for target, outcome in zip(targets, loaded, strict=True):
         publisher.add(
             target.rank, [Warned("UserWarning", t) for t in _caveats(outcome, copy.source)]

@@ -2,7 +2,7 @@
 
 from ddpkernel.debug.listener import launch_entry
 from ddpkernel.debug.stacks import describe_stacks
-from ddpkernel.front.session.context import Context, Run, switches
+from ddpkernel.front.context import Context, Run, switches
 from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.errors import UsageError, suggest
 from ddpkernel.protocol.ranksets import name_ranks, parse_ranks

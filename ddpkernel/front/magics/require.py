@@ -3,7 +3,7 @@
 import re
 
 from ddpkernel.config import Layer
-from ddpkernel.front.session.context import Context
+from ddpkernel.front.context import Context
 from ddpkernel.protocol.errors import RequirementNotMet, UsageError, suggest
 
 _FLAGS = ("--gpus", "--ranks")

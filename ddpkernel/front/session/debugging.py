@@ -31,16 +31,23 @@ class Debugging:
     @contextlib.asynccontextmanager
     async def cell(self, code: str, selected: Ranks) -> AsyncIterator[Stops]:
         router = self.router
+        try:
+            async with self.prompts(selected):
+                traced = await router.begin_cell(code, selected)
+                # With the visual debugger on some ranks, the others run on.
+                yield Stops(traced, set() if traced else set(router.chosen or selected))
+        finally:
+            router.end_cell()
+
+    @contextlib.asynccontextmanager
+    async def prompts(self, selected: Ranks) -> AsyncIterator[None]:
         self._prompts = PromptQueue(
             self._session.cluster, selected, self._put, self._publisher.echo
         )
         try:
-            traced = await router.begin_cell(code, selected)
-            # With the visual debugger on some ranks, the others run on.
-            yield Stops(traced, set() if traced else set(router.chosen or selected))
+            yield
         finally:
             self.release()
-            router.end_cell()
             self._prompts = None
 
     def prompt(self, rank: int, prompt: Prompt) -> None:

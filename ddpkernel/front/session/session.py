@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from ddpkernel import config
 from ddpkernel.cluster.cluster import Cluster
@@ -16,6 +16,7 @@ from ddpkernel.protocol.events import Warned
 from ddpkernel.protocol.hostlists import share
 from ddpkernel.protocol.incidents import Damage, Incident
 from ddpkernel.protocol.placement import Offer, Placement, count_gpus, place_on_hosts
+from ddpkernel.recovery.journal import Journal
 from ddpkernel.render import deaths
 from ddpkernel.render.hosts import differences, unreachable
 from ddpkernel.render.labels import alike, at_most
@@ -27,6 +28,7 @@ class Session:
         self._flags, self._publisher = flags, publisher
         self.cluster_choice = ClusterChoice(services, publisher)
         self.chosen: config.Layer = {}  # by the notebook
+        self.journal = Journal()  # it outlasts ranks that are lost, so that they can be rebuilt
         self.used = False  # whether the ranks hold anything of the user's
         self.exit_codes: dict[Host, int | None] = {}  # of the last once-per-host command
         self._ambient: list[config.Layer] | None = None
@@ -91,7 +93,13 @@ class Session:
         ):
             raise self._would_discard()
 
-    async def start(self, more: config.Layer, discard: bool = False) -> None:
+    async def start(
+        self,
+        more: config.Layer,
+        discard: bool = False,
+        check: Callable[[Cluster, int], Awaitable[None]] | None = None,
+    ) -> None:
+        """`check` sees the new hosts and the count of ranks, while the old ones still run."""
         async with self._starting:
             self.cluster_choice.workspace.restore()
             settings = self.settings(more)
@@ -101,7 +109,9 @@ class Session:
                     raise self._would_discard()
                 cluster = await self.cluster_choice.reach(cluster_request, self._make_way)
                 placement = _place(cluster, cluster_request)
-                _refuse_across_partitions(cluster)  # while the old ranks are still there
+                _refuse_across_partitions(cluster)
+                if check:
+                    await check(cluster, len(placement.rank_slots))
                 self.cluster.stop()
                 self.used = False
                 self.cluster_choice.adopt(cluster)

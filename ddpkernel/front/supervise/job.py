@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ddpkernel.cluster.channels import Message
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankError, RankHandle
+from ddpkernel.protocol.events import Ran
 from ddpkernel.protocol.execute import Execute, Executed, Failure
 from ddpkernel.protocol.incidents import Damage
 from ddpkernel.protocol.verdicts import Activity
@@ -21,17 +22,19 @@ _LOOP_TARGETS = re.compile(r"\bfor\s(.+?)\sin\b")
 class Job:
     def __init__(self, cluster: Cluster, token: str, requests: Mapping[int, Execute]) -> None:
         self._cluster, self.token = cluster, token
-        self._members = [cluster.members[rank] for rank in requests]
+        self.members = [cluster.members[rank] for rank in requests]
         self.ranks = tuple(requests)
         self._first = next(iter(requests.values()), None)
         self.check = any(request.check for request in requests.values())
-        self._issued = {member.rank: member.snapshot.issued for member in self._members}
+        self._issued = {member.rank: member.snapshot.issued for member in self.members}
         self.results: dict[int, Executed] = {}
         self.failures: dict[int, Failure] = {}
         self.signalled: set[int] = set()  # by the kernel, which may overtake its own Halt
         self.halted = False  # so any operation that fails from now on may be one that we aborted
         self.on_failure: Callable[[], None] = lambda: None
-        for member in self._members:
+        self.statements: dict[int, list[Ran]] = {rank: [] for rank in requests}
+        for member in self.members:
+            member.feed.statements = self.statements[member.rank]
             member.post(requests[member.rank]).add_done_callback(partial(self._returned, member))
 
     def _returned(self, member: RankHandle, reply: asyncio.Future[Message]) -> None:
@@ -56,21 +59,25 @@ class Job:
             self.on_failure()
 
     def running(self) -> set[int]:
-        return {m.rank for m in self._members if not m.death and m.rank not in self.results}
+        return {m.rank for m in self.members if not m.death and m.rank not in self.results}
+
+    def unfinished(self) -> set[int]:
+        """The ranks that have not come to the end of their code."""
+        return {rank for rank in self.ranks if rank not in self.results or rank in self.failures}
 
     def output_arrived(self) -> bool:
-        return all(member.death or member.feed.ended == self.token for member in self._members)
+        return all(member.death or member.feed.ended == self.token for member in self.members)
 
     def on_device(self) -> bool:
         """Whether a rank has left the cell with its CUDA stream still in a collective."""
-        summaries = (t for m in self._members if not m.death for t in m.snapshot.summaries)
+        summaries = (t for m in self.members if not m.death for t in m.snapshot.summaries)
         return any(op.blocking for summary in summaries for op in summary.ops)
 
     def damage(self) -> Damage:
         targets = " ".join(_LOOP_TARGETS.findall(self._first.typed if self._first else ""))
         return Damage(
             self._first.mark if self._first else self.token,
-            communicated=any(m.snapshot.issued != self._issued[m.rank] for m in self._members),
+            communicated=any(m.snapshot.issued != self._issued[m.rank] for m in self.members),
             stepped=any(result.steps for result in self.results.values()),
             loop_variables=frozenset(re.findall(r"\w+", targets)),
         )

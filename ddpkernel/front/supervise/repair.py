@@ -72,8 +72,8 @@ async def regain_hosts(cluster: Cluster, note: Callable[[str], None]) -> None:
         left = format_ranks(member.rank for member in cluster.present)
         raise RankDied(
             f"{name_ranks(m.rank for m in unreplaced)} can't be replaced, because {error}\n"
-            f"This cell was not run. Cells under `%%rank {left}` still run, and `%ddp restart` "
-            "starts afresh."
+            f"This cell was not run. Cells under `%%rank {left}` still run. `%ddp resume` "
+            "takes other hosts, as `%ddp start` does, and `%ddp restart` starts afresh."
         ) from None
     for member in unreplaced:
         member.unreplaced = False

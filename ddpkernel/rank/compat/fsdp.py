@@ -114,3 +114,13 @@ def _empty(owner: Any, names: str) -> None:
             value.clear()
         else:
             setattr(owner, name, None)
+
+
+def sharded_by_gathered() -> dict[int, Any]:
+    """Each sharded parameter, by the id of the whole one that a forward leaves in its place."""
+    parameters = (one for root in roots() for group in _groups(root) for one in group.fsdp_params)
+    return {
+        id(one._unsharded_param): one.sharded_param
+        for one in parameters
+        if hasattr(one, "_unsharded_param")
+    }

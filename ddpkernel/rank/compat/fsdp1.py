@@ -1,6 +1,7 @@
 """Every private name of FullyShardedDataParallel that the kernel uses."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 WRAPPED_MODULE = "_fsdp_wrapped_module"
 
@@ -64,3 +65,42 @@ def _reset_handle(handle: Any, drop_gradients: bool) -> None:
     # An aborted all-gather leaves its buffer allocated, which FSDP would take for gathered.
     handle.reshard(handle.uses_sharded_strategy)
     handle.post_reshard()
+
+
+class Flattened(NamedTuple):
+    """Where an original parameter lies in this rank's shard of a flat one."""
+
+    module: Any
+    name: str
+    shape: tuple[int, ...]
+    parameter: Any  # as an optimizer has it
+    tensor: Any  # that parameter's shard
+    offset: int  # in that shard
+    count: int  # type: ignore[assignment]
+    start: int  # in the original
+    groups: list[Any]
+
+
+def is_flat(tensor: Any) -> bool:
+    return hasattr(tensor, "_is_flat_param")
+
+
+def flattened(wrapper: Any) -> Iterator[Flattened]:
+    if (handle := vars(wrapper).get("_handle")) is None:
+        return
+    flat, found = handle.flat_param, {}
+    groups = [wrapper.process_group, *filter(None, [vars(wrapper).get("_inter_node_pg")])]
+    places = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    for at, (info, shape, place) in enumerate(places):
+        offset, count = place.offset_in_shard or 0, place.numel_in_shard or 0
+        parameter, tensor = flat, flat._local_shard
+        if handle._use_orig_params:
+            parameter, tensor, offset = flat._params[at], tensor[offset : offset + count], 0
+        where = (parameter, tensor, offset, count, place.intra_param_start_idx or 0, groups)
+        found[id(info.module), info.param_name] = one = Flattened(
+            info.module, info.param_name, tuple(shape), *where
+        )
+        yield one
+    for tied in flat._shared_param_infos:
+        first = found[id(tied.prim_module), tied.prim_param_name]
+        yield first._replace(module=tied.module, name=tied.param_name)

@@ -77,3 +77,35 @@ def has_scaled_step(scaler: Any) -> bool:
 
 def forget_scaled_step(scaler: Any) -> None:
     scaler._per_optimizer_states.clear()
+
+
+def is_dtensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) and hasattr(type(value), "device_mesh")
+
+
+def chunks(dtensor: Any) -> list[tuple[tuple[int, ...], torch.Tensor]]:
+    """Its part on this rank with its offset in the whole, unless that part is empty."""
+    local = dtensor._local_tensor.detach()
+    if not local.numel():
+        return []
+    [chunk] = dtensor.__create_chunk_list__()
+    return [(tuple(chunk.offsets), local)]
+
+
+def version(tensor: Any) -> int:
+    """A count of the writes to it."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def own_tensors(module: Any) -> Iterator[tuple[str, Any, bool]]:
+    """Those that its state dict has, each with whether it is a parameter."""
+    buffers = {
+        n: b for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set
+    }
+    for name, tensor in (*module._parameters.items(), *buffers.items()):
+        if tensor is not None and not torch.nn.parameter.is_lazy(tensor) and not tensor.is_meta:
+            yield name, tensor, name in module._parameters
+
+
+def has_extra_state(module: Any) -> bool:
+    return type(module).get_extra_state is not torch.nn.Module.get_extra_state

@@ -21,6 +21,7 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks
 from ddpkernel.rank.output.widgets import Widgets
+from ddpkernel.rank.saves.handlers import SaveHandlers
 
 # Where IPython catches what a .py script, a module, or a cell of a notebook raises.
 _RUN_SCRIPTS = ("safe_execfile", "safe_run_module", "run_code")
@@ -55,6 +56,7 @@ class CellCompiler(XCachingCompiler):  # type: ignore[misc]
 class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     interrupts: Interrupts
     widgets: Widgets
+    saves: SaveHandlers
     from_op: Callable[[str], bool]  # whether an error's text is that of a failed collective
     own_variables: dict[str, Any] = {}  # noqa: RUF012
     ast_node_interactivity: str
@@ -62,6 +64,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     _request: Execute | None = None
     # Tracebacks shown during a cell. The one that fails it becomes the error, the rest are text.
     _shown: list[tuple[BaseException, Failure]] | None = None
+    _nodes: list[ast.stmt] | None = None  # the statements that the cell has yet to run
     _fatal: BaseException | None = None
     _script_errors: list[BaseException] | None = None  # while %run runs
 
@@ -97,7 +100,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         for other, failure in shown:
             if other is not error:
                 _print_traceback(failure)
-        if error is None:
+        if error is None or self.saves.reached_first_step:
             return None
         known = (failure for other, failure in reversed(shown) if other is error)
         tracebacks.hide_kernel_frames(error)
@@ -194,7 +197,30 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         compiler.cell = (request.file, text)
         return "\n" * start + code
 
+    async def run_ast_nodes(self, nodelist: list[ast.stmt], *args: Any, **kwargs: Any) -> Any:
+        if self._nodes is not None or self._shown is None:  # a magic's own cell, or a thread's
+            return await super().run_ast_nodes(nodelist, *args, **kwargs)
+        nodelist = self.saves.chosen(nodelist)
+        self._nodes = list(nodelist)
+        try:
+            return await super().run_ast_nodes(nodelist, *args, **kwargs)
+        finally:
+            self._nodes = None
+
     async def run_code(self, code_obj: Any, result: Any = None, *, async_: bool = False) -> bool:
+        if not (nodes := self._nodes):
+            return await self._run_statement(code_obj, result, async_)
+        self._nodes = []  # for whatever the statement runs in its turn
+        try:
+            with self.saves.statement(nodes.pop(0), code_obj) as running:
+                failed = await self._run_statement(code_obj, result, async_)
+                if running:
+                    running.failed = failed
+        finally:
+            self._nodes = nodes
+        return failed
+
+    async def _run_statement(self, code_obj: Any, result: Any, async_: bool) -> bool:
         try:
             self.interrupts.raise_pending()
             if await super().run_code(code_obj, result, async_=async_):
@@ -211,6 +237,8 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         error = exc_tuple[1] if exc_tuple else sys.exc_info()[1]
         if error is None:  # %tb
             super().showtraceback(exc_tuple, *args, **kwargs)
+            return
+        if self.saves.reached_first_step:
             return
         if self._script_errors is not None and sys._getframe(1).f_code.co_name in _RUN_SCRIPTS:
             self._script_errors.append(tracebacks.from_the_script(error))

@@ -136,9 +136,10 @@ class DdpHandler:
             used=ran,
         )
 
-    def replicated_parameters(self) -> set[int]:
+    def replicated_parameters(self, least_ranks: int = 1) -> set[int]:
         """Their ids."""
-        return {id(p) for model in self.models() for p in ddp.synced_parameters(model)}
+        models = (model for model in self.models() if model.process_group.size() >= least_ranks)
+        return {id(p) for model in models for p in ddp.synced_parameters(model)}
 
     def reset(self, model: Any, out_of_phase: bool) -> None:
         record = self._records[model]

@@ -24,6 +24,9 @@ class Fsdp1Handler:
         if name == fsdp1.WRAPPED_MODULE:
             self._wrappers.add(module)
 
+    def wrappers(self) -> list[Any]:
+        return list(self._wrappers)
+
     def models(self) -> list[Any]:
         return [wrapper for wrapper in list(self._wrappers) if fsdp1.is_root(wrapper)]
 

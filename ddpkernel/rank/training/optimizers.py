@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from ddpkernel.protocol.training import OptimizerState
-from ddpkernel.rank.compat import c10d, modules
+from ddpkernel.rank.compat import c10d, cuda, modules
 from ddpkernel.rank.training.counters import Counters
 from ddpkernel.rank.training.find_objects import (
     everything,
@@ -22,6 +22,7 @@ from ddpkernel.rank.training.find_objects import (
 
 # On the optimizer, so that `%ddp copy` carries it along. No state dict holds it.
 _STEPS = "_ddpkernel_steps"
+_TORN = "_ddpkernel_torn"
 _SAMPLED = 8  # elements
 
 
@@ -29,7 +30,6 @@ _SAMPLED = 8  # elements
 class _InThisCell:
     steps_before: int
     sample: list[torch.Tensor]
-    torn: bool = False
 
 
 class Optimizers:
@@ -37,6 +37,8 @@ class Optimizers:
 
     def __init__(self, namespace: Mapping[str, Any], counters: Counters) -> None:
         self._namespace, self._counters = namespace, counters
+        self.last: Callable[[], Any] = lambda: None  # that stepped
+        self.last_step = 0
         self.begin_cell()
 
     def begin_cell(self) -> None:
@@ -48,19 +50,18 @@ class Optimizers:
         if optimizer not in self._stepped:
             if not self._stepped:
                 self._schedulers = _schedulers_in(self._namespace)
-            self._stepped[optimizer] = _InThisCell(_steps(optimizer), _sample(optimizer))
+            self._stepped[optimizer] = _InThisCell(steps_of(optimizer), _sample(optimizer))
 
     def step_ends(self, optimizer: Any, whole: bool) -> None:
-        vars(optimizer)[_STEPS] = _steps(optimizer) + whole
-        if (record := self._stepped.get(optimizer)) is not None:
-            record.torn = not whole
+        self.last, self.last_step = weakref.ref(optimizer), steps_of(optimizer) + whole
+        vars(optimizer).update({_STEPS: self.last_step, _TORN: not whole})
 
     def scheduler_is_due(self) -> bool:
         """Whether one that has followed each step so far has yet to follow the last."""
         for reference, at_first in list(self._schedulers):
             if (scheduler := reference()) is not None:
                 record = self._stepped.get(optimizer := _optimizer_of(scheduler))
-                taken = _steps(optimizer) - record.steps_before if record else 0
+                taken = steps_of(optimizer) - record.steps_before if record else 0
                 if taken > 1 and vars(scheduler).get("last_epoch", 0) - at_first == taken - 1:
                     return True
         return False
@@ -123,9 +124,9 @@ def _state(
     return OptimizerState(
         name=name + path,
         kind=type(optimizer).__name__,
-        steps=_steps(optimizer),
+        steps=steps_of(optimizer),
         stepped=record is not None,
-        torn=record is not None and record.torn,
+        torn=record is not None and is_torn(optimizer),
         sharded=sharded,
         replicated=bool(parameters) and all(id(p) in replicated for p in parameters),
         sample=repr([part.tolist() for part in sample]),
@@ -133,8 +134,22 @@ def _state(
     )
 
 
-def _steps(optimizer: Any) -> int:
+def steps_of(optimizer: Any) -> int:
     return int(vars(optimizer).get(_STEPS, 0))
+
+
+def set_steps(optimizer: Any, steps: int) -> None:
+    vars(optimizer).update({_STEPS: steps, _TORN: False})
+
+
+def is_torn(optimizer: Any) -> bool:
+    return bool(vars(optimizer).get(_TORN))
+
+
+def sample_of(optimizer: Any) -> str:
+    """It waits for the device, unless a graph is being captured."""
+    capturing = torch.cuda.is_initialized() and cuda.capturing()
+    return "" if capturing else repr([part.tolist() for part in _sample(optimizer)])
 
 
 def _optimizer_of(scheduler: Any) -> Any:

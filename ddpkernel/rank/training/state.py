@@ -13,7 +13,7 @@ from ddpkernel.rank.training.ddp import DdpHandler
 from ddpkernel.rank.training.find_objects import module_names
 from ddpkernel.rank.training.fsdp import FsdpHandler
 from ddpkernel.rank.training.fsdp1 import Fsdp1Handler
-from ddpkernel.rank.training.models import MODEL_SECONDS, Models
+from ddpkernel.rank.training.models import MODEL_SECONDS, Handler, Models
 from ddpkernel.rank.training.optimizers import Optimizers
 from ddpkernel.rank.training.pipelines import PipelineHandler
 from ddpkernel.rank.training.scalers import discard_scaled_steps
@@ -28,7 +28,8 @@ class Training:
     ) -> None:
         self._namespace, self._run = namespace, run_with_deadline
         self.ddp = DdpHandler(position)
-        handlers = (self.ddp, FsdpHandler(), Fsdp1Handler(), PipelineHandler())
+        self._fsdp, self.fsdp1 = FsdpHandler(), Fsdp1Handler()
+        handlers = (self.ddp, self._fsdp, self.fsdp1, PipelineHandler())
         self.models = Models(handlers, namespace, run_with_deadline)
         self._counters = Counters(namespace)
         self.optimizers = Optimizers(namespace, self._counters)
@@ -46,6 +47,14 @@ class Training:
         self.models.note_failure(traceback)
         if (module := modules.outermost_module_on(traceback)) is not None:
             self._failed_in = weakref.ref(module)
+
+    def before_load(self, untrained: bool) -> None:
+        """Lets go of gathered weights. A first step needs DDP's first layout of buckets, too."""
+        handlers: list[Handler] = [self._fsdp, self.fsdp1, *[self.ddp] * untrained]
+        for handler in handlers:
+            for model in handler.models():
+                with contextlib.suppress(Exception):  # one that is broken has been named
+                    handler.reset(model, False)
 
     def state(self, request: GetTrainingState) -> TrainingState:
         in_cell = request.mark == self._mark  # or this rank sat it out

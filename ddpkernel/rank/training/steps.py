@@ -41,7 +41,16 @@ class Observer(Protocol):
     def scheduler_is_due(self) -> bool: ...
 
 
+class Listener(Protocol):
+    """May take its time, and may raise before a step to keep it from beginning."""
+
+    def step_begins(self, optimizer: Any) -> None: ...
+    def step_ends(self, optimizer: Any) -> None: ...
+
+
 class Steps:
+    listener: Listener
+
     def __init__(
         self, interrupts: Interrupts, observer: Observer, await_collectives: Callable[[], None]
     ) -> None:
@@ -94,6 +103,19 @@ class Steps:
                 halted=self._interrupts.halted,
             )
 
+    @property
+    def per_second(self) -> float:
+        return max(self._per_iteration, 1) / max(self._pace, 1e-6)
+
+    @property
+    def iteration_is_over(self) -> bool:
+        all_stepped = len(self._iteration) >= self._per_iteration
+        return all_stepped and not self._observer.scheduler_is_due()
+
+    def comes_round(self, optimizer: Any) -> bool:
+        """Whether its step would begin an iteration."""
+        return id(optimizer) in self._iteration or not self._iteration
+
     def _past_the_limit(self) -> bool:
         limit = self._order.limit if self._order and self._stopping else None
         return limit is not None and self.begun >= limit and not self._in_step
@@ -112,11 +134,12 @@ class Steps:
         self._await_collectives()
         if self._in_step:  # LBFGS has called its closure again
             return
+        self.listener.step_begins(optimizer)
         with self._changed:
             while self._stopping and self._order and self._order.limit is None:
                 self._interrupts.give_up_if_halted()
                 self._changed.wait(0.05)
-            comes_round = id(optimizer) in self._iteration or not self._iteration
+            comes_round = self.comes_round(optimizer)
             if self._past_the_limit() and comes_round and not self._interrupts.halted:
                 self._interrupts.raise_now()
             if comes_round:
@@ -133,6 +156,8 @@ class Steps:
         if self._in_step:
             self._observer.step_ends(optimizer, whole)
             self._ended, self._in_step = time.monotonic(), False
+            if whole:
+                self.listener.step_ends(optimizer)
             if self._order is not None:
                 self._look_ahead()
 
@@ -147,8 +172,7 @@ class Steps:
         """A profile function, so that models need no hook, and compiled ones no new graph."""
         if event != "call" or not modules.starts_training(frame):
             return
-        unfinished = len(self._iteration) < self._per_iteration or self._observer.scheduler_is_due()
-        if self._past_the_limit() and not (unfinished or self._interrupts.halted):
+        if self._past_the_limit() and self.iteration_is_over and not self._interrupts.halted:
             self._interrupts.raise_now()
 
 

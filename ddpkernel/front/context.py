@@ -2,16 +2,33 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 from ddpkernel import config
 from ddpkernel.front.publish.publisher import Publisher
+from ddpkernel.front.saves.saves import Saves
 from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
+from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.errors import UsageError, suggest
+from ddpkernel.protocol.incidents import Incident
 from ddpkernel.render.sources import Sources
 
+T = TypeVar("T")
 Run = Callable[[], Awaitable[None]]
+
+
+class Interrupted(Exception):
+    """While the kernel itself was at work, and no rank was running the user's code."""
+
+
+class Supervision(Protocol):
+    """The running cell, for a command that decides for itself where it can be interrupted."""
+
+    async def interruptible(self, work: Awaitable[T]) -> T: ...
+    async def supervise(self, job: Job, keep_going: bool = False) -> Incident: ...
+    async def check_ranks(self) -> None: ...
 
 
 @dataclass
@@ -20,6 +37,10 @@ class Context:
     publisher: Publisher
     sources: Sources
     debugging: Debugging
+    saves: Saves
+    count: int
+    attended: bool
+    cell: Supervision = field(init=False)
     options: config.Layer = field(default_factory=dict)  # from the cell's commands so far
     discards: bool = False  # one of them is a restart
 

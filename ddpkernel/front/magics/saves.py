@@ -1,0 +1,140 @@
+"""`%ddp save` and `%ddp load`."""
+
+import asyncio
+import time
+from types import NoneType
+
+from ddpkernel.cluster.rank_handle import RankError
+from ddpkernel.front.context import Context, Run
+from ddpkernel.front.saves.directory import Save, check_name, verify
+from ddpkernel.front.saves.saves import refuse_unshared
+from ddpkernel.front.syntax import Command
+from ddpkernel.protocol.errors import SaveError, UsageError, suggest
+from ddpkernel.protocol.saves import CommitLoad, DropSave, PrepareLoad
+from ddpkernel.render import saves as render
+from ddpkernel.front.supervise.watch import take_snapshots
+
+
+async def prepare_save(context: Context, command: Command) -> Run:
+    words = " ".join(command.words)
+    if words.startswith("--every"):
+        return _prepare_every(context, words.removeprefix("--every").lstrip("= "))
+    if "--every" in command.words:
+        raise UsageError(
+            "%ddp save takes a NAME or --every, not both. Automatic saves name themselves."
+        )
+    if name := _only_name(command, "--every"):
+        check_name(name)
+
+    async def run() -> None:
+        if not context.session.used:
+            raise SaveError("there is nothing to save, since no cell has run on these ranks.")
+        context.publisher.note("Saving...")
+        try:
+            save = await context.saves.save_now("manual", name)
+        except SaveError as error:
+            raise SaveError(f"nothing was saved: {error}") from None
+        finally:
+            context.publisher.note("")
+        context.publisher.print(render.saved(save.name, save.manifest))
+
+    return run
+
+
+def _prepare_every(context: Context, interval: str) -> Run:
+    layer = {"save_every": (interval, "--every of %ddp save")}
+    context.session.settings(layer)
+
+    async def run() -> None:
+        context.session.chosen = {**context.session.chosen, **layer}
+
+    return run
+
+
+def _only_name(command: Command, *flags: str) -> str:
+    for word in (word for word in command.words if word.startswith("-")):
+        raise UsageError(f"%ddp {command.name} has no option {word!r} here. {suggest(word, flags)}")
+    if command.words[1:]:
+        raise UsageError(f"%ddp {command.name} takes one NAME. Put it in quotes if it has spaces.")
+    return "".join(command.words)
+
+
+async def prepare_load(context: Context, command: Command) -> Run:
+    async def show_list() -> None:
+        await context.saves.settle()
+        directory = context.saves.directory
+        readable = {save.name: save.manifest for save in directory.saves()}
+        damaged = [name for name in directory.names() if name not in readable]
+        if readable or damaged:
+            context.publisher.show(
+                render.saves_table(readable, damaged, str(directory.path), time.time())
+            )
+        else:
+            context.publisher.print(f"There are no saves in {directory.path}.")
+
+    async def run() -> None:
+        await context.saves.settle()
+        save = context.saves.find(name) if name else newest(context)
+        await context.cell.check_ranks()
+        try:
+            await context.cell.interruptible(asyncio.to_thread(verify, save))
+            lines = await load(context, save, replayed=False)
+        except SaveError as error:
+            raise SaveError(f"{error}\nNothing was changed.") from None
+        context.publisher.print(
+            "\n".join([f"Loaded step {save.manifest.step} from `{save.name}`.", *lines])
+        )
+
+    if command.words == ["--list"]:
+        return show_list
+    name = _only_name(command, "--list")
+    return run
+
+
+def newest(context: Context) -> Save:
+    if save := context.saves.newest():
+        return save
+    directory = context.saves.directory
+    if names := directory.names():
+        raise UsageError(f"Give the NAME of a save in {directory.path}: {', '.join(names)}.")
+    raise UsageError(f"There are no saves in {directory.path}. `%ddp save` makes one.")
+
+
+def refuse_other_size(save: Save, size: int) -> None:
+    manifest = save.manifest
+    if manifest.by_rank and size != manifest.world_size:
+        raise SaveError(
+            f"In `{save.name}`, the ranks have different weights, such as `{manifest.by_rank[0]}`. "
+            f"That is so in a pipeline or an ensemble, and it needs -n {manifest.world_size}."
+        )
+
+
+async def load(context: Context, save: Save, replayed: bool) -> list[str]:
+    """Returns lines on what did not come back."""
+    cluster, request = context.session.cluster, PrepareLoad(str(save.path), save.manifest)
+    refuse_other_size(save, len(cluster.members))
+    await refuse_unshared(cluster, save.path)
+    context.publisher.note("Loading...")
+    try:
+        reading = asyncio.gather(
+            *(m.ask(request, NoneType) for m in cluster.members), return_exceptions=True
+        )
+        for failure in filter(None, await context.cell.interruptible(reading)):
+            raise SaveError(f"`{save.name}` can't be loaded: {failure}")
+        # No interrupt from here on, which could leave some ranks loaded and others not.
+        commits = (member.ask(CommitLoad(replayed), list[str]) for member in cluster.members)
+        missing = dict(enumerate(await asyncio.gather(*commits)))
+    except RankError as error:
+        raise RankError(
+            f"`{save.name}` is only partly loaded, so load or resume again: {error}"
+        ) from None
+    finally:
+        context.publisher.note("")
+        for member in cluster.members:
+            member.post(DropSave())
+    await take_snapshots(cluster)  # or a rank that dies would be remembered at its old step
+    context.session.journal.step, context.session.journal.run = (
+        save.manifest.step,
+        save.manifest.run,
+    )
+    return render.not_back(missing)

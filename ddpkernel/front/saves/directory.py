@@ -1,0 +1,166 @@
+"""The directory of one notebook's saves. A save appears in it whole, by a rename, or not at all."""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import uuid
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import psutil
+
+from ddpkernel.protocol.errors import SaveError, UsageError, suggest
+from ddpkernel.protocol.journal import Entry
+from ddpkernel.protocol.saves import FORMAT_VERSION, TENSORS, Manifest
+
+MANIFEST, CELLS = "save.json", "cells.json"
+_KEPT = {"periodic": 3, "first": 2, "live": 2}  # of one run's automatic saves, by kind
+_REPLACED = ".replaced-"
+
+
+class Save(NamedTuple):
+    path: Path
+    manifest: Manifest
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.+=@ -]*", name) or len(name.encode()) > 100:
+        raise UsageError(
+            f"{name[:100]!r} can't name a save. Use up to 100 letters, digits, spaces and ._-+=@, "
+            "starting with a letter or digit."
+        )
+
+
+def read_save(path: Path) -> Save:
+    try:
+        data = (path / MANIFEST).read_bytes()
+        if (version := msgspec.json.decode(data, type=_Version).version) > FORMAT_VERSION:
+            raise SaveError(f"The save {path} has format {version}, which needs a newer ddpkernel.")
+        return Save(path, msgspec.json.decode(data, type=Manifest))
+    except (OSError, msgspec.DecodeError) as error:
+        raise _damaged(path, f"{MANIFEST} can't be read ({_reason(error)})") from None
+
+
+def verify(save: Save) -> list[Entry]:
+    """Checks every file's size, and the CRC of those that hold none. Returns the save's cells."""
+    for name, expected in save.manifest.files.items():
+        try:
+            size, crc = _measure(save.path / name)
+        except OSError as error:
+            raise _damaged(save.path, f"{name} can't be read ({_reason(error)})") from None
+        if size != expected[0]:
+            raise _damaged(save.path, f"{name} has {size} bytes, and should have {expected[0]}")
+        if crc != expected[1]:
+            raise _damaged(save.path, f"{name} has changed since it was written")
+    return msgspec.json.decode((save.path / CELLS).read_bytes(), type=list[Entry])
+
+
+def _damaged(path: Path, how: str) -> SaveError:
+    return SaveError(f"The save {path} is damaged: {how}. `%ddp load --list` shows the others.")
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _measure(path: Path) -> tuple[int, int | None]:
+    if path.suffix == ".distcp":
+        return path.stat().st_size, None
+    crc = 0
+    with path.open("rb") as file:
+        while data := file.read(1 << 20):
+            crc = zlib.crc32(data, crc)
+        return file.tell(), crc
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class SaveDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def names(self) -> list[str]:
+        for aside in self.path.glob(f"{_REPLACED}*"):  # a kill came between two renames
+            with contextlib.suppress(OSError):
+                if not (original := aside.with_name(aside.name.removeprefix(_REPLACED))).exists():
+                    aside.rename(original)
+        return sorted(p.name for p in self.path.glob("[!.]*") if (p / TENSORS).is_dir())
+
+    def saves(self) -> list[Save]:
+        """Those whose manifest can be read, the newest first."""
+        found = []
+        for name in self.names():
+            with contextlib.suppress(SaveError):
+                found.append(read_save(self.path / name))
+        return sorted(found, key=lambda save: -save.manifest.time)
+
+    def find(self, name: str) -> Save:
+        if name not in (names := self.names()):
+            hint = suggest(name, names) if names else "It has none."
+            raise UsageError(f"There is no save named {name!r} in {self.path}. {hint}")
+        return read_save(self.path / name)
+
+    def unused(self, name: str) -> str:
+        numbered = (f"{name}-{number}" for number in range(2, 1 << 30))
+        return next(
+            n for group in ([name], numbered) for n in group if not (self.path / n).exists()
+        )
+
+    def begin(self) -> Path:
+        """A new directory to write into. Those that a dead kernel left are removed."""
+        prefix = f".partial-{socket.gethostname()}-"
+        for stale in self.path.glob(".partial-*"):
+            pid = stale.name.removeprefix(prefix).partition("-")[0]
+            if pid.isdigit() and not psutil.pid_exists(int(pid)):
+                shutil.rmtree(stale, ignore_errors=True)
+        partial = self.path / f"{prefix}{os.getpid()}-{uuid.uuid4().hex[:8]}"
+        (partial / TENSORS).mkdir(parents=True)
+        return partial
+
+    def seal(self, partial: Path, manifest: Manifest, cells: Sequence[Entry]) -> Manifest:
+        (partial / CELLS).write_bytes(msgspec.json.encode(cells))
+        files = {
+            str(p.relative_to(partial)): _measure(p) for p in partial.rglob("*") if p.is_file()
+        }
+        manifest = msgspec.structs.replace(manifest, files=files)
+        (partial / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+        for path in (*partial.iterdir(), partial):
+            _sync(path)
+        return manifest
+
+    def commit(self, partial: Path, name: str) -> Path:
+        path, aside = self.path / name, self.path / f"{_REPLACED}{name}"
+        if (path / TENSORS).is_dir():
+            shutil.rmtree(aside, ignore_errors=True)
+            path.rename(aside)
+        partial.rename(path)
+        _sync(self.path)
+        return path
+
+    def prune(self, run: str) -> None:
+        """Only this run's: a new kernel's first steps must not push out yesterday's last ones."""
+        saves = [save for save in self.saves() if save.manifest.run == run]
+        for kind, kept in _KEPT.items():
+            for save in [save for save in saves if save.manifest.kind == kind][kept:]:
+                save.path.rename(self.path / f".removed-{uuid.uuid4().hex}")
+        for unwanted in (*self.path.glob(".removed-*"), *self.path.glob(f"{_REPLACED}*")):
+            shutil.rmtree(unwanted, ignore_errors=True)

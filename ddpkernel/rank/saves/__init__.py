@@ -1,0 +1,1 @@
+"""Saves the training state, loads it, and replays the statements that built it."""

@@ -1,0 +1,67 @@
+"""Reads and sets the states of random generators."""
+
+import contextlib
+import pickle
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from ddpkernel.protocol.journal import RandomStates
+
+_GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
+
+
+def is_generator(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom)
+
+
+def state_of(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, numpy.random.Generator):
+        return pickle.dumps(_as_lists(generator.bit_generator.state))
+    if hasattr(generator, "getstate"):
+        return pickle.dumps(generator.getstate())
+    return pickle.dumps(_as_lists(generator.get_state(legacy=False)))
+
+
+def _as_lists(state: Any) -> Any:
+    """So that it loads with any version of NumPy."""
+    if isinstance(state, dict):
+        return {name: _as_lists(part) for name, part in state.items()}
+    return state.tolist() if isinstance(state, numpy.ndarray) else state
+
+
+def set_state(generator: Any, state: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
+    elif hasattr(generator, "setstate"):
+        generator.setstate(pickle.loads(state))
+    else:
+        generator.set_state(pickle.loads(state))
+
+
+def _default_generators(device: torch.device) -> dict[str, Any]:
+    generators = {"python": random, "numpy": numpy.random, "torch": torch.default_generator}
+    on_devices = getattr(torch.get_device_module(device.type), "default_generators", ())
+    return generators | ({device.type: on_devices[device.index]} if on_devices else {})
+
+
+def default_states(device: torch.device) -> RandomStates:
+    states = {}
+    for name, generator in _default_generators(device).items():
+        with contextlib.suppress(RuntimeError):  # a CUDA graph is being captured
+            states[name] = state_of(generator)
+    return states
+
+
+def set_default_states(device: torch.device, states: Mapping[str, bytes]) -> None:
+    for name, generator in _default_generators(device).items():
+        if name in states:
+            set_state(generator, states[name])
