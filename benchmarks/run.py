@@ -7,12 +7,13 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import against_peers
 import failures
+import saving
 import scale
 import steps
 import stopping
 
 if __name__ == "__main__":
-    modules = (against_peers, steps, failures, stopping, scale)
+    modules = (against_peers, steps, failures, stopping, saving, scale)
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     if unknown := [name for name in sys.argv[1:] if name not in benchmarks]:
         sys.exit(f"There is no benchmark {unknown[0]}. Choose from {', '.join(benchmarks)}.")

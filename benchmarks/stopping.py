@@ -17,7 +17,7 @@ def microseconds(step):
     for _ in range(1000): step(optimizer)
     return (time.perf_counter() - start) * 1e3
 print(f"{statistics.median(microseconds(counted) - microseconds(counted.__wrapped__) for _ in range(50)):.1f}")
-"""  # noqa: E501
+"""
 
 
 def whole_steps():

@@ -23,6 +23,7 @@ IMPORTS = (
 )
 
 
+PRELOADED = os.path.join(os.path.dirname(__file__), "preloaded")
 FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 ON_ONE_GPU = {
     "CUDA_VISIBLE_DEVICES": FIRST_GPU,

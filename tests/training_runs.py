@@ -74,7 +74,9 @@ class Run:
         tensors = list(self.model.parameters())
         for optimizer in self.optimizers:
             states = getattr(optimizer, "optim", optimizer).state.values()
-            tensors += [v for state in states for v in state.values() if torch.is_tensor(v)]
+            tensors += [
+                v for state in states for _, v in sorted(state.items()) if torch.is_tensor(v)
+            ]
         parts = (
             getattr(t, "to_local", t.detach)().detach().cpu().numpy().tobytes() for t in tensors
         )

@@ -172,6 +172,7 @@ _ROWS = [
     *_each("IPython.core.interactiveshell:io_open", "Likewise, for `open` in a cell.", ""),
     *_each("os:open remove unlink rmdir rename replace mkdir", "Likewise.", _OVERWRITES),
     *_each("torch.serialization:_open_zipfile_writer", "It opens the file in C++.", _OVERWRITES),
+    *_each("torch.jit:RecursiveScriptModule.save", "Likewise.", ""),
     *_each("safetensors.torch:serialize_file", "It opens the file in Rust.", ""),
     # Output
     *_each(

@@ -67,7 +67,9 @@ def not_back(missing: Mapping[int, Sequence[str]]) -> list[str]:
 
 def replay_line(entry: Entry, remark: str) -> str:
     trains = [one for one in entry.statements if one.role == "training"]
-    lines = [entry.code.split("\n")[one.position[0] - 1 :][:1] for one in trains or entry.statements]
+    lines = [
+        entry.code.split("\n")[one.position[0] - 1 :][:1] for one in trains or entry.statements
+    ]
     first = f"%ddp copy {' '.join(entry.copy)}" if entry.copy else "".join(lines[0]).strip()
     quote = first if len(first) <= 60 else f"{first[:57]}..."
     return f"[{entry.count}] {quote}" + (remark and f"  ({remark})")

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import resumes
 from harness import IMPORTS, wait_for
 
 START = "%ddp start --launcher slurm --nodes 2 -n 2 --host-timeout 4"
@@ -104,3 +105,18 @@ def test_an_expired_job(expiring):
     kernel, cell = expiring
     kernel.finish(cell, 120)
     assert "DUE TO TIME LIMIT" in kernel.failed(cell, "RankDied").reply["evalue"]
+
+
+def test_a_run_is_resumed_in_a_new_job_and_hosts_must_share_its_saves(kernel, slurm):
+    kernel.run(f"{START}\n{IMPORTS}{resumes.BUILD.format(resumes.WRAPS['DDP'])}train(3)")
+    for command in ("save", "resume"):  # the notebook's directory is each host's own
+        assert "host(s) a, b can't see" in kernel.fail(f"%ddp {command}", "SaveError").traceback
+    kernel.run(f"%ddp start --save-dir {slurm.home}/saves\n%ddp save")
+    expected = resumes.state_at(kernel, 5)
+    cell = kernel.submit("print('go'); time.sleep(600)")
+    kernel.until(lambda: "go" in cell.text)
+    slurm.shell("front", f"scancel {slurm.jobs()[0]}")
+    said = kernel.failed(cell, "RankDied").traceback
+    assert "from the save `step-3`, and loses at least 2 steps" in said
+    assert resumes.resumed_at(kernel.run("%ddp resume")) == 3
+    assert resumes.state_at(kernel, 5) == expected

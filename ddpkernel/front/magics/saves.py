@@ -8,11 +8,11 @@ from ddpkernel.cluster.rank_handle import RankError
 from ddpkernel.front.context import Context, Run
 from ddpkernel.front.saves.directory import Save, check_name, verify
 from ddpkernel.front.saves.saves import refuse_unshared
+from ddpkernel.front.supervise.watch import take_snapshots
 from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.errors import SaveError, UsageError, suggest
 from ddpkernel.protocol.saves import CommitLoad, DropSave, PrepareLoad
 from ddpkernel.render import saves as render
-from ddpkernel.front.supervise.watch import take_snapshots
 
 
 async def prepare_save(context: Context, command: Command) -> Run:

@@ -93,7 +93,7 @@ def flattened(wrapper: Any) -> Iterator[Flattened]:
     places = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
     for at, (info, shape, place) in enumerate(places):
         offset, count = place.offset_in_shard or 0, place.numel_in_shard or 0
-        parameter, tensor = flat, flat._local_shard
+        parameter, tensor = flat, getattr(flat, "_local_shard", flat.data)  # set by a first forward
         if handle._use_orig_params:
             parameter, tensor, offset = flat._params[at], tensor[offset : offset + count], 0
         where = (parameter, tensor, offset, count, place.intra_param_start_idx or 0, groups)

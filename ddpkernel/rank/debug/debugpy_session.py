@@ -90,7 +90,7 @@ class Debugger:
             notify_stdin=False,
         )
         self._pydb = pydevd.get_global_debugger()
-        if pydevd.PYDEVD_USE_SYS_MONITORING:
+        if getattr(pydevd, "PYDEVD_USE_SYS_MONITORING", False):
             self._monitoring = pydevd.pydevd_sys_monitoring
         self._pydb.disable_tracing()
         pydevd_tracing.restore_sys_set_trace_func()  # it would complain about pdb

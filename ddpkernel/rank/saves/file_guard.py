@@ -36,7 +36,8 @@ class FileGuard:
             "os:open": self._open_descriptor,
             "os:mkdir": self._make_directory,
             "torch.serialization:_open_zipfile_writer": self._save,
-            "safetensors.torch:serialize_file": self._save_safetensors,
+            "safetensors.torch:serialize_file": self._save_second,
+            "torch.jit:RecursiveScriptModule.save": self._save_second,
             "ipykernel.zmqshell:system": lambda real, command: 0,
         }
         for target, wrapper in wrappers.items():
@@ -109,6 +110,8 @@ class FileGuard:
         from_kept = self._guards(src, directories.get("src_dir_fd"))
         if not (self._guards(dst, directories.get("dst_dir_fd"), new_too=from_kept)):
             real(src, dst, **directories)
+        elif not from_kept and os.path.isfile(src):
+            os.remove(src)
 
     def _make_directory(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not os.path.isdir(path):
@@ -118,6 +121,6 @@ class FileGuard:
     def _save(self, real: Any, file: Any) -> Any:
         return real(self._stand_in() if self._guards(file, new_too=self.untrained) else file)
 
-    def _save_safetensors(self, real: Any, tensors: Any, filename: Any, **options: Any) -> Any:
-        guarded = self._guards(filename, new_too=self.untrained)
-        return real(tensors, self._stand_in() if guarded else filename, **options)
+    def _save_second(self, real: Any, weights: Any, file: Any, **options: Any) -> Any:
+        guarded = self._guards(file, new_too=self.untrained)
+        return real(weights, self._stand_in() if guarded else file, **options)

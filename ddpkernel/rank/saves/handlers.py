@@ -41,12 +41,15 @@ class SaveHandlers:
         emit: Callable[[RankEvent], None],
     ) -> None:
         self._namespace, self._recovery, self._spec, self._emit = namespace, recovery, spec, emit
-        self._stager = Stager(namespace, spec, recovery.training)
+        self._stager = Stager(
+            namespace, spec, recovery.training, lambda: bool(self._token and recovery.steps.begun)
+        )
         self._statements = Statements(namespace, self._stager.device, emit)
         self.automatic = Automatic(recovery.steps, self._stager, self._stage_automatically)
         self._writing: Writing | None = None
         self._load: Load | None = None
         self._guard: FileGuard | None = None
+        self._saved: dict[str, Any] = {}  # the rank's file in the save that a replay leads to
         self._token = ""
         self._replayed: dict[Position, RandomStates] | None = None
         self._at_start: Staged | None = None  # what a forward changes, from before the first
@@ -63,10 +66,12 @@ class SaveHandlers:
             self._import("writing")
         if self._guard:
             self._guard.untrained = request.replay is not None and request.replay.role != "setup"
+        if request.replay and request.replay.role == "derived":
+            self._set_saved_values()
 
     def end_cell(self, finished: bool) -> None:
         self.automatic.end(finished)
-        self._at_start = self._replayed = None
+        self._token, self._at_start, self._replayed = "", None, None
 
     def chosen(self, nodes: list[ast.stmt]) -> list[ast.stmt]:
         replayed = self._replayed
@@ -204,17 +209,19 @@ class SaveHandlers:
 
     def begin_replay(self, request: saves.BeginReplay) -> None:
         self._guard, where = FileGuard(), pathlib.Path(request.directory)
-        if request.manifest is None:
-            return
-        own = self._import("loading").read_own(where, request.manifest, self._spec.rank)
-        for path in own["changes"].keys() & own["values"].keys():
+        if request.manifest:
+            self._saved = self._import("loading").read_own(where, request.manifest, self._spec.rank)
+        self._set_saved_values()
+
+    def _set_saved_values(self) -> None:
+        """For statements that use what the replay cuts short or leaves out."""
+        for path, (in_place, _) in self._saved.get("changes", {}).items():
             with contextlib.suppress(Exception):  # the load sets it again, or names it
-                paths.assign(
-                    self._namespace, path, values.unpack(own["values"][path], self._stager.device)
-                )
+                value = values.unpack(self._saved["values"][path], self._stager.device)
+                values.restore(self._namespace, path, value, in_place)
 
     def end_replay(self, _: saves.EndReplay) -> list[str]:
-        guard, self._guard = self._guard, None
+        guard, self._guard, self._saved = self._guard, None, {}
         if guard is None:
             return []
         guard.close()

@@ -93,7 +93,7 @@ def _boxes(
 ) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
     """A run of a flattened tensor's elements, from `start` on, as boxes of the tensor itself."""
     if not shape:
-        yield from [((), flat.view(()))] * len(flat)
+        yield from (((), element) for element in flat)
         return
     row = math.prod(shape[1:])
     while len(flat):

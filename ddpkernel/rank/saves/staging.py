@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Stored(NamedTuple):
 
 @dataclass
 class Staged:
-    step: int
+    step: int = 0
     entries: dict[str, Stored] = field(default_factory=dict)
     steppings: dict[str, Stepping] = field(default_factory=dict)
     # The rank's own file. It holds only built-in types and tensors, so that any release reads it.
@@ -72,7 +72,14 @@ class Staged:
 
 
 class Stager:
-    def __init__(self, namespace: Mapping[str, Any], spec: RankSpec, training: Training) -> None:
+    def __init__(
+        self,
+        namespace: Mapping[str, Any],
+        spec: RankSpec,
+        training: Training,
+        training_now: Callable[[], bool],
+    ) -> None:
+        self._training_now = training_now
         self._namespace, self._spec, self._training = namespace, spec, training
         self.device = torch.device(spec.device)
 
@@ -89,7 +96,7 @@ class Stager:
             if is_a(one, torch.Tensor) and (one.requires_grad or path in changes) and one.is_leaf
         }
         tensors = live.Tensors(weights, models, loose)
-        staged = Staged(self._training.optimizers.last_step)
+        staged = Staged()
         found = live.distinct_optimizers(objects)
         staged.own["optimizers"] = {
             path: self._add_optimizer(staged, path, one, tensors) for path, one in found.items()
@@ -113,10 +120,19 @@ class Stager:
         staged.own["schedules"] = {
             path: values.pack(one.state_dict()) for path, one in live.schedules(objects).items()
         }
-        last = self._training.optimizers.last()
-        if last is not None and not any(last in live.layers(one) for one in found.values()):
-            staged.left_out.append(f"the {type(last).__name__} optimizer, which is in no variable")
+        self._note_step(staged, list(found.values()))
         return staged
+
+    def _note_step(self, staged: Staged, found: list[Any]) -> None:
+        """It is that of the optimizer that stepped last, unless the user has replaced that one."""
+        seen = self._training.optimizers
+        if any(seen.last() in live.layers(one) for one in found):
+            staged.step = seen.last_step
+        elif seen.last_step and (self._training_now() or not found):
+            staged.step = seen.last_step
+            staged.left_out.append("an optimizer that is in no variable")
+        else:
+            staged.step = max((one.steps for one in staged.steppings.values()), default=0)
 
     def values(self, changes: Mapping[Path, Change]) -> dict[str, Any]:
         packed, left_out = values.gather(self._namespace, changes)

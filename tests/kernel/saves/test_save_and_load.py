@@ -1,0 +1,224 @@
+"""`%ddp save` and `%ddp load`."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import stops
+from notebook_runs import torchrun
+from resumes import BUILD, WRAPS, build, state_at
+
+DDP = BUILD.format(WRAPS["DDP"])
+
+
+def names(kernel):
+    return re.findall(r"\n(\S+) +\d+ +\d+ s ", kernel.run("%ddp load --list").text)
+
+
+@pytest.mark.parametrize("kind", stops.KINDS)
+def test_saving_changes_no_run_and_loading_undoes_it(kernel, kind):
+    stops.Trial(kernel, kind, 2)
+    kernel.run("def check(step): assert run.step == step and run.state() == expected[step][1]")
+    kernel.run(
+        "twin.after(9); expected = twin.history; del twin\n%ddp save zero\n%ddp save --every 2"
+    )
+    assert not kernel.run("run.train(9); check(9)\n%ddp save --every off").stderr
+    for name, step in (("zero", 0), ("before-0", 0), (names(kernel)[1], 6)):
+        assert "Not brought" not in kernel.run(f"%ddp load {name}").stdout
+        kernel.run(f"assert run.step == {step}; run.train(9); check(9)")
+
+
+def test_an_epochs_end_dropout_and_batch_norm_come_back_exactly(kernel):
+    kernel.run("""
+from torch.utils.data import DataLoader
+torch.manual_seed(rank); loader = DataLoader(torch.randn(12, 4), 4, shuffle=True); noise = torch.Generator()
+model = DDP(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()), broadcast_buffers=False)
+opt = torch.optim.Adam(model.parameters()); sched = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)
+ema, epoch, losses = {name: p.detach().clone() for name, p in model.named_parameters()}, 0, []
+def train():
+    global epoch
+    while epoch < 3:
+        for x in loader:
+            x = x + torch.rand(4, generator=noise)
+            opt.zero_grad(); loss = model(x).square().mean(); losses.append(loss.item()); loss.backward(); opt.step()
+            for name, p in model.named_parameters(): ema[name].lerp_(p.detach(), 0.1)
+        sched.step(); epoch += 1; torch.rand(1)
+    print(losses, [t.tolist() for t in (*model.state_dict().values(), *ema.values())])
+%ddp save --every 3""")
+    expected = kernel.run("train()\n%ddp save --every off").stdout
+    for name in ("auto-6", "before-0"):
+        assert kernel.run(f"%ddp load {name}\ntrain()").stdout.endswith(f"`{name}`.\n{expected}")
+
+
+@pytest.mark.parametrize("kind", ["FSDP2", "FSDP1"])
+def test_weights_that_an_evaluation_left_gathered_are_saved_and_loaded(kernel, kind):
+    build(kernel, kind, 2)
+    evaluate = "with torch.no_grad(): print(model(torch.ones(5)).tolist())"
+    before = kernel.run(f"train(2)\n{evaluate}").stdout
+    kernel.run(f"%ddp save\ntrain(4)\n{evaluate}\n%ddp load")
+    assert kernel.run(evaluate).stdout == before
+
+
+def test_a_batch_that_is_a_view_of_the_data_is_not_loaded_into_it(kernel):
+    kernel.run(
+        DDP
+        + "data = torch.arange(9.)\nfor i in range(3): batch = data[i:i + 2]; train(i + 1)\n%ddp save"
+    )
+    kernel.run("for i in range(3, 6): batch = data[i:i + 2]; train(i + 1)\n%ddp load")
+    kernel.run("assert batch.tolist() == [2, 3] and data.tolist() == list(range(9))")
+
+
+def test_only_the_last_few_automatic_saves_of_this_run_are_kept(kernel):
+    kernel.run(f"{DDP}%ddp save mine\n%ddp save --every 2\ntrain(11)")
+    assert names(kernel) == ["auto-10", "auto-8", "auto-6", "before-0", "mine"]
+    build(kernel, "DDP", 2)
+    kernel.run("%ddp save --every 1\ntrain(5)")
+    assert {"auto-10", "auto-8", "auto-6", "auto-5", "auto-3"} <= set(names(kernel))
+
+
+def test_saves_by_the_clock_are_of_one_whole_step(kernel, tmp_path):
+    kernel.run(f"{DDP}%ddp save --every 0.3s")
+    cell = kernel.submit("train(10**9)")
+    kernel.until(lambda: len([*tmp_path.glob("saves/nb/auto-*")]) > 1)
+    kernel.interrupt()
+    assert not kernel.failed(cell, "KeyboardInterrupt").stderr
+    step = int(names(kernel)[0].removeprefix("auto-"))
+    kernel.run("%ddp save --every off\n%ddp load")
+    loaded = state_at(kernel, step + 2)
+    build(kernel, "DDP", 2)
+    assert state_at(kernel, step + 2) == loaded
+
+
+def test_training_on_one_rank_is_saved_too(kernel):
+    kernel.run(
+        "net = nn.Linear(2, 2); opt = torch.optim.Adam(net.parameters())\n%ddp save --every 2"
+    )
+    cell = kernel.run(
+        "%%rank 1\nfor step in range(5): net(torch.ones(2)).sum().backward(); opt.step()"
+    )
+    assert not cell.stderr and names(kernel)[0] == "auto-4"
+    kernel.run("%ddp load\nassert [s['step'] for s in opt.state.values()] == [4, 4] * rank")
+
+
+def test_an_optimizer_in_no_variable_is_named(kernel):
+    kernel.run(
+        "net = nn.Linear(2, 2)\ndef train(): opt = torch.optim.Adam(net.parameters()); net(torch.ones(2)).sum().backward(); opt.step()\ntrain()"
+    )
+    assert "Not saved: an optimizer that is in no variable." in kernel.run("%ddp save").stdout
+
+
+def test_a_torchrun_script_loads_the_tensors_at_another_size(kernel, tmp_path):
+    build(kernel, "FSDP1", 2)
+    expected = state_at(kernel, 3)[3:]
+    kernel.run("%ddp save three")
+    (tmp_path / "load.py").write_text(f"""
+import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+dist.init_process_group('gloo')
+model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(5, 12), nn.Tanh(), nn.Linear(12, 3)))
+opt = torch.optim.AdamW(model.parameters())
+weights, moments = get_state_dict(model, opt)
+dcp.load({{'model': weights, 'opt': moments}}, checkpoint_id={str(tmp_path / "saves/nb/three/tensors")!r})
+set_state_dict(model, opt, model_state_dict=weights, optim_state_dict=moments)
+assert [x for p in model.parameters() for x in p.flatten().tolist()] == {expected}
+assert all(s['step'] == 3 and s['exp_avg'].any() for s in opt.state.values()) and opt.param_groups[0]['lr'] > 0.009
+print('loaded', 'ddpkernel' in sys.modules); dist.destroy_process_group()""")
+    assert "loaded False" in torchrun(1, tmp_path / "load.py")
+
+
+def flip_a_weight(path):
+    data = bytearray(path.read_bytes())
+    data[data.find(b"archive/data/0") + 80] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("save.json", lambda path: path.write_text("{")),
+        ("cells.json", Path.unlink),
+        ("rank-1.pt", flip_a_weight),
+        ("tensors/.metadata", lambda path: path.write_bytes(b"")),
+        ("tensors/__1_0.distcp", lambda path: os.truncate(path, 100)),
+        ("tensors/__1_0.distcp", flip_a_weight),
+    ],
+)
+def test_a_damaged_save_is_named_and_changes_nothing(kernel, tmp_path, file, damage):
+    kernel.run(f"{DDP}train(2)\n%ddp save two")
+    before = state_at(kernel, 4)
+    damage(tmp_path / "saves/nb/two" / file)
+    assert "is damaged" in kernel.fail("%ddp load two", "SaveError").traceback
+    assert state_at(kernel, 4) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ("if rank: net[2].bias = nn.Parameter(torch.ones(4))", "trains other parameters"),
+        (
+            "del opt, sched\nif rank: net[2].bias = nn.Parameter(torch.ones(4))",
+            "`model.2.bias` is [4], and the save's is [3]",
+        ),
+        ("net.append(nn.Linear(3, 3));", "the save has no `3."),
+        ("del model, opt", "nothing to load `model`, `opt` into"),
+    ],
+)
+def test_a_model_of_another_shape_is_refused_and_nothing_changes(kernel, change, said):
+    kernel.run(f"{DDP}train(2)\n%ddp save\ntrain(4); before = net[0].weight.clone()\n{change}")
+    assert said in kernel.fail("%ddp load", "SaveError").traceback
+    kernel.run("assert step == 4 and torch.equal(before, net[0].weight)")
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("save ../up", "can't name a save"),
+        ("save one two", "one NAME"),
+        ("save --evry 5", "Did you mean --every"),
+        ("save --every", "a number of steps such as 500"),
+        ("save --every soon", "a time such as 10m"),
+        ("load bset", "Did you mean best"),
+        ("resume bset", "Did you mean best"),
+        ("resume --dry", "Did you mean --dry-run"),
+        ("resume -n 0", "from 1 up"),
+    ],
+)
+def test_bad_input_is_refused(kernel, command, said):
+    kernel.run("kept = 1\n%ddp save best")
+    assert said in kernel.fail(f"%ddp {command}", "UsageError").traceback
+    kernel.run("kept")
+
+
+def test_a_name_may_be_used_again_and_may_be_as_people_type_it(kernel):
+    kernel.run(f"{DDP}train(2)\n%ddp save 'época 1'\ntrain(3)\n%ddp save 'época 1'\ntrain(4)")
+    assert kernel.run("%ddp load 'época 1'\nstep").text.endswith("\n3\n")
+
+
+FULL = "import resource; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); resource.setrlimit(resource.RLIMIT_FSIZE, ({}, -1))"
+
+
+def test_a_full_disk_spoils_no_earlier_save_and_stops_no_training(kernel, tmp_path):
+    kernel.run(f"{DDP}train(2)\n%ddp save best\n%rank 1 {FULL.format(5000)}")
+    assert "File too large" in kernel.fail("train(3)\n%ddp save best", "SaveError").traceback
+    cell = kernel.run("%ddp save --every 2\ntrain(9)")
+    assert cell.stderr.count("An automatic save failed") == 1
+    kernel.run(f"assert step == 9; {FULL.format(-1)}\n%ddp load best\nassert step == 2")
+    kernel.until(lambda: [path.name for path in tmp_path.glob("saves/nb/*")] == ["best"])
+
+
+@pytest.mark.parametrize(
+    ("action", "ename"), [("os._exit(1)", "SaveError"), ("time.sleep(600)", "KeyboardInterrupt")]
+)
+def test_a_kill_or_a_stop_in_the_middle_leaves_the_earlier_save(kernel, tmp_path, action, ename):
+    kernel.run(f"{DDP}train(2)\n%ddp save best\ntrain(3)")
+    kernel.run(
+        f"%%rank 1\nimport ddpkernel.rank.saves.checkpoint as c; c._Source.resolve_data = lambda *_: (open('in', 'w'), {action})"
+    )
+    cell = kernel.submit("%ddp save best")
+    kernel.until((tmp_path / "in").exists)
+    if ename == "KeyboardInterrupt":
+        kernel.interrupt()
+    kernel.failed(cell, ename)
+    assert re.search(r"\nbest +2 ", kernel.run("%ddp load --list").text)
