@@ -22,13 +22,14 @@ def local(): return [getattr(t, '_local_tensor', t).detach() for p in model.para
 def bare(): dcp.save(dict(zip(('model', 'opt'), get_state_dict(model, opt))), checkpoint_id='bare')
 """
 WRAPS = {"DDP": "DDP(net)", "FSDP2": "fully_shard(nn.Sequential(*map(fully_shard, net)))"}
-COPY = "dist.barrier(); t = time.perf_counter(); c = [x.clone() for x in local()]\n"
+COPY = "__import__('ctypes').CDLL(None).malloc_trim(0); dist.barrier(); t = time.perf_counter(); c = [x.clone() for x in local()]\n"
 COPY += "t = time.perf_counter() - t; del c\n%rank 0 print(t)"
 STALL = """
 %ddp save --every 1000000
 handlers = get_ipython().kernel._saves; real = handlers._stage_automatically
 def timed(*args):
     global t, grown
+    __import__('ctypes').CDLL(None).malloc_trim(0)
     before, t = psutil.Process().memory_info().rss, time.perf_counter(); real(*args)
     t, grown = time.perf_counter() - t, psutil.Process().memory_info().rss - before
 handlers._stage_automatically = timed

@@ -73,7 +73,8 @@ class Run:
         """A digest of the parameters and of the optimizers' state."""
         tensors = list(self.model.parameters())
         for optimizer in self.optimizers:
-            states = getattr(optimizer, "optim", optimizer).state.values()
+            by_parameter = getattr(optimizer, "optim", optimizer).state
+            states = [by_parameter.get(p, {}) for p in optimizer.param_groups[0]["params"]]
             tensors += [
                 v for state in states for _, v in sorted(state.items()) if torch.is_tensor(v)
             ]

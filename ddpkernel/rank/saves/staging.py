@@ -19,6 +19,7 @@ from ddpkernel.rank.training import optimizers
 from ddpkernel.rank.training.find_objects import is_a, variables
 from ddpkernel.rank.training.state import Training
 
+_SAMPLED_ROWS = 31
 _ROW = 512  # of 8-byte words. A digest hashes the sums of such rows
 
 
@@ -30,6 +31,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     owners: tuple[int, ...]
     is_parameter: bool = False
+    is_replica: bool = False  # DDP keeps it equal on all ranks, so a sample will show if it isn't
 
 
 @dataclass
@@ -106,12 +108,12 @@ class Stager:
             for path, shards in tensors.by_model.items()
             for name in shards
         }
+        replicas = self._training.ddp.replicated_parameters(self._spec.world_size)
         for key, shard in tensors.shards.items():
             is_parameter = shard.parameter is not None
             staged.buffers += [key] * (not is_parameter)
-            staged.entries[key] = _stored(
-                nestings.get(key, (key,)), shard, shard.pieces, is_parameter
-            )
+            about = (shard.shape, shard.owners, is_parameter, id(shard.parameter) in replicas)
+            staged.entries[key] = Stored(nestings.get(key, (key,)), shard.pieces, *about)
         staged.own["models"] = {
             path: self._describe(model, tensors.by_model[path]) for path, model in models.items()
         }
@@ -171,6 +173,7 @@ class Stager:
     ) -> dict[str, Any]:
         name, local = paths.text(path), live.local_optimizer(optimizer)
         groups, weights = tensors.trained_by(path, optimizer), self.weights()
+        replicas = self._training.ddp.replicated_parameters(self._spec.world_size)
         on_host, placements, with_state = set(), {}, []
         for weight, shard in (one for group in groups for named in group for one in named):
             state = local.state.get(shard.parameter, {})
@@ -181,6 +184,7 @@ class Stager:
                     entry = self._as_bytes(nesting, value)
                 elif value.shape == shard.tensor.shape and type(value) is type(shard.tensor.data):
                     entry = _stored(nesting, shard, shard.split(value))
+                    entry = entry._replace(is_replica=id(shard.parameter) in replicas)
                 else:
                     own = weights.of_tensor(value, False)
                     entry = _stored(nesting, own, own.pieces)
@@ -196,7 +200,6 @@ class Stager:
                 key = f"{name}.param_groups.{at}.{option}"
                 staged.entries[key] = self._as_option((name, "param_groups", at, option), value)
         shards = [shard for group in groups for named in group for _, shard in named]
-        replicas = self._training.ddp.replicated_parameters(self._spec.world_size)
         partitioned = any(hasattr(one, "consolidate_state_dict") for one in live.layers(optimizer))
         stepping = staged.steppings[name] = Stepping(
             max(map(optimizers.steps_of, live.layers(optimizer))),
@@ -225,10 +228,8 @@ class Stager:
         return Stored(nesting, data.getvalue(), (), (self._spec.rank,))
 
 
-def _stored(
-    nesting: tuple[Any, ...], shard: Shard, pieces: Pieces, is_parameter: bool = False
-) -> Stored:
-    return Stored(nesting, pieces, shard.shape, shard.owners, is_parameter)
+def _stored(nesting: tuple[Any, ...], shard: Shard, pieces: Pieces) -> Stored:
+    return Stored(nesting, pieces, shard.shape, shard.owners)
 
 
 def _item(key: str, entry: Stored, digests: bool) -> Item:
@@ -241,13 +242,13 @@ def _item(key: str, entry: Stored, digests: bool) -> Item:
         boxes = tuple((offset, tuple(view.shape)) for offset, view in entry.data)
         size = sum(view.numel() * view.element_size() for _, view in entry.data)
         for _, view in entry.data if digests and entry.owners else ():
-            for part in _condensed(view):
+            for part in _condensed(view, _SAMPLED_ROWS if entry.is_replica else 1):
                 digest.update(part.cpu().numpy().tobytes())
     number = int.from_bytes(digest.digest(), "little") * digests
     return Item(key, entry.shape, boxes, size, entry.owners, number, entry.is_parameter)
 
 
-def _condensed(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def _condensed(tensor: torch.Tensor, stride: int) -> Iterator[torch.Tensor]:
     """Sums, which take a tenth of a hash's time, and the bytes at both ends as they are."""
     data = tensor.reshape(-1).view(torch.uint8)
     if data.storage_offset() % 8:
@@ -255,5 +256,5 @@ def _condensed(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     whole = len(data) // (8 * _ROW) * 8 * _ROW
     yield data[: 8 * _ROW]
     if whole:
-        yield data[:whole].view(torch.int64).view(-1, _ROW).sum(1)
+        yield data[:whole].view(torch.int64).view(-1, _ROW)[::stride].sum(1)
         yield data[whole:]
