@@ -6,6 +6,7 @@ The kernel gets a namespace too, so no traffic touches the machine's own network
 import contextlib
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -35,7 +36,8 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=1
 MailProg=/bin/true
-NodeName=a,b,c CPUs=16
+GresTypes=gpu
+NodeName=a,b,c CPUs=16 Gres=gpu:4
 PartitionName=main Nodes=a,b Default=YES
 PartitionName=short Nodes=c
 PartitionName=closed Nodes=a,b State=DOWN
@@ -160,6 +162,9 @@ class Site:
     def start_slurm(self):
         root = self.root
         (root / "slurm.conf").write_text(SLURM.format(root=root))
+        for index in range(4):  # Slurm asks only that they be devices
+            os.mknod(root / f"gpu{index}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        (root / "gres.conf").write_text(f"Name=gpu File={root}/gpu[0-3] Flags=nvidia_gpu_env\n")
         (root / "munge.key").write_bytes(os.urandom(64))
         files = [f"--{kind}-file={root}/munge.{kind}" for kind in ("key", "pid", "seed")]
         self._daemon("front", "munged", "-Ff", f"--socket={root}/munge.socket", *files)

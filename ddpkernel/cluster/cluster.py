@@ -20,6 +20,7 @@ from ddpkernel.cluster.services import Services
 from ddpkernel.cluster.specs import rank_specs, reaching
 from ddpkernel.cluster.tasks import Tasks
 from ddpkernel.protocol import hosts
+from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.errors import RankDied
 from ddpkernel.protocol.events import RankEvent
 from ddpkernel.protocol.incidents import Damage, Loss, Partition
@@ -52,6 +53,7 @@ class Cluster:
         self._by_uid: dict[str, RankHandle] = {}
         self._probes: dict[str, tuple[Host, RunningProbe]] = {}
         self._spawn = False
+        self.changes: Changes = {}  # to the ranks' environment
         self._connections: dict[str, Any] = {}
         self._channels: Channels | None = None
         self._tasks = Tasks()
@@ -83,10 +85,11 @@ class Cluster:
         if losses := [host.loss.sentence for host in fleet.hosts if host.loss]:
             raise RankDied("\n".join(losses))
 
-    async def launch(self, placement: Placement, spawn: bool) -> None:
+    async def launch(self, placement: Placement, spawn: bool, changes: Changes) -> None:
         """Starts the ranks' processes. They have no process group yet."""
         await self.open()
         self.placement, self._spawn, self.epoch = placement, spawn, 0
+        self.changes = changes
         if self.remote:
             self.remote.table = Table()
             self.remote.links.follow(placement.backend)
@@ -194,9 +197,9 @@ class Cluster:
     def _launch(self, spec: hosts.RankSpec, host: Host) -> RankHandle:
         assert self._channels is not None
         store = self.remote.store_address(host) if self.remote else None
-        spec = reaching(spec, host, self._connections["engine"], store)
+        spec = reaching(spec, host, self._connections["engine"], store, self.changes)
         member = self._by_uid[spec.uid] = RankHandle(spec, host, self._channels, self.changed.set)
-        self.fleet.tell(host, hosts.Launch(spec, self._spawn))
+        self.fleet.tell(host, hosts.Launch(spec, self._spawn, self.changes))
         self._tasks.run(member.reach())
         return member
 

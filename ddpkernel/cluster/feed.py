@@ -4,7 +4,16 @@ import asyncio
 import codecs
 from collections.abc import Callable
 
-from ddpkernel.protocol.events import EventReader, Mark, Ran, RankEvent, RawWrite, Relay, Write
+from ddpkernel.protocol.events import (
+    EventReader,
+    Logged,
+    Mark,
+    Ran,
+    RankEvent,
+    RawWrite,
+    Relay,
+    Write,
+)
 from ddpkernel.protocol.hosts import Emitted
 
 _LAST_WORDS = 4000
@@ -37,7 +46,9 @@ class Feed:
         return shown + self._audible(events[start:])
 
     def _audible(self, events: list[RankEvent]) -> list[RankEvent]:
-        texts = (event.text for event in events[-64:] if isinstance(event, Write | RawWrite))
+        texts = (
+            event.text for event in events[-64:] if isinstance(event, Write | Logged | RawWrite)
+        )
         self.last_words = (self.last_words + "".join(texts))[-_LAST_WORDS:]
         return [event for event in events if type(event) is Relay] if self._muted else events
 

@@ -10,10 +10,12 @@ import msgspec
 
 from ddpkernel.cluster.services import Services
 from ddpkernel.protocol import hosts
-from ddpkernel.protocol.errors import RankDied
+from ddpkernel.protocol.environment import Changes
+from ddpkernel.protocol.errors import RankDied, UsageError
 from ddpkernel.protocol.incidents import Loss
 from ddpkernel.protocol.insights import Memory
 from ddpkernel.protocol.network import Route, choose_route
+from ddpkernel.protocol.placement import Inventory
 
 T = TypeVar("T")
 
@@ -27,6 +29,7 @@ class Host:
     ready: hosts.Ready | None = None
     resets: int = 0  # that it has not yet answered
     memory: dict[str, Memory] | None = None
+    inspected: hosts.Inspected | None = None
     has_file: bool | None = None
     answered: frozenset[str] | None = frozenset()  # hosts that it reached; None until it reports
     loss: Loss | None = None
@@ -84,6 +87,23 @@ class Fleet:
         await self.until(lambda: all(host.memory is not None for host in self.present))
         return {uid: size for host in self.present for uid, size in (host.memory or {}).items()}
 
+    async def inventories(self, changes: Changes) -> list[Inventory | None]:
+        """Of each host, with those changes to its environment."""
+        if not changes:
+            return [host.ready.inventory if host.ready else None for host in self.hosts]
+        for host in self.present:
+            host.inspected = None
+            self.tell(host, hosts.Inspect(changes))
+        await self.until(lambda: all(host.inspected for host in self.present))
+        for problem in filter(
+            None, (host.inspected and host.inspected.problem for host in self.present)
+        ):
+            raise UsageError(
+                f"With {', '.join(changes)} set so, torch can't be imported:\n{problem}"
+            )
+        found = (host.inspected or host.ready for host in self.hosts)
+        return [one.inventory if one else None for one in found]
+
     async def lacking(self, path: str) -> list[str]:
         """The names of the hosts that can't see that file."""
         for host in self.present:
@@ -131,6 +151,8 @@ class Fleet:
             host.ready, host.resets = report, host.resets - 1
         elif isinstance(report, hosts.Measured):
             host.memory = report.memory
+        elif isinstance(report, hosts.Inspected):
+            host.inspected = report
         elif isinstance(report, hosts.FoundFile):
             host.has_file = report.exists
         elif isinstance(report, hosts.Reachability):

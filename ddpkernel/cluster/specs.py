@@ -1,7 +1,7 @@
 """What each rank is told when it is launched."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -40,14 +40,18 @@ def rank_specs(
 
 
 def reaching(
-    spec: RankSpec, host: Host, connection: dict[str, Any], store: StoreAddress | None
+    spec: RankSpec,
+    host: Host,
+    connection: dict[str, Any],
+    store: StoreAddress | None,
+    chosen: Collection[str],
 ) -> RankSpec:
     """The spec of one new process, with its ways to the kernel and to its peers."""
     assert host.route is not None
     return replace(
         spec,
         uid=uuid.uuid4().hex,
-        environment={**spec.environment, **interface_environment(host.route, host.hello.preset)},
+        environment={**spec.environment, **interface_environment(host.route, host.hello, chosen)},
         connection={**connection, "interface": f"tcp://{host.hello.front}"},
         store=store,
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ddpkernel.config.settings import FIELDS, Settings
 from ddpkernel.config.sources import Layer
+from ddpkernel.protocol.environment import Changes, chosen_from
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.hostlists import Slots, parse_hostfile, share
 from ddpkernel.protocol.launches import Target
@@ -20,6 +21,7 @@ class ClusterRequest(NamedTuple):
     ranks: int | None  # None until the hosts have told their GPUs
     backend: str
     start_method: str
+    changes: Changes  # to the ranks' environment
 
 
 def launcher_of(settings: Settings) -> str:
@@ -41,7 +43,9 @@ def check_options(given: Layer, settings: Settings) -> None:
 def cluster_request_of(settings: Settings) -> ClusterRequest:
     launcher, ranks = launcher_of(settings), settings.ranks
     if launcher == "local":
-        return ClusterRequest(Target(), (), ranks, settings.backend, settings.start_method)
+        chosen = chosen_from(os.environ, settings.env).items()
+        changes: Changes = {name: value for name, value in chosen if os.environ.get(name) != value}
+        return ClusterRequest(Target(), (), ranks, settings.backend, settings.start_method, changes)
     hosts = _hosts(settings) if launcher == "ssh" else ()
     slots = tuple(count for _, count in hosts)
     if hosts and None not in (counts := share(slots, ranks)):
@@ -61,7 +65,7 @@ def cluster_request_of(settings: Settings) -> ClusterRequest:
         address=settings.address,
         timeout=settings.host_timeout,
     )
-    return ClusterRequest(target, slots, ranks, settings.backend, settings.start_method)
+    return ClusterRequest(target, slots, ranks, settings.backend, settings.start_method, {})
 
 
 def _hosts(settings: Settings) -> tuple[Slots, ...]:

@@ -171,7 +171,11 @@ class Settings:
         "", _line, "--python", "The hosts' interpreter, if not at the kernel's path", _REMOTE
     )
     env: tuple[str, ...] = _setting(
-        (), _variables, "--env", "Variables to carry over, as in HF_TOKEN,WANDB_*,SEED=1", _REMOTE
+        (),
+        _variables,
+        "--env",
+        "Variables for the ranks, as in SEED=1,HF_TOKEN,WANDB_*",
+        " ".join(LAUNCHERS),
     )
     address: str = _setting(
         "", _line, "--address", "Where hosts reach the kernel. By default they try each", _REMOTE

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+from typing import cast
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankHandle
-from ddpkernel.protocol.debug import Stacks
+from ddpkernel.protocol.debug import FindBlocker, Stacks
 from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.snapshots import Blocker
 from ddpkernel.protocol.stacks import Probe, Thread
 from ddpkernel.render.labels import alike, label
+from ddpkernel.render.notes import blocked
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.stacks import stack_tree
 
@@ -24,6 +27,7 @@ async def describe_stacks(
         return "No ranks are running yet."
     threads: dict[int, tuple[Thread, ...]] = {}
     problems: dict[int, str] = {}
+    blockers: dict[int, Blocker] = {}
     turns = asyncio.Semaphore(_PROBES_AT_ONCE)
 
     async def from_inside(member: RankHandle) -> bool:
@@ -32,6 +36,12 @@ async def describe_stacks(
             patience = _ANSWER_SECONDS + 0.02 * len(cluster.members)
             threads[member.rank] = await asyncio.wait_for(asking, patience)
         return member.rank in threads
+
+    async def find_blocker(member: RankHandle) -> None:
+        with contextlib.suppress(KernelError, asyncio.TimeoutError):
+            asking = member.ask(FindBlocker(), cast(type[Blocker], Blocker | None))
+            if blocker := await asyncio.wait_for(asking, _ANSWER_SECONDS):
+                blockers[member.rank] = blocker
 
     async def from_outside(member: RankHandle) -> bool:
         async with turns:
@@ -55,7 +65,8 @@ async def describe_stacks(
                 return
 
     await asyncio.gather(*map(read, cluster.members))
-    notes = [
+    await asyncio.gather(*(find_blocker(m) for m in cluster.members if m.busy and m.answering))
+    notes = blocked(blockers, sources) + [
         f"{label(ranks)} {text}" + (" Only Python frames are shown." if ranks[0] in threads else "")
         for ranks, text in alike(problems)
     ]

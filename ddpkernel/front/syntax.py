@@ -26,6 +26,8 @@ _CHANGES_MACHINE = re.compile(r"!|%(pip|conda|mamba|micromamba|uv)\b")
 _WRITES_OR_RUNS = re.compile(
     r"%%(writefile|file|bash|sh|script|python[23]?|pypy|perl|ruby)\b(?!.*--(out|err|proc))"
 )
+_SETS_ENVIRONMENT = re.compile(r"\benviron\b|dotenv\(|^\s*%(set_)?env\b")
+_IMPORTS_TORCH = re.compile(r"^\s*(import|from)\s[^#]*\btorch\b")
 _CONTINUES_BLOCK = re.compile(r"(else|elif|except|finally)\b")
 _ESCAPED = re.compile(r"\s*(?:[\w.,\[\] ]+=\s*)?[%!]")
 _TOKEN = re.compile(
@@ -96,19 +98,21 @@ def normalise(typed: str) -> str:
     return typed.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse_cell(text: str) -> Cell:
-    return _Parser(text).parse()
+def parse_cell(text: str, before_torch: bool = False) -> Cell:
+    """`before_torch` is imported, a part ends after any statements that set the environment."""
+    return _Parser(text, before_torch).parse()
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, before_torch: bool) -> None:
+        self._before_torch, self._sets_environment = before_torch, False
         self._text = text
         self._cell = Cell(text.split("\n"))
         self._code_from = 0
         self._has_code = self._had_code = self._in_block = False
         self._once = self._block_has_command = False
         self._base_indent: str | None = None
-        self._cell_magic = ""
+        self._cell_magic, self._decorated = "", False
 
     def parse(self) -> Cell:
         for start, stop in statements(self._text):
@@ -131,6 +135,7 @@ class _Parser:
                 if line.split()[0] not in _PYTHON_BODIED:
                     break
             else:
+                self._part_after_environment(start, stop)
                 self._part_around_commands(line, start)
                 self._note_code(start, stop)
         self._end_code(len(self._cell.lines))
@@ -154,6 +159,19 @@ class _Parser:
         elif command != self._once or self._block_has_command:
             self._end_code(start)
             self._code_from, self._once = start, command
+
+    def _part_after_environment(self, start: int, stop: int) -> None:
+        if not self._before_torch or self._cell.spec is not None or self._cell_magic:
+            return
+        text = "\n".join(self._cell.lines[start:stop])
+        sets, imports = bool(_SETS_ENVIRONMENT.search(text)), bool(_IMPORTS_TORCH.search(text))
+        inside = self._nested(start) or _CONTINUES_BLOCK.match(text.strip()) or self._decorated
+        if self._sets_environment and not (inside or sets):
+            self._end_code(start)
+            self._code_from, self._sets_environment = start, False
+        self._sets_environment |= sets
+        self._decorated = text.lstrip().startswith("@")
+        self._before_torch = bool(inside) or not imports
 
     def _note_code(self, start: int, stop: int) -> None:
         indent = _indent(self._cell.lines[start])

@@ -25,6 +25,7 @@ from ddpkernel.host.ranks import RankProcess, memory_file, read_available
 from ddpkernel.host.reachability import ReachabilityCheck
 from ddpkernel.host.zygote import Zygote, ZygoteGone, spawn_rank
 from ddpkernel.protocol import hosts
+from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.network import LOOPBACK
 from ddpkernel.protocol.placement import Inventory
 from ddpkernel.workdir import WorkingDirectory
@@ -51,7 +52,7 @@ class Agent:
         self._outputs = select.epoll()
         self._outbox: deque[bytes] = deque()
         self._burst = 0
-        self._store = memory_file()
+        self._shared = _shared_files()
         self._directory = WorkingDirectory()
         self._probes, self._reachability = Probes(), ReachabilityCheck()
         identity = uuid.uuid4().hex.encode()
@@ -108,6 +109,8 @@ class Agent:
     def _obey(self, command: hosts.Command) -> None:
         if isinstance(command, hosts.Launch):
             self._launch(command)
+        elif isinstance(command, hosts.Inspect):
+            self._inspect(command)
         elif isinstance(command, hosts.Reset):
             self._reset(command)
         elif isinstance(command, hosts.Measure):
@@ -130,11 +133,12 @@ class Agent:
         reaping.end_descendants(self.rank_pids, spare=[self._zygote.pid])
         for rank in list(self._ranks.values()):
             self._forget(rank)
-        os.close(self._store)
-        self._store = memory_file()
+        for descriptor in self._shared:
+            os.close(descriptor)
+        self._shared = _shared_files()
         self._directory.restore()
         if self._inventory and not psutil.pid_exists(self._zygote.pid):
-            self._zygote, self._inventory = Zygote(), None
+            self._replace_zygote(self._zygote.changes)
         try:
             self._inventory = self._inventory or self._zygote.read_inventory()
             with _listen(command.address, command.port) as listener:
@@ -146,17 +150,38 @@ class Agent:
         inventory = msgspec.structs.replace(self._inventory, free_bytes=free_bytes())
         self._report(hosts.Ready(inventory, port))
 
+    def _replace_zygote(self, changes: Changes) -> None:
+        self._zygote.end()
+        self._zygote = Zygote(changes)
+
+    def _inspect(self, command: hosts.Inspect) -> None:
+        self._directory.restore()
+        if command.changes != self._zygote.changes:
+            self._replace_zygote(command.changes)
+        try:
+            inventory = self._zygote.read_inventory()
+        except ZygoteGone as gone:  # the ranks that run now must not be lost for that
+            self._report(hosts.Inspected(Inventory(), str(gone) or "it ended without a word"))
+            self._replace_zygote({})
+        else:
+            self._report(
+                hosts.Inspected(msgspec.structs.replace(inventory, free_bytes=free_bytes()))
+            )
+
     def _launch(self, command: hosts.Launch) -> None:
         directory, notice = self._directory.restore()
         spec = msgspec.structs.replace(command.spec, directory=directory, notice=notice)
+        if command.changes != self._zygote.changes:
+            self._replace_zygote(command.changes)
+        environment = self._zygote.environment
         # A lone rank keeps torch's own thread count, as under torchrun. The zygote has just one.
-        spawn = command.spawn or (spec.alone and "OMP_NUM_THREADS" not in os.environ)
+        spawn = command.spawn or (spec.alone and "OMP_NUM_THREADS" not in environment)
         try:
-            rank = RankProcess(spec.uid, self._store)
+            rank = RankProcess(spec.uid, self._shared)
             if not spawn:
                 with contextlib.suppress(ZygoteGone):
                     rank.pid = self._zygote.fork_rank(spec, rank.far_ends)
-            rank.pid = rank.pid or spawn_rank(spec, rank.far_ends)
+            rank.pid = rank.pid or spawn_rank(spec, rank.far_ends, environment)
         except OSError as error:
             self._report(hosts.Emitted(spec.uid, b"", b"", f"{error}\n".encode()))
             self._report(hosts.Exited(spec.uid, 1))
@@ -198,6 +223,13 @@ class Agent:
         rank.close()
 
 
+def _shared_files() -> list[int]:
+    """The store and the claims, as in protocol.hosts.Descriptors."""
+    store, claims = memory_file(), memory_file()
+    os.ftruncate(claims, hosts.CLAIMS_BYTES)
+    return [store, claims]
+
+
 def _listen(address: str, port: int) -> socket.socket:
     with contextlib.suppress(OSError):
         return socket.create_server((address, port), backlog=1024)
@@ -206,7 +238,7 @@ def _listen(address: str, port: int) -> socket.socket:
 
 def serve(greet: Greet, lifeline: int | None) -> None:
     reaping.adopt_orphans()
-    zygote = Zygote()
+    zygote = Zygote({})
     # Each rank takes a dozen descriptors here.
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 16), hard_limit))

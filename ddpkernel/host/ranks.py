@@ -44,8 +44,8 @@ class RankProcess:
     The agent keeps both ends of each pipe, so none ever reports end of file.
     """
 
-    def __init__(self, uid: str, store: int) -> None:
-        self.uid, self._store = uid, store
+    def __init__(self, uid: str, shared: list[int]) -> None:
+        self.uid, self._shared = uid, shared
         self.pid = 0
         self._pipes = [os.pipe() for _ in range(4)]
         self._stdout, self._stderr, self._event_pipe, self._crash = (r for r, _ in self._pipes)
@@ -73,7 +73,7 @@ class RankProcess:
             self._last_op,
             self._stdout,
             self._stderr,
-            self._store,
+            *self._shared,
         ]
 
     @property

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -78,6 +79,16 @@ def _end_with(pulse: Any, events: Any) -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
+def _chosen_interfaces() -> dict[str, str]:
+    """In variables, or in the files that NCCL reads for those that are unset."""
+    chosen: dict[str, str] = {}
+    user_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    for path in ("/etc/nccl.conf", user_file):
+        with contextlib.suppress(OSError), open(path, errors="replace") as file:
+            chosen.update(re.findall(r"(?m)^(NCCL_SOCKET_IFNAME)=(\S+)", file.read()))
+    return chosen | {name: os.environ[name] for name in INTERFACE_VARIABLES if os.environ.get(name)}
+
+
 def _hello(bootstrap: hosts.Bootstrap, front: str, closed_port: int) -> hosts.Hello:
     with socket.socket(type=socket.SOCK_DGRAM) as unused:
         unused.connect((front, bootstrap.pulse_port))  # only looks up the route
@@ -93,7 +104,7 @@ def _hello(bootstrap: hosts.Bootstrap, front: str, closed_port: int) -> hosts.He
         front=front,
         address=address,
         interfaces=interfaces,
-        preset={name: os.environ[name] for name in INTERFACE_VARIABLES if os.environ.get(name)},
+        preset=_chosen_interfaces(),
         versions=installed_versions(),
         elsewhere="" if _is_here(bootstrap.directory) else os.getcwd(),
         closed_port=closed_port,

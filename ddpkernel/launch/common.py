@@ -46,9 +46,12 @@ class LaunchContext:
         Path(path := self.new_file(".json")).write_bytes(msgspec.json.encode(bootstrap))
         return path
 
+    @property
+    def python(self) -> str:
+        return self.target.python if self.target.hosts else os.path.expanduser(self.target.python)
+
     def agent_command(self, bootstrap_file: str) -> list[str]:
-        python = self.target.python if self.target.hosts else os.path.expanduser(self.target.python)
-        return [*python_command("ddpkernel.host.remote", python), bootstrap_file]
+        return [*python_command("ddpkernel.host.remote", self.python), bootstrap_file]
 
     def traits(self) -> dict[str, Any]:
         """For any of ipyparallel's launchers."""

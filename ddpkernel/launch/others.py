@@ -1,12 +1,12 @@
 """Any other of ipyparallel's launchers, set up by its own settings in the config file."""
 
 import contextlib
-import os
 import subprocess
 from typing import Any
 
 from ipyparallel.cluster.launcher import BatchSystemLauncher, find_launcher_class
 
+from ddpkernel.launch.batch import CORRECTED
 from ddpkernel.launch.common import (
     LaunchContext,
     has_ended,
@@ -26,9 +26,8 @@ class Other:
 
     def start(self) -> None:
         context = self._context
-        os.chdir(context.directory)  # LSF's launcher puts the script's path in a shell command
-        kind = find_launcher_class(context.target.launcher, "engine")
-        traits = {**context.traits(), "work_dir": "."}
+        name, traits = context.target.launcher, context.traits()
+        kind: Any = CORRECTED.get(name) or find_launcher_class(name, "engine")
         launcher = kind(engine_cmd=context.agent_command(context.bootstrap_file()), **traits)
         with refusals():
             launcher.start(self._nodes)

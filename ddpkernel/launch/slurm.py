@@ -13,6 +13,8 @@ from traitlets import CRegExp, Integer
 
 from ddpkernel.launch import common
 from ddpkernel.launch.common import LaunchContext, has_ended, last_words, log_lines, refusals
+from ddpkernel.launch.slurm_steps import gpus_by_node, sized, step_options
+from ddpkernel.protocol.hosts import python_command
 from ddpkernel.protocol.launches import Progress
 from ddpkernel.protocol.placement import CPU_RANKS
 
@@ -28,9 +30,18 @@ _SCRIPT = """#!/bin/sh
 #SBATCH --cpus-per-task={cpus}
 #SBATCH --no-kill
 #SBATCH --no-requeue
-{srun} {program_and_args}
+# srun would take these for the step's own request.
+unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
+steps=$({list_steps} 2>/dev/null)
+echo "$steps" | (
+  while read -r options; do {srun} $options {program_and_args} </dev/null & done
+  wait
+)
 while squeue -h -s -j "$SLURM_JOB_ID" -o %i | grep -q '[.][0-9]'; do sleep 2; done
 """
+# They describe the job that Jupyter runs in, or would hide ours from squeue and scancel.
+_NOT_OURS = re.compile("SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SQUEUE_|SCANCEL_|SRUN_CPUS_PER_TASK")
+_OF_THE_OUTER_JOB = re.compile(r"\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK")
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "SUSPENDED")
 _TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? ([0-9]+)")
 _OF_ANOTHER_TASK = r"\s*(?!{}:)[0-9]+: "
@@ -47,6 +58,7 @@ class _State(NamedTuple):
     name: str
     reason: str = ""
     nodes: int = 1
+    partition: str = ""
 
     def text(self, job: str) -> str:
         reason = "" if self.reason in ("", "None") else f" ({self.reason})"
@@ -62,22 +74,36 @@ class Slurm:
         self._context, self._target = context, context.target
         self._job = os.environ.get("SLURM_JOB_ID", "")
         self._batch: Any = None  # if the job is ours
-        self._first: Any = None  # whatever started all agents
+        self._first: list[Any] = []  # whatever started all agents
         self._steps: dict[str, Any] = {}  # of single nodes, started again
         self._nodes, self._notice = self._target.nodes or 1, ""
-        # They describe the step that started Jupyter, and srun would take them for options.
-        for name in [n for n in os.environ if re.match("SLURM_(?!CONF|CLUSTERS|JWT)", n)]:
-            del os.environ[name]
+        for name in list(os.environ):
+            if _NOT_OURS.match(name) or (self._job and _OF_THE_OUTER_JOB.fullmatch(name)):
+                del os.environ[name]
 
     def start(self) -> None:
         state = self._state() if self._job else None
-        if state and state.name == "RUNNING":
+        gpus = gpus_by_node(self._job) if state else {}
+        if state and state.name == "RUNNING" and self._fits(state, gpus):
             self._nodes = self._target.nodes or state.nodes
-            self._first = self._step(self._nodes)
+            chosen = dict(sorted(gpus.items(), key=lambda node: -node[1])[: self._nodes])
+            self._first = [*map(self._step, step_options(chosen) or [sized(self._nodes)])]
             if unused := " ".join(self._target.job_options):
                 self._notice = f"Using the allocation that the kernel is in, so not {unused}."
         else:
             self._submit()
+
+    def _fits(self, state: _State, gpus: dict[str, int]) -> bool:
+        """Whether the allocation that the kernel is in has what was asked for."""
+        options = dict(option.split("=", 1) for option in self._target.job_options)
+        partitions = options.get("--partition", state.partition).split(",")
+        nodes, each = self._target.nodes or state.nodes, self._gpus_per_node()
+        enough = not each or sum(count >= each for count in gpus.values()) >= nodes
+        return enough and nodes <= state.nodes and state.partition in partitions
+
+    def _gpus_per_node(self) -> int:
+        gpus = re.search(r"--gpus-per-node=(?:\S*:)?([0-9]+)", " ".join(self._target.job_options))
+        return int(gpus[1]) if gpus else 0
 
     def _submit(self) -> None:
         context, self._job = self._context, ""
@@ -90,27 +116,26 @@ class Slurm:
         # The user's words go as arguments, never into the script.
         output = "--output=" + batch.output_file.replace("%", "%%")
         batch.submit_command = [*batch.submit_command, *self._target.job_options, output]
-        batch.namespace = {"cpus": self._cpus(), "srun": shlex.join(_SRUN), **batch.namespace}
+        list_steps = python_command("ddpkernel.launch.slurm_steps", context.python)
+        ours = {
+            "cpus": self._cpus(),
+            "srun": shlex.join(_SRUN),
+            "list_steps": shlex.join(list_steps),
+        }
+        batch.namespace = {**ours, **batch.namespace}
         with refusals():
             self._job = batch.start(self._nodes)
-        self._batch = self._first = batch
+        self._batch, self._first = batch, [batch]
 
     def _cpus(self) -> int:
         """One for each rank. Slurm's default would be one for all of a node's ranks."""
         if ranks := self._context.order.ranks:
             return -(-ranks // self._nodes)
-        gpus = re.search(r"--gpus-per-node=(?:\S*:)?([0-9]+)", " ".join(self._target.job_options))
-        return int(gpus[1]) if gpus and int(gpus[1]) else CPU_RANKS
+        return self._gpus_per_node() or CPU_RANKS
 
-    def _step(self, nodes: int, *options: str) -> Any:
+    def _step(self, options: list[str]) -> Any:
         context = self._context
-        command = [
-            *_SRUN,
-            f"--jobid={self._job}",
-            f"--nodes={nodes}",
-            f"--ntasks={nodes}",
-            *options,
-        ]
+        command = [*_SRUN, f"--jobid={self._job}", *options]
         command += context.agent_command(context.bootstrap_file())
         step = LocalProcessLauncher(cmd_and_args=command, **context.traits())
         with refusals():
@@ -119,15 +144,17 @@ class Slurm:
 
     def start_again(self, hosts: list[str]) -> None:
         common.stop_processes([self._steps.pop(host) for host in hosts if host in self._steps], 0)
-        self._steps.update({host: self._step(1, f"--nodelist={host}") for host in hosts})
+        gpus = gpus_by_node(self._job)
+        for host in hosts:
+            self._steps[host] = self._step(*step_options({host: gpus.get(host, 0)}))
 
     def _state(self) -> _State | None:
         """None while Slurm's controller gives no answer."""
-        command = ["squeue", "--noheader", "--states=all", "-j", self._job, "-o", "%T|%r|%D"]
+        command = ["squeue", "--noheader", "--states=all", "-j", self._job, "-o", "%T|%r|%D|%P"]
         with refusals(), contextlib.suppress(subprocess.TimeoutExpired):
             found = subprocess.run(command, capture_output=True, text=True, timeout=20)
-            if match := re.search(r"(\w+)\|(.*)\|([0-9]+)", found.stdout):
-                return _State(match[1], match[2], int(match[3]))
+            if match := re.search(r"(\w+)\|(.*)\|([0-9]+)\|(.*)", found.stdout):
+                return _State(match[1], match[2], int(match[3]), match[4].strip())
             if not found.returncode or "Invalid job id" in found.stderr:
                 return _State("gone from the queue")
         return None
@@ -143,10 +170,10 @@ class Slurm:
             hint = " An interrupt cancels it." if self._batch else ""
             blocked = state.name == "PENDING" and state.reason != "None"
             return Progress(self._nodes, state.text(self._job) + hint, blocked=blocked)
-        lines, finished = _log(self._first), ""
+        lines, finished = [line for one in self._first for line in _log(one)], ""
         if state.name != "RUNNING":
             finished = f"{state.text(self._job)}\n{last_words(lines)}".strip()
-        elif not (self._batch or self._steps) and has_ended(self._first):
+        elif not (self._batch or self._steps) and all(map(has_ended, self._first)):
             finished = last_words(lines) or "srun ended."
         return Progress(self._nodes, "", self._ended(lines), finished, self._notice)
 
@@ -162,7 +189,7 @@ class Slurm:
         return ended
 
     def stop(self) -> None:
-        steps = [*self._steps.values(), *([self._first] if self._first and not self._batch else [])]
+        steps = [*self._steps.values(), *([] if self._batch else self._first)]
         common.stop_processes(steps)
         if self._batch:
             deadline = time.monotonic() + common.FAREWELL_SECONDS

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from ddpkernel.output.clipping import ClippedUnits
 from ddpkernel.output.lines import LONGEST_UNIT, Gatherer
-from ddpkernel.output.units import Notice, Rich, Text, Unit, texts_of
-from ddpkernel.protocol.events import Clear, RawWrite, Warned, Write
+from ddpkernel.output.units import LogLine, Notice, Rich, Text, Unit, texts_of
+from ddpkernel.protocol.events import Clear, Logged, RawWrite, Warned, Write
 
 _STREAMS = ("stdout", "stderr")
 _MOST_HELD = 10_000
@@ -42,13 +42,15 @@ class Transcript:
         self._clear_next = False
         self._displays = self._display_bytes = 0
 
-    def add(self, event: Write | RawWrite | Warned | Clear | Rich) -> list[Unit]:
+    def add(self, event: Write | Logged | RawWrite | Warned | Clear | Rich) -> list[Unit]:
         """Records the event, and returns the units that it completed."""
         if self._clear_next or (type(event) is Clear and not event.wait):
             self._reset()
             self.clears += 1
         if type(event) is Write:
             return self._write(event)
+        if isinstance(event, Logged):
+            return self._switch(None) + self._commit([Text(event.stream, LogLine(event.text))])
         if isinstance(event, Clear):
             self._clear_next = event.wait
             return []

@@ -13,6 +13,7 @@ from ddpkernel.protocol.events import Bundle, Display
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _TIMING = re.compile(r"[\d:]+(<[\d:?]+)?, +[\d.?]+ ?(\S*/s|s/\w+)| +$")
+_CLOCK = re.compile(r"(?<![\d:])\d\d:\d\d:\d\d([.,]\d+)?")
 _encode = msgspec.json.Encoder().encode
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -25,6 +26,16 @@ class Bar(str):
 
     def __hash__(self) -> int:
         return hash(_TIMING.sub("", self))
+
+
+class LogLine(str):
+    """A record from `logging`. Those that differ only in their time of day are the same record."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is LogLine and _CLOCK.sub("", self, 1) == _CLOCK.sub("", other, 1)
+
+    def __hash__(self) -> int:
+        return hash(_CLOCK.sub("", self, 1))
 
 
 class Text(NamedTuple):

@@ -27,3 +27,7 @@ class Explore(Struct, frozen=True):
 
 class Stacks(Struct, frozen=True):
     """Ask for every thread's Python stack."""
+
+
+class FindBlocker(Struct, frozen=True):
+    """Answered with a Blocker, or None."""

@@ -1,8 +1,10 @@
 """The environment variables that ranks start with."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
+from ddpkernel.protocol.hosts import Hello
 from ddpkernel.protocol.network import Route
 from ddpkernel.protocol.placement import Placement
 
@@ -30,10 +32,36 @@ INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _CARRIED = ("GLOO_*", "NCCL_*", "PYTORCH_*", "TORCH_*", "OMP_NUM_THREADS", "PYTHONPATH")
 
 
+# Read once: as torch is imported, or as it starts the GPU or the default group.
+_READ_AT_START = re.compile(
+    r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(DEVICE_ORDER|DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING)"
+    r"|CUDA_MODULE_LOADING|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|PYTORCH_NO_CUDA_MEMORY_CACHING"
+    r"|(NCCL|TORCH_NCCL|GLOO|OMP|KMP|TORCH_FR)_\w+|(MKL|OPENBLAS)_NUM_THREADS|ATEN_CPU_CAPABILITY"
+    r"|TORCH_(LOGS\w*|DISTRIBUTED_DEBUG|CPP_LOG_LEVEL|SHOW_CPP_STACKTRACES)"
+    r"|NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE|LD_LIBRARY_PATH"
+)
+ADDED = "_DDPKERNEL_ADDED"  # lists the variables that the kernel has set for its ranks
+
+Changes = dict[str, str | None]  # None removes one
+
+
+def is_read_at_start(name: str) -> bool:
+    return name not in SURVIVAL and _READ_AT_START.fullmatch(name) is not None
+
+
+def changed(environment: Mapping[str, str], changes: Changes) -> dict[str, str]:
+    return {name: value for name, value in {**environment, **changes}.items() if value is not None}
+
+
 def carried_over(environment: Mapping[str, str], chosen: Iterable[str]) -> dict[str, str]:
-    """What goes to other hosts. A choice is NAME, PREFIX* or NAME=value."""
+    """What goes to other hosts."""
+    return chosen_from(environment, (*_CARRIED, *chosen))
+
+
+def chosen_from(environment: Mapping[str, str], choices: Iterable[str]) -> dict[str, str]:
+    """A choice is NAME, PREFIX* or NAME=value."""
     carried = {}
-    for choice in (*_CARRIED, *chosen):
+    for choice in choices:
         pattern, equals, value = choice.partition("=")
         matches = {name: v for name, v in environment.items() if fnmatchcase(name, pattern)}
         carried.update({pattern: value} if equals else matches)
@@ -55,13 +83,18 @@ def host_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     environment.setdefault("NCCL_RUNTIME_CONNECT", "0")
     environment.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
     environment["PYDEVD_USE_FRAME_EVAL"] = "NO"  # torch.compile needs that hook
-    return environment
+    added = {*inherited.get(ADDED, "").split(), *(environment.keys() - inherited.keys())}
+    return {**environment, ADDED: " ".join(sorted(added))}
 
 
-def interface_environment(route: Route, preset: Collection[str]) -> dict[str, str]:
-    names = (route.interface, f"={route.interface}")  # to NCCL, a bare name is a prefix
-    pairs = zip(INTERFACE_VARIABLES, names, strict=True)
-    return {variable: name for variable, name in pairs if variable not in preset}
+def interface_environment(route: Route, hello: Hello, chosen: Collection[str]) -> dict[str, str]:
+    """Those that the user has `chosen` are left alone, and so is NCCL where it can choose well."""
+    names = [name for name in hello.interfaces.values() if not name.startswith(("lo", "docker"))]
+    nccl_knows = len(set(names)) == 1 or any(name.startswith("ib") for name in names)
+    wanted = {"GLOO_SOCKET_IFNAME": route.interface}
+    if route == Route() or not nccl_knows:
+        wanted["NCCL_SOCKET_IFNAME"] = f"={route.interface}"  # a bare name is a prefix
+    return {name: value for name, value in wanted.items() if name not in {*hello.preset, *chosen}}
 
 
 def rank_environments(

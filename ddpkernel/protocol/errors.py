@@ -32,6 +32,10 @@ class CollectiveMismatch(KernelError):
     """Ranks disagree about a collective."""
 
 
+# Warnings that the kernel gives unasked. They fail no run that passed before there were any.
+ADVICE = ("EnvironmentWarning", "TrainingWarning")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else lists them all."""
     choices = list(choices)

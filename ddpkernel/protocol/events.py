@@ -23,6 +23,13 @@ class Write(_Event, frozen=True, tag=0, gc=False):
     text: str
 
 
+class Logged(_Event, frozen=True, tag=9):
+    """One record that a handler of `logging` wrote."""
+
+    stream: str
+    text: str
+
+
 class RawWrite(_Event, frozen=True, tag=1):
     """Text from a file descriptor. Where it was cut depends on timing."""
 
@@ -84,7 +91,7 @@ class Ran(_Event, frozen=True, tag=8):
     sample: str = ""  # of weights and gradients at that step, which is equal on replicas
 
 
-Output = Write | RawWrite | Display | Clear | Warned
+Output = Write | Logged | RawWrite | Display | Clear | Warned
 RankEvent = Output | Mark | Relay | Prompt | Ran
 
 _decoder = msgspec.json.Decoder(RankEvent)

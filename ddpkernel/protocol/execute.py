@@ -30,6 +30,8 @@ class Execute(Struct, frozen=True):
     first: bool = True  # of the cell's parts
     more: bool = False  # another part follows on this rank
     chosen: bool = False  # by %%rank, so shell commands run on each rank, not once per host
+    everywhere: bool = True  # it runs on all ranks
+    for_the_host: bool = False  # it is a shell command, which this rank runs for its host
     chosen_lines: tuple[int, ...] = ()  # likewise, by %rank
     exit_code: int | None = None  # of a shell command that another rank ran for this one
     traced: bool = False  # by the visual debugger
@@ -64,6 +66,8 @@ class Executed(Struct, frozen=True):
     exit_code: int | None = None
     steps: int = 0  # that optimizers began
     outran_stop: bool = False  # it ended before it had come to a place to stop
+    environment: dict[str, str | None] = {}  # its changes to variables that are read at start
+    has_torch: bool = False  # the notebook has imported it
     sent: float = 0.0  # by the same clock as the failure's time
 
 

@@ -22,6 +22,9 @@ def heartbeat_options(seconds: float) -> dict[str, int]:
     return {"heartbeat_ivl": int(seconds * 30), "heartbeat_timeout": int(seconds * 700)}
 
 
+CLAIMS_BYTES = 1 << 16
+
+
 class Descriptors(NamedTuple):
     """What an agent hands to a rank."""
 
@@ -34,6 +37,7 @@ class Descriptors(NamedTuple):
     stdout_reader: int  # only to see whether the agent has emptied the pipe
     stderr_reader: int
     store: int  # a file in memory, through which ranks on one machine meet
+    claims: int  # another, in which they compare their operations
 
 
 def python_command(module: str, python: str = "") -> list[str]:
@@ -91,6 +95,18 @@ class _Message(Struct, frozen=True, tag=True):
 class Launch(_Message, frozen=True):
     spec: RankSpec
     spawn: bool
+    changes: dict[str, str | None] = {}  # to the agent's environment
+
+
+class Inspect(_Message, frozen=True):
+    """What would the host have with these changes to its environment? Answered with Inspected."""
+
+    changes: dict[str, str | None]
+
+
+class Inspected(_Message, frozen=True):
+    inventory: Inventory
+    problem: str = ""  # why torch can't be imported so
 
 
 class Signal(_Message, frozen=True):
@@ -194,10 +210,21 @@ class Measured(_Message, frozen=True):
     memory: dict[str, Memory]  # resident, by uid
 
 
-Command = Launch | Signal | Reset | Measure | FindFile | CheckReachability | StartProbe | StopProbe
+Command = (
+    Launch
+    | Inspect
+    | Signal
+    | Reset
+    | Measure
+    | FindFile
+    | CheckReachability
+    | StartProbe
+    | StopProbe
+)
 Report = (
     Hello
     | Ready
+    | Inspected
     | Broken
     | Started
     | Emitted

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ddpkernel.protocol import saves
-from ddpkernel.protocol.debug import Answer, Dap, Explore, Stacks
+from ddpkernel.protocol.debug import Answer, Dap, Explore, FindBlocker, Stacks
 from ddpkernel.protocol.insights import AskTime, AskUsage
 from ddpkernel.protocol.repair import DropChannels, GetSnapshot, Halt
 from ddpkernel.protocol.training import LimitSteps
@@ -25,6 +25,7 @@ ON_CONTROL = (
     Dap,
     Explore,
     Stacks,
+    FindBlocker,
     AskUsage,
     AskTime,
 )

@@ -69,6 +69,7 @@ class Manifest(Struct, frozen=True):
     by_rank: tuple[str, ...]  # parameters that differ between ranks
     trained: tuple[str, ...]
     left_out: tuple[str, ...]
+    environment: dict[str, str | None]  # that the notebook set before it imported torch
 
     @property
     def size(self) -> int:

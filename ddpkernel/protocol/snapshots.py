@@ -129,6 +129,13 @@ class GroupStatus(Struct, frozen=True, array_like=True):
     bypassed: bool = False  # its backend was called directly, so its counts prove nothing
 
 
+class Blocker(Struct, frozen=True):
+    """What a rank waits for, other than ranks: a DataLoader's worker, or a lock on a file."""
+
+    what: str
+    stack: str = ""  # the worker's, as faulthandler writes it
+
+
 class Snapshot(Struct, frozen=True, omit_defaults=True):
     serial: int = 0  # orders the snapshots of one rank
     summaries: tuple[ChannelSummary, ...] = ()
@@ -139,6 +146,7 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     where: Site | None = None
     groups_named: int = 0  # torch's counter for group names
     issued: int = 0  # operations since the rank started
+    blocker: Blocker | None = None  # once it has lasted
     step: int = 0  # of the optimizer that stepped last
     training: bool = False  # a cell is running, and has begun an optimizer step
     generation: int = 0  # of the last DropChannels that it has obeyed

@@ -15,7 +15,7 @@ from traitlets import Type
 
 from ddpkernel.protocol import insights, requests, saves
 from ddpkernel.protocol.copy import Allocate, Chunk, Dump, Load
-from ddpkernel.protocol.debug import Answer, Dap, Explore, Stacks
+from ddpkernel.protocol.debug import Answer, Dap, Explore, FindBlocker, Stacks
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Mark, Warned, pack
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Executed
@@ -28,10 +28,12 @@ from ddpkernel.rank.copy.handlers import CopyHandlers
 from ddpkernel.rank.debug.debugpy_session import Debugger
 from ddpkernel.rank.debug.pdb_and_input import RankPdb, RankPrompts
 from ddpkernel.rank.debug.variables import Explorer
+from ddpkernel.rank.environment import Environment
 from ddpkernel.rank.inspect.compare import Comparison
 from ddpkernel.rank.inspect.profile import Profiler
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython.class_sources import find_classes_in_cells
+from ddpkernel.rank.ipython.launchers import Launchers
 from ddpkernel.rank.ipython.magics import register_magics
 from ddpkernel.rank.ipython.shell import RankShell
 from ddpkernel.rank.ipython.shell_and_timeit import ShellAndTimeit
@@ -43,6 +45,7 @@ from ddpkernel.rank.output.warning_capture import WarningCapture
 from ddpkernel.rank.output.widgets import Widgets
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.saves.handlers import SaveHandlers
+from ddpkernel.rank.training import parameter_names
 
 
 class _NoDebugger:
@@ -67,6 +70,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._saves = self.shell.saves = SaveHandlers(
             self.shell.user_ns, self._recovery, spec, self._event_pipe.emit
         )
+        self._environment = self.shell.environment = Environment(spec)
         capture_streams(self._event_pipe)
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts
@@ -84,7 +88,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._widgets = self.shell.widgets = Widgets()
         self._event_pipe.divert = self._widgets.capture
         divert_iopub(self, self._event_pipe, self._widgets)
-        self._shell_and_timeit = ShellAndTimeit(self._recovery, spec.local_rank)
+        self._shell_and_timeit = ShellAndTimeit(self._recovery, spec.local_rank, self._environment)
+        self._launchers = Launchers(spec, self._recovery, self._environment)
         send_definitions_by_value()
         find_classes_in_cells()
         self.shell.own_variables = {
@@ -137,12 +142,14 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (Dap, lambda request: self._debugger.send(request.message)),
             (Explore, Explorer().answer),
             (Stacks, lambda _: frames.python_stacks()),
+            (FindBlocker, lambda _: self._recovery.blockers.find()),
         ):
             handlers = self.control_handlers if kind in requests.ON_CONTROL else self.shell_handlers
             handlers[requests.message_type(kind)] = self._serve(kind, handler)
 
     def announce(self) -> None:
         frames.note_service_threads()
+        self._environment.changes()  # those of IPython's start-up files
         self._event_pipe.emit(Mark("ready"))
 
     def pre_handler_hook(self) -> None:
@@ -191,11 +198,17 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
                 self.shell.user_ns["_exit_code"] = request.exit_code
             self._widgets.begin(request.token)
             self._shell_and_timeit.begin(request)
+            self._launchers.begin(request)
             self._prompts.begin(request)
             self._saves.begin_cell(request)
             failed = None
             try:
-                with self._debugger.cell(request.traced):
+                terminal = (
+                    self._environment.as_in_a_terminal
+                    if request.for_the_host
+                    else contextlib.nullcontext
+                )
+                with self._debugger.cell(request.traced), terminal():
                     failed = await self.shell.run_part(request)
             finally:
                 outran_stop = self._recovery.steps.end()
@@ -214,11 +227,15 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._event_pipe.flush_descriptors()
         self._event_pipe.emit(Mark("end", request.token))
         failure = failed[1] if failed else None
+        if failed and failure:
+            names = parameter_names.explain(failed[0], self._recovery.training.ddp.models())
+            failure = msgspec.structs.replace(failure, traceback=failure.traceback + names)
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
         snapshot, steps = self._recovery.snapshot(), self._recovery.steps.begun
         outcome = (failure, payload, expressions, status, steps, outran_stop)
-        return Executed(snapshot, seconds, *outcome, sent=time.time())
+        environment = (self._environment.changes(), self._environment.has_torch)
+        return Executed(snapshot, seconds, *outcome, *environment, sent=time.time())
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
 
@@ -166,6 +167,25 @@ _ROWS = [
         "spawned workers can't use definitions from cells",
     ),
     *_each("os:_exit", "Records the stack first.", "RankDied shows no stack after os._exit"),
+    # Launchers, each once its module is imported
+    *(
+        Patch(target, "Runs the function on the ranks, in place of new processes.", "")
+        for target in (
+            "torch.multiprocessing:start_processes",
+            "torch.multiprocessing.spawn:start_processes",
+            "torch.distributed.launcher.api:launch_agent",
+            "accelerate.launchers:notebook_launcher",
+            *(
+                f"{package}.strategies.launchers.multiprocessing:_MultiProcessingLauncher.launch"
+                for package in (
+                    "lightning.pytorch",
+                    "lightning.fabric",
+                    "pytorch_lightning",
+                    "lightning_fabric",
+                )
+            ),
+        )
+    ),
     # Only during a replay
     *_each("builtins:open", "Diverts a write to an existing file.", _OVERWRITES),
     *_each("io:open", "Likewise.", _OVERWRITES),
@@ -265,6 +285,42 @@ def wrap(target: str, wrapper: Callable[[Any], Any], also_under: str = "") -> No
 
 def replace(target: str, replacement: Any) -> None:
     wrap(target, lambda _: replacement)
+
+
+class _ImportWatch:
+    """A finder on sys.meta_path. It lets the others find a module, and patches that once run."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[], None]]] = {}
+
+    def find_spec(self, name: str, *args: Any) -> Any:
+        if name not in self.waiting:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, *args) for finder in others)), None)
+        if spec and isinstance(spec.loader, SourceFileLoader):  # so it is this module's own
+            run = spec.loader.exec_module
+
+            def run_then_patch(module: Any) -> None:
+                run(module)
+                for patch in self.waiting[name]:
+                    patch()
+
+            spec.loader.exec_module = run_then_patch  # type: ignore[method-assign]
+        return spec
+
+
+_import_watch = _ImportWatch()
+
+
+def wrap_on_import(target: str, wrapper: Callable[[Any], Any]) -> None:
+    """As `wrap`, but it leaves importing the module to the user."""
+    if (module := target.partition(":")[0]) in sys.modules:
+        wrap(target, wrapper)
+        return
+    _import_watch.waiting.setdefault(module, []).append(lambda: wrap(target, wrapper))
+    if _import_watch not in sys.meta_path:
+        sys.meta_path.insert(0, _import_watch)
 
 
 @contextlib.contextmanager

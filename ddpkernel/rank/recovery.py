@@ -39,6 +39,8 @@ from ddpkernel.protocol.repair import DropChannels, RepairGroups, default_group_
 from ddpkernel.protocol.snapshots import Channel, Snapshot
 from ddpkernel.protocol.training import LimitSteps, Progress
 from ddpkernel.rank import frames
+from ddpkernel.rank.blockers import Blockers
+from ddpkernel.rank.collectives.claims import Claims
 from ddpkernel.rank.collectives.default_group import DefaultGroup
 from ddpkernel.rank.collectives.groups import Groups
 from ddpkernel.rank.collectives.intercept import Intercept
@@ -70,7 +72,10 @@ class RankRecovery:
         self.op_log = OpLog(descriptors.last_op)
         self.rendezvous = Rendezvous(spec, descriptors.store, interrupts.give_up_if_halted)
         self.groups = Groups(spec, self.op_log, self.rendezvous)
-        self.intercept = Intercept(self.groups, self.op_log, self.rendezvous, interrupts)
+        self.intercept = Intercept(
+            self.groups, self.op_log, self.rendezvous, interrupts, Claims(descriptors.claims)
+        )
+        self.blockers = Blockers()
         self._default = DefaultGroup(spec, self.groups)
         self.training = Training(namespace, self._position, self._run_with_deadline)
         self.steps = Steps(interrupts, self.training.optimizers, self._await_collectives)
@@ -142,6 +147,7 @@ class RankRecovery:
             groups_named=c10d.groups_named(),
             issued=issued,
             generation=generation,
+            blocker=None if on_main else self.blockers.lasting(),
             step=self.training.optimizers.last_step,
             training=not on_main and self._interrupts.token is not None and self.steps.begun > 0,
         )

@@ -42,7 +42,7 @@ def killed_over_sizes(death: Death) -> bool:
 
 def details(death: Death, sources: Sources) -> list[str]:
     lines = []
-    if stack := _stack(death.exit.stacks, sources):
+    if stack := stack_lines(death.exit.stacks, sources):
         lines += ["  Its Python stack, most recent call last:", *(f"    {line}" for line in stack)]
     elif death.last_seen:
         lines.append(f"  It was last seen at {sources.describe(death.last_seen)}")
@@ -51,11 +51,15 @@ def details(death: Death, sources: Sources) -> list[str]:
     return lines
 
 
-def _stack(dump: str, sources: Sources) -> list[str]:
+def stack_lines(dump: str, sources: Sources) -> list[str]:
     """From faulthandler's dump: the thread in a cell's code, or else the one that crashed."""
     threads = sorted(dump.split("\n\n"), key=lambda text: "Current thread" not in text)
     stacks = [_FRAME.findall(text)[::-1] for text in threads]
     for stack in stacks:
+        # A forked worker's stack begins with that of the rank which forked it.
+        forked = [at for at, (*_, name) in enumerate(stack) if name == "_worker_loop"]
+        if forked:
+            return _lines(stack[forked[-1] + 1 :], sources)
         if first := next((i for i, (file, *_) in enumerate(stack, 1) if file in sources), 0):
             return _lines(stack[first - 1 :], sources)
     crashed_in_thread = stacks and stacks[0] and stacks[0][0][2] == "_bootstrap"

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.incidents import Death, Incident
 from ddpkernel.protocol.ranksets import Ranks, name_ranks
-from ddpkernel.protocol.snapshots import Site
+from ddpkernel.protocol.snapshots import Blocker, Site
 from ddpkernel.protocol.verdicts import Wait
 from ddpkernel.render import verdicts
+from ddpkernel.render.deaths import stack_lines
 from ddpkernel.render.labels import agree, alike, at_most, label
 from ddpkernel.render.report import cause
 from ddpkernel.render.sources import Sources
@@ -71,3 +72,13 @@ def _whereabouts(ranks: Iterable[int], places: Places, sources: Sources) -> list
 
     found = alike({rank: place(rank) for rank in ranks})
     return at_most([f"{label(group)} {agree(group, 'is', 'are')} {text}" for group, text in found])
+
+
+def blocked(blockers: Mapping[int, Blocker], sources: Sources) -> list[str]:
+    lines = []
+    for ranks, blocker in alike(blockers, lambda one: (one.what, *stack_lines(one.stack, sources))):
+        stack = stack_lines(blocker.stack, sources)
+        waits = f"{label(ranks)} {agree(ranks, 'waits', 'wait')} for {blocker.what}"
+        lines.append(f"{waits}, which is at:" if stack else f"{waits}.")
+        lines += [f"    {line}" for line in stack[-8:]]
+    return at_most(lines, 40)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.errors import ADVICE, UsageError
 from ddpkernel.protocol.ranksets import Ranks, name_ranks, parse_ranks
 from ddpkernel.render.ansi import ANSI
 from ddpkernel.render.labels import alike, at_most
@@ -58,7 +58,9 @@ def differences(
         report = [
             f"+ new warning: {line.text}"
             for line in new
-            if line.warning and not any(_close(text, line.text, tolerance) for text in known)
+            if line.warning
+            and not line.text.startswith(ADVICE)
+            and not any(_close(text, line.text, tolerance) for text in known)
         ]
         was, now = ([x.text for x in lines if not x.warning] for lines in (old, new))
         report += _diff(was, now, tolerance)

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ddpkernel.protocol.environment import is_read_at_start
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.runner.files import name_cell, read_notebook, write_atomically
-from ddpkernel.runner.translate import WAIT, translate
+from ddpkernel.runner.translate import WAIT, remarks_on, translate
 
 _SETUP = """\
 import datetime
@@ -44,6 +45,56 @@ dist.init_process_group = lambda *args, **kwargs: None
 dist.destroy_process_group = lambda group=None, _own=(None, dist.group.WORLD): (
     group in _own or final_teardown(group)
 )""",
+    r"\brun_script\(": """\
+
+def run_script(argv, module=False, shared=False):
+    \"""As %run does: its variables stay afterwards, and with -i it sees ours.\"""
+    import runpy
+    import sys
+
+    name = argv[0] if module or os.path.exists(argv[0]) else argv[0] + ".py"
+    before = sys.argv, sys.path[:]
+    sys.argv = argv
+    sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.abspath(name)))
+    try:
+        made = (runpy.run_module if module else runpy.run_path)(
+            name, init_globals=globals() if shared else None, run_name="__main__"
+        )
+        globals().update({key: value for key, value in made.items() if key[:2] != "__"})
+    except SystemExit as exit:
+        if exit.code:
+            raise
+    finally:
+        sys.argv, sys.path[:] = before
+""",
+    r"\bread_flags\(": """\
+
+def read_flags(*names):
+    \"""Sets each variable from its flag, as in --lr 0.5: a Python literal, or else text.\"""
+    import argparse
+    import ast
+    import sys
+
+    def literal(text):
+        try:
+            return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (ValueError, SyntaxError):
+            return text
+
+    parser = argparse.ArgumentParser(allow_abbrev=False, conflict_handler="resolve")
+    for name in names:
+        default = globals()[name]
+        parser.add_argument(
+            *dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]),
+            dest=name,
+            default=default,
+            type=str if isinstance(default, str) else literal,
+            help="%(default)r by default",
+            **({"nargs": "?", "const": True} if isinstance(default, bool) else {}),
+        )
+    globals().update(vars(parser.parse_args()))
+    del sys.argv[1:]  # as in the notebook, other code sees no arguments
+""",
     r"\b(run_once_per_host|run_in_shell)\(": """\
 
 def run_in_shell(command):
@@ -83,7 +134,10 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
             )
         else:
             try:
-                parts.append(_then_wait(translate(cell.source, is_first=not has_code)))
+                code = translate(cell.source, is_first=not has_code)
+                tagged = "parameters" in cell.metadata.get("tags", ())
+                parts.append(_then_wait(_with_flags(code) if tagged else code))
+                remarks += [f"{name_cell(index, cell)}: {one}" for one in remarks_on(cell.source)]
                 has_code |= bool(parts[-1])
             except UsageError as error:
                 problems.append(f"\n  {name_cell(index, cell)}: {error}")
@@ -100,6 +154,7 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
     blocks = [
         _comment(f"Run with: torchrun --nproc-per-node {size} {name}"),
         futures,
+        _early_environment(body),
         _FORK_ONLY if _HAS_WORKERS.search(code) else "",
         _SETUP.format(backend=f'"{backend[-1]}"' if backend else _AUTO),
         *(helper for pattern, helper in _HELPERS.items() if re.search(pattern, code)),
@@ -111,6 +166,32 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
         "final_teardown()" if own_teardown else "torch.distributed.destroy_process_group()"
     )
     return "\n\n".join(filter(None, blocks)) + "\n", remarks
+
+
+def _with_flags(code: str) -> str:
+    """A parameters cell, and after it a flag for each variable that it sets."""
+    assignments = (
+        n for n in ast.parse(code).body if isinstance(n, ast.Assign | ast.AnnAssign) and n.value
+    )
+    targets = (
+        t for n in assignments for t in (n.targets if isinstance(n, ast.Assign) else [n.target])
+    )
+    parts = (part for t in targets for part in (t.elts if isinstance(t, ast.Tuple) else [t]))
+    names = dict.fromkeys(part.id for part in parts if isinstance(part, ast.Name))
+    return f"{code}\nread_flags({', '.join(map(repr, names))})" if names else code
+
+
+def _early_environment(code: str) -> str:
+    """Repeats what the notebook sets before it imports torch, ahead of the script's own import."""
+    lines = []
+    for text in map(ast.unparse, ast.parse(code).body):
+        if re.match(r"(import|from) .*\btorch\b", text):
+            break
+        setting = re.fullmatch(
+            r"os\.environ(?:\[|\.setdefault\()'(\w+)'(?:\] =|,) '[^']*'\)?", text
+        )
+        lines += [text] if setting and is_read_at_start(setting[1]) else []
+    return "\n".join(["import os\n", *lines]) if lines else ""
 
 
 def _hoist_futures(code: str) -> tuple[str, str]:

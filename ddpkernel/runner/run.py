@@ -12,7 +12,7 @@ import nbformat
 from nbclient.exceptions import CellExecutionError
 
 from ddpkernel.front.syntax import Command, normalise, parse_cell
-from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.errors import ADVICE, UsageError
 from ddpkernel.render.ansi import ANSI
 from ddpkernel.runner.check import Tolerance, differences
 from ddpkernel.runner.client import Client
@@ -134,6 +134,7 @@ class _Run:
             f"{self._name(index)}: {warning}"
             for index, reply in self._client.replies.items()
             for warning in reply.get("warnings", ())
+            if not warning.startswith(ADVICE)
         ]
         if lines:
             self._outcome.set(

@@ -3,9 +3,10 @@
 import ast
 import io
 import re
+import shlex
 import textwrap
 import tokenize
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from ddpkernel.front.syntax import Code, Command, normalise, parse_cell, statements
 from ddpkernel.protocol.errors import UsageError
@@ -13,6 +14,7 @@ from ddpkernel.protocol.ranksets import condition_for
 
 WAIT = "wait_for_all_ranks()"
 _MAGIC = re.compile(r"(\s*)(%%?\w+|!)\s*(.*)", re.DOTALL)
+_SAVES = re.compile("--save[-_]every")
 _HELP = re.compile(r"\s*(\?\??\s*[%\w.*]+|[%\w.*]+\?\??)\s*$")
 # They show something, or set up the notebook, and compute nothing.
 _DROPPED = frozenset({
@@ -25,7 +27,9 @@ def translate(source: str, is_first: bool) -> str:
     cell = parse_cell(normalise(source))
     for at, step in enumerate(cell.steps):
         loses_state = isinstance(step, Command) and step.name == "restart" and (at or not is_first)
-        if isinstance(step, Command) and (step.name == "copy" or loses_state):
+        only_shows = isinstance(step, Command) and {"--list", "--dry-run"} & set(step.words)
+        moves_state = isinstance(step, Command) and step.name in ("copy", "load", "resume")
+        if isinstance(step, Command) and (loses_state or (moves_state and not only_shows)):
             raise UsageError(f"%ddp {step.name} has no counterpart under torchrun")
     chosen = {line.start: line for line in cell.rank_lines}
     # Ranks meet at a %ddp line in the middle of a cell.
@@ -50,6 +54,36 @@ def translate(source: str, is_first: bool) -> str:
     return _under(cell.spec, code, "") if cell.spec is not None and has_statements else code
 
 
+def remarks_on(source: str) -> list[str]:
+    """On the commands that are left out, though they do more than show something."""
+    remarks = []
+    for step in parse_cell(normalise(source)).steps:
+        if isinstance(step, Command) and step.name == "compare" and "--assert" in step.text:
+            remarks.append(
+                f"`%ddp compare {step.text.strip()}` is left out, so nothing checks that."
+            )
+        elif isinstance(step, Command) and (
+            step.name == "save" or any(map(_SAVES.match, step.words))
+        ):
+            remarks.append("The script makes no saves. Call torch.distributed.checkpoint for that.")
+        if isinstance(step, Command) and any(word.startswith("--env") for word in step.words):
+            remarks.append("--env is left out. Set those variables where you run torchrun.")
+    return remarks
+
+
+def _run(arguments: str) -> str:
+    try:
+        words = shlex.split(arguments)
+    except ValueError as error:
+        raise UsageError(f"`%run {arguments}` can't be read: {error}") from None
+    flags = list(takewhile(lambda word: word.startswith("-"), words))
+    argv = words[len(flags) :]
+    if not argv or set(flags) - {"-i", "-m"} or argv[0].endswith((".ipynb", ".ipy")):
+        raise UsageError(f"`%run {arguments}` needs IPython")
+    options = ", module=True" * ("-m" in flags) + ", shared=True" * ("-i" in flags)
+    return f"run_script({argv!r}{options})"
+
+
 def _statement(text: str, each: bool) -> str:
     indent = text[: len(text) - len(text.lstrip())]
     dropped = f"{indent}pass" if indent else ""
@@ -69,6 +103,8 @@ def _statement(text: str, each: bool) -> str:
         raise UsageError(f"`{text.strip()}` may use Python variables, which only IPython expands")
     if name == "%env" and (setting := re.fullmatch(r"(\w+)(?:\s*=\s*|\s+)(.*)", rest)):
         return f"{indent}os.environ[{setting[1]!r}] = {setting[2]!r}"
+    if name == "%run":
+        return indent + _run(rest)
     if name == "%cd" and rest and not rest.startswith("-"):
         return f"{indent}os.chdir(os.path.expanduser({rest.strip(chr(34) + chr(39))!r}))"
     if name == "!" and not rest.startswith("!") and (each or not indent):

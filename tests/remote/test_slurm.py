@@ -1,3 +1,4 @@
+import contextlib
 import re
 
 import pytest
@@ -27,7 +28,7 @@ def kernel(slurm, expiring):
 def test_a_job_that_never_runs(kernel, slurm):
     cell = kernel.fail(f"{START} --partition 'no; touch x'", "RankDied")
     assert "sbatch: error: invalid partition specified: no; touch x" in cell.traceback
-    assert "Invalid generic resource" in kernel.fail(f"{START} --gpus-per-node 8", "RankDied").traceback  # fmt: skip
+    assert "is not available" in kernel.fail(f"{START} --gpus-per-node 8", "RankDied").traceback
 
     cell = kernel.fail(f"{START} --python /no/python", "RankDied")
     assert re.search("host [ab].* failed:.*/no/python: No such file", cell.traceback, re.DOTALL)
@@ -99,6 +100,55 @@ def test_an_existing_allocation_is_used_and_left_running(slurm):
     wait_for(lambda: not slurm.shell("front", f"squeue -h -s -j {job}"))
     assert slurm.jobs() == [job]
     slurm.shell("front", f"scancel {job}")
+
+
+SEEN = "import os; print(os.uname().nodename, os.environ.get('CUDA_VISIBLE_DEVICES'), os.environ['SLURM_JOB_ID'])"
+
+
+@contextlib.contextmanager
+def allocation(slurm, options):
+    job = re.search(r"\d+", slurm.shell("front", f"salloc --no-shell {options} 2>&1"))[0]
+    try:
+        yield job
+    finally:
+        slurm.shell("front", f"scancel {job}")
+        wait_for(lambda: not slurm.jobs())
+
+
+def gpus_seen(kernel, start=""):
+    shown = kernel.run(f"%ddp restart --launcher slurm -n 2 {start}\n{SEEN}").stdout
+    return sorted(gpus.count(",") + 1 for gpus in re.findall(r"[ab] ([\d,]+) ", shown))
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [("-n 8 --gpus-per-task=1", [4, 4]), ("--exclusive", [4, 4]), ("--gpus=7", [3, 4])],
+)
+def test_an_agent_gets_all_the_gpus_that_the_job_holds(slurm, options, counts):
+    with (
+        allocation(slurm, f"-N 2 {options}") as job,
+        slurm.kernel(OMP_NUM_THREADS="1", SLURM_JOB_ID=job) as kernel,
+    ):
+        assert gpus_seen(kernel) == counts
+
+
+def test_so_it_does_in_a_job_of_our_own_whatever_squeue_is_set_to_show(slurm):
+    with slurm.kernel(
+        OMP_NUM_THREADS="1", SBATCH_GPUS="7", SQUEUE_PARTITION="short", SCANCEL_PARTITION="short"
+    ) as kernel:
+        assert gpus_seen(kernel, "--nodes 2") == [3, 4]
+    wait_for(lambda: not slurm.jobs())
+
+
+def test_a_kernel_in_a_small_job_submits_a_larger_one(slurm):
+    with allocation(slurm, "-N 1 --gpus=1") as job:
+        outer = {"SLURM_JOB_ID": job, "SLURM_MEM_PER_NODE": "999999", "CUDA_VISIBLE_DEVICES": "3"}
+        with slurm.kernel(OMP_NUM_THREADS="1", **outer) as kernel:
+            for asked in ("--nodes 2", "--nodes 1 --gpus-per-node 2"):
+                shown = kernel.run(
+                    f"%ddp restart --launcher slurm -n 2 {asked}\n{SEEN}"
+                ).stdout.split()
+                assert shown[-1] != job and shown[-2] != "3"
 
 
 def test_an_expired_job(expiring):

@@ -4,11 +4,11 @@ from hypothesis import strategies as st
 
 from ddpkernel import config
 from ddpkernel.cluster.services import Services
-from ddpkernel.protocol.environment import carried_over, rank_environments
+from ddpkernel.protocol.environment import carried_over, interface_environment, rank_environments
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.hostlists import share
 from ddpkernel.protocol.hosts import Hello
-from ddpkernel.protocol.network import address_for_collectives, choose_route
+from ddpkernel.protocol.network import Route, address_for_collectives, choose_route
 from ddpkernel.protocol.placement import Gpu, Inventory, Offer, place_on_hosts
 from ddpkernel.protocol.store import Query, Table
 
@@ -172,3 +172,22 @@ def test_the_store_answers_as_torchs_does(steps):
         else:
             assert answer == theirs.delete_key("k")
         assert ours.answer(Query(0, "check", ("k",)))[1] == theirs.check(["k"])
+
+
+@pytest.mark.parametrize(
+    ("names", "preset", "is_set"),
+    [
+        (["lo", "eth0", "docker0"], {}, False),
+        (["eth0", "eth1", "ib0"], {}, False),
+        (["eth0", "eth1"], {"NCCL_SOCKET_IFNAME": "eth1"}, False),
+        (["eth0", "eth1"], {}, True),
+    ],
+)
+def test_nccl_is_told_its_interface_only_where_it_would_have_to_guess(names, preset, is_set):
+    hello = Hello(
+        "b", "10.0.0.1", "10.0.0.2", {str(at): name for at, name in enumerate(names)}, preset
+    )
+    chosen = interface_environment(Route("10.0.0.2", "eth0"), hello, ())
+    assert chosen == {"GLOO_SOCKET_IFNAME": "eth0"} | (
+        {"NCCL_SOCKET_IFNAME": "=eth0"} if is_set else {}
+    )

@@ -52,6 +52,9 @@ def test_translations(cell, code):
         ("get_ipython().run_cell('')", "needs IPython"),
         ("%ddp copy x --from 0 --to 1", "no counterpart"),
         ("%ddp restart", "no counterpart"),
+        ("%ddp load best", "no counterpart"),
+        ("%ddp resume", "no counterpart"),
+        ("%run other.ipynb", "needs IPython"),
     ],
 )
 def test_refusals(cell, cause):
@@ -76,3 +79,13 @@ def test_future_imports_move_to_the_top_unless_they_are_text():
     compile(script, "n.py", "exec")
     assert text in script and "\nx = 1\n" in script
     assert script.index("from __future__ import annotations") < script.index("import os")
+
+
+def test_what_is_left_out_and_matters_is_remarked_on():
+    cells = [v4.new_code_cell("%ddp save --every 5\n%ddp compare model --assert\n%ddp load --list")]
+    _, remarks = to_script(v4.new_notebook(cells=cells), "n.py")
+    assert (
+        len(remarks) == 2
+        and "no saves" in remarks[0]
+        and "model --assert` is left out" in remarks[1]
+    )

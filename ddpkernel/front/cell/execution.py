@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ddpkernel.debug.native import NativeBreakpoint
+from ddpkernel.front.cell.environment import heed_changes
 from ddpkernel.front.cell.rank_requests import Request, requests_for
 from ddpkernel.front.cell.recording import Recording
 from ddpkernel.front.context import Context, Interrupted, Run
@@ -75,7 +76,7 @@ class Execution:
 
     async def run(self) -> Result:
         try:
-            cell = parse_cell(self._typed)
+            cell = parse_cell(self._typed, before_torch=not self._session.has_torch)
             if cell.spec is None and self._typed.strip() == "%debug":
                 cell.spec = str(
                     self._debugging.culprit % await self.interruptible(self._context.world_size())
@@ -251,6 +252,9 @@ class Execution:
         self._result.user_expressions = results[0].user_expressions if results else {}
         if incident.failed:
             await self._fail(incident)
+        if not self._request.silent:
+            await heed_changes(self._context, job.results, incident.failed)
+        if incident.failed:
             return
         self._warn(model_errors(incident))
         if incident.interrupted and code != cell.steps[-1]:

@@ -52,6 +52,8 @@ def requests_for(
             first=code == parts[0],
             more=code.start < shared[-1].start,
             chosen=cell.spec is not None or code.once_per_host,
+            everywhere=len(selected) == size,
+            for_the_host=code.once_per_host,
             chosen_lines=tuple(line.start + 1 for line in cell.rank_lines),
             file=file,
             count=request.count,

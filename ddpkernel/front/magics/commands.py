@@ -69,7 +69,8 @@ async def _start(context: Context, command: Command, discard: bool) -> Run:
         if discard:
             await context.saves.settle()
         context.publisher.note("Starting ranks...")
-        await context.session.start(layer, discard)
+        with context.session.trying_environment({} if discard else context.session.environment):
+            await context.session.start(layer, discard)
         if discard:
             context.session.journal = Journal()
         context.publisher.note("")

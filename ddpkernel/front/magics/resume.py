@@ -4,29 +4,20 @@ import asyncio
 import contextlib
 import os
 import shlex
-import uuid
 from collections.abc import Sequence
-from types import NoneType
 
 from ddpkernel import config
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.context import Context, Interrupted, Run
-from ddpkernel.front.magics.copy import copy_variables, parse_copy
+from ddpkernel.front.magics.replay import Replayer, remark
 from ddpkernel.front.magics.saves import load, newest, refuse_other_size
 from ddpkernel.front.saves.directory import Save, verify
 from ddpkernel.front.saves.saves import NotWhole, refuse_unshared
-from ddpkernel.front.supervise.job import Job
-from ddpkernel.front.syntax import Command, parse_cell
-from ddpkernel.protocol.errors import KernelError, SaveError, UsageError
-from ddpkernel.protocol.execute import Execute
-from ddpkernel.protocol.incidents import Incident
+from ddpkernel.front.syntax import Command
+from ddpkernel.protocol.errors import KernelError, SaveError
 from ddpkernel.protocol.journal import Entry
-from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.saves import BeginReplay, EndReplay
-from ddpkernel.recovery.journal import Journal, Segment, segments
 from ddpkernel.render import saves as render
 from ddpkernel.render.labels import at_most
-from ddpkernel.render.report import cause
 
 
 def parse_resume(command: Command) -> tuple[str, bool, config.Layer]:
@@ -91,7 +82,7 @@ class _Resume:
         )
         source = f"step {save.manifest.step} from `{save.name}`" if save else source
         lines = [
-            render.replay_line(entry, _remark(entry, size or entry.world_size)) for entry in entries
+            render.replay_line(entry, remark(entry, size or entry.world_size)) for entry in entries
         ]
         ranks = f"{size} new rank(s)" if size else "new ranks"
         self._say("\n".join([f"It would replay these on {ranks}, and load {source}.", *lines]))
@@ -107,7 +98,6 @@ class _Resume:
         old = session.journal
         try:
             await context.cell.interruptible(self._start(save))
-            session.journal = Journal()
             await self._rebuild(save, entries)
         except (KernelError, Interrupted) as error:
             if not save:
@@ -145,24 +135,15 @@ class _Resume:
                 await refuse_unshared(cluster, save.path)
 
         self._context.publisher.note("Starting ranks...")
-        await self._session.start(self._layer, discard=True, check=check)
+        with self._session.trying_environment(
+            save.manifest.environment if save else self._session.environment
+        ):
+            await self._session.start(self._layer, discard=True, check=check)
         self._context.publisher.note("")
 
     async def _rebuild(self, save: Save | None, entries: Sequence[Entry]) -> None:
-        cluster, kept = self._session.cluster, set[str]()
-        self._session.used = True
-        begin = BeginReplay(str(save.path), save.manifest) if save else BeginReplay("", None)
-        try:
-            await self._context.cell.interruptible(
-                asyncio.gather(*(m.ask(begin, NoneType) for m in cluster.members))
-            )
-            for entry in entries:
-                await self._replay(entry)
-                self._session.journal.add(entry)
-        finally:
-            ends = (m.ask(EndReplay(), list[str]) for m in cluster.members if not m.death)
-            for paths in await asyncio.gather(*ends, return_exceptions=True):
-                kept.update(paths if isinstance(paths, list) else ())
+        cluster = self._session.cluster
+        kept = await Replayer(self._context, self._say).run(entries, save)
         lines = await load(self._context, save, replayed=True) if save else []
         if files := [os.path.relpath(path) for path in sorted(kept)]:
             lines.append(
@@ -175,81 +156,6 @@ class _Resume:
             else "at step 0, with no save"
         )
         self._say("\n".join([*lines, f"Resumed {reached}, on {ranks}."]))
-
-    async def _replay(self, entry: Entry) -> None:
-        cluster = self._session.cluster
-        size = len(cluster.members)
-        self._say(render.replay_line(entry, _remark(entry, size)))
-        if not (ranks := _ranks_of(entry, size)):
-            return
-        if entry.copy:
-            try:
-                copying = copy_variables(cluster, parse_copy(list(entry.copy), size), None)
-                await self._context.cell.interruptible(copying)
-            except UsageError as error:
-                self._say(f"    This failed, and was left out: {error}")
-        for segment in segments(entry):
-            async with self._context.debugging.prompts(ranks):
-                incident = await self._context.cell.supervise(self._job(entry, segment, ranks))
-            if incident.interrupted:
-                raise Interrupted
-            if incident.failed:
-                self._failed(entry, segment, incident)
-
-    def _failed(self, entry: Entry, segment: Segment, incident: Incident) -> None:
-        error = cause(incident, self._context.sources)
-        if not segment.may_fail or incident.deaths or incident.unrepaired:
-            raise SaveError(
-                "\n".join([f"cell {entry.count} failed in the replay.", *error.traceback])
-            )
-        line, first = segment.statements[0].position[0], error.evalue.partition("\n")[0][:200]
-        self._say(f"    Line {line} failed, and was left out: {error.ename}: {first}")
-
-    def _job(self, entry: Entry, segment: Segment, ranks: Ranks) -> Job:
-        context, cluster, token = self._context, self._session.cluster, uuid.uuid4().hex
-        cell, file = parse_cell(entry.code), context.debugging.router.files.path(entry.code)
-        context.sources.add(file, entry.count, entry.code)
-        requests = {
-            rank: Execute(
-                token=token,
-                mark=token,
-                typed=entry.code,
-                source=cell.source(rank, len(cluster.members)),
-                lines=entry.lines,
-                file=file,
-                count=entry.count,
-                groups_named=cluster.groups_named,
-                store_history=False,
-                show_result=False,
-                allow_stdin=context.attended,
-                first=False,
-                chosen=True,
-                stops=False,
-                replay=segment.replay_on(rank),
-            )
-            for rank in ranks
-        }
-        return Job(cluster, token, requests)
-
-
-def _ranks_of(entry: Entry, size: int) -> Ranks:
-    try:
-        return (
-            parse_copy(list(entry.copy), size).targets
-            if entry.copy
-            else parse_cell(entry.code).selected(size)
-        )
-    except UsageError:
-        return ()
-
-
-def _remark(entry: Entry, size: int) -> str:
-    roles = {segment.role for segment in segments(entry)}
-    if not _ranks_of(entry, size):
-        return "skipped: it is for ranks that are gone"
-    if not (roles or entry.copy):
-        return "skipped: it built nothing"
-    return "up to its first step" if "training" in roles else ""
 
 
 def _how_to_go_on(save: Save | None) -> str:

@@ -163,6 +163,7 @@ class Saves:
             run=run,
             save_every=every.text if every else "",
             files={},
+            environment=session.environment,
             variants=shares.variants,
             by_rank=shares.by_rank,
             trained=tuple(sorted({p for found in inventories.values() for p in found.trained})),

@@ -1,8 +1,9 @@
 """The notebook's ranks and settings: what `%ddp start` and `%ddp restart` act on."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from ddpkernel import config
 from ddpkernel.cluster.cluster import Cluster
@@ -11,6 +12,7 @@ from ddpkernel.cluster.services import Services
 from ddpkernel.front.publish.publisher import Publisher
 from ddpkernel.front.session.cluster_choice import ClusterChoice
 from ddpkernel.front.supervise.repair import repair
+from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.errors import KernelError, RankDied, UsageError
 from ddpkernel.protocol.events import Warned
 from ddpkernel.protocol.hostlists import share
@@ -29,6 +31,8 @@ class Session:
         self.cluster_choice = ClusterChoice(services, publisher)
         self.chosen: config.Layer = {}  # by the notebook
         self.journal = Journal()  # it outlasts ranks that are lost, so that they can be rebuilt
+        self.environment: Changes = {}  # that the notebook set before it imported torch
+        self.has_torch = False  # the notebook has imported it on these ranks
         self.used = False  # whether the ranks hold anything of the user's
         self.exit_codes: dict[Host, int | None] = {}  # of the last once-per-host command
         self._ambient: list[config.Layer] | None = None
@@ -60,20 +64,23 @@ class Session:
         """With these options. Where that can be told without launching hosts, none is."""
         if self.cluster.members and not self.cluster.failure and not more:
             return len(self.cluster.members)
-        cluster_request = config.cluster_request_of(self.settings(more))
+        cluster_request = self._request(more)
         if (
             cluster_request.ranks
             and not cluster_request.target.local
             and cluster_request.target != self.cluster.target
         ):
             return cluster_request.ranks
-        return len(
-            _place(await self._hosts_for(cluster_request, discard), cluster_request).rank_slots
-        )
+        cluster = await self._hosts_for(cluster_request, discard)
+        return len((await _place(cluster, cluster_request)).rank_slots)
 
     async def count_gpus(self, more: config.Layer, discard: bool) -> int:
-        cluster = await self._hosts_for(config.cluster_request_of(self.settings(more)), discard)
-        return sum(count_gpus(host.ready.inventory) for host in cluster.fleet.hosts if host.ready)
+        cluster = await self._hosts_for(request := self._request(more), discard)
+        return sum(map(count_gpus, filter(None, await cluster.fleet.inventories(request.changes))))
+
+    def _request(self, more: config.Layer) -> config.ClusterRequest:
+        request = config.cluster_request_of(self.settings(more))
+        return request._replace(changes=self.environment | request.changes)
 
     async def _hosts_for(self, cluster_request: config.ClusterRequest, discard: bool) -> Cluster:
         if (
@@ -86,11 +93,18 @@ class Session:
             return await self.cluster_choice.reach(cluster_request, self._make_way)
         return await self.cluster_choice.reach(cluster_request)
 
+    @contextlib.contextmanager
+    def trying_environment(self, environment: Changes) -> Iterator[None]:
+        """It stays only if the ranks are started with it."""
+        before, self.environment = self.environment, environment
+        try:
+            yield
+        except BaseException:
+            self.environment = before
+            raise
+
     def refuse_other_hosts(self, more: config.Layer) -> None:
-        if (
-            self.used
-            and config.cluster_request_of(self.settings(more)).target != self.cluster.target
-        ):
+        if self.used and self._request(more).target != self.cluster.target:
             raise self._would_discard()
 
     async def start(
@@ -103,28 +117,29 @@ class Session:
         async with self._starting:
             self.cluster_choice.workspace.restore()
             settings = self.settings(more)
-            cluster_request = config.cluster_request_of(settings)
-            if discard or not self._already_running(cluster_request):
+            cluster_request = self._request(more)
+            if discard or not await self._already_running(cluster_request):
                 if self.used and not discard:
                     raise self._would_discard()
                 cluster = await self.cluster_choice.reach(cluster_request, self._make_way)
-                placement = _place(cluster, cluster_request)
+                placement = await _place(cluster, cluster_request)
                 _refuse_across_partitions(cluster)
                 if check:
                     await check(cluster, len(placement.rank_slots))
                 self.cluster.stop()
-                self.used = False
+                self.used = self.has_torch = False
                 self.cluster_choice.adopt(cluster)
-                await self._launch(placement, cluster_request.start_method)
+                await self._launch(placement, cluster_request)
             self.chosen = {**self.chosen, **more}
             self._publisher.apply(settings)
 
-    def _already_running(self, cluster_request: config.ClusterRequest) -> bool:
+    async def _already_running(self, cluster_request: config.ClusterRequest) -> bool:
         running = self.cluster.placement
         if running is None or cluster_request.target != self.cluster.target:
             return False
-        wanted = _place(self.cluster, cluster_request)
+        wanted = await _place(self.cluster, cluster_request)
         same = (running.backend, running.rank_slots) == (wanted.backend, wanted.rank_slots)
+        same &= self.cluster.changes == cluster_request.changes
         return same and self._start_method == cluster_request.start_method
 
     def _would_discard(self) -> UsageError:
@@ -148,10 +163,10 @@ class Session:
         if self.cluster.failure:
             self.cluster_choice.give_up_hosts()
 
-    async def _launch(self, placement: Placement, start_method: str) -> None:
-        cluster = self.cluster
+    async def _launch(self, placement: Placement, request: config.ClusterRequest) -> None:
+        cluster, start_method = self.cluster, request.start_method
         try:
-            await cluster.launch(placement, spawn=start_method == "spawn")
+            await cluster.launch(placement, start_method == "spawn", request.changes)
             await cluster.reached()
             await _join(cluster)
             if cluster.known_partitions:  # so no group was made
@@ -185,13 +200,14 @@ class Session:
         return f"{deaths.summary(ranks, death)}\n{death.last_words}".strip()
 
 
-def _place(cluster: Cluster, cluster_request: config.ClusterRequest) -> Placement:
+async def _place(cluster: Cluster, cluster_request: config.ClusterRequest) -> Placement:
     hosts = cluster.fleet.hosts
     counts = share(cluster_request.slots or [None] * len(hosts), cluster_request.ranks)
+    inventories = await cluster.fleet.inventories(cluster_request.changes)
     offers = [
-        Offer(host.name, host.ready.inventory, count)
-        for host, count in zip(hosts, counts, strict=True)
-        if host.ready
+        Offer(host.name, inventory, count)
+        for host, inventory, count in zip(hosts, inventories, counts, strict=True)
+        if inventory
     ]
     return place_on_hosts(offers, cluster_request.backend, cluster_request.start_method)
 

@@ -296,4 +296,7 @@ class Supervisor:
         elif diagnosis and self._phase in (Phase.RUNNING, Phase.GRACE_PERIOD):
             size, paused = len(self._cluster.members), self._user.paused()
             parts.append(notes.slow(diagnosis.waits, places, paused, size, sources))
+            members = (self._cluster.members[rank] for rank in self._job.running())
+            blockers = {m.rank: m.snapshot.blocker for m in members if m.snapshot.blocker}
+            parts += notes.blocked(blockers, sources)
         return "\n".join(filter(None, parts))

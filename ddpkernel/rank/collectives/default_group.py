@@ -34,7 +34,6 @@ class DefaultGroup:
             "torch.distributed.rendezvous:_torchelastic_use_agent_store",
             lambda: os.environ.get("MASTER_PORT") == port,
         )
-        os.register_at_fork(after_in_child=groups.by_handle.clear)
         # The device is chosen already, and passing device_id would change nothing.
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 

@@ -5,6 +5,7 @@ work, and the intercept redirects to that. So nothing that holds the handle has 
 """
 
 import gc
+import os
 import threading
 import time
 import weakref
@@ -67,8 +68,15 @@ class Groups:
         self.device = torch.device(spec.device)
         self.by_handle: dict[int, Group] = {}
         self._by_key: dict[str, Group] = {}
+        self.inherited: set[int] = set()  # in a forked child, the ids of the rank's handles
+        os.register_at_fork(after_in_child=self._disown)
         c10d.hide_bound_devices()
         self.lock = threading.RLock()  # so that a late abort can't hit a rebuilt group
+
+    def _disown(self) -> None:
+        self._kept = [group.handle() for group in self.by_handle.values()]  # and so their ids
+        self.inherited.update(self.by_handle)
+        self.by_handle.clear()
 
     @property
     def default(self) -> Group | None:

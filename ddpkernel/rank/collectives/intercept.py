@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from ddpkernel.protocol.errors import CollectiveMismatch, UsageError
 from ddpkernel.protocol.snapshots import Channel, Site
 from ddpkernel.rank import frames, patches
+from ddpkernel.rank.collectives.claims import Claims
 from ddpkernel.rank.collectives.groups import Group, Groups
 from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog, OpRecord, Origin
 from ddpkernel.rank.collectives.pending_ops import PendingOps
@@ -30,13 +31,23 @@ from ddpkernel.rank.compat.c10d import BELOW_INTERCEPT, unbox_group, unbox_work,
 from ddpkernel.rank.interrupts import Interrupts
 
 _MOST_ORIGINS = 1000
+_IN_A_CHILD = (
+    "This process is a child of a rank, and can't use the rank's process group. To give it one of "
+    "its own, call init_process_group in it."
+)
 _MAIN_THREAD = threading.main_thread
 
 
 class Intercept:
     def __init__(
-        self, groups: Groups, op_log: OpLog, rendezvous: Rendezvous, interrupts: Interrupts
+        self,
+        groups: Groups,
+        op_log: OpLog,
+        rendezvous: Rendezvous,
+        interrupts: Interrupts,
+        claims: Claims,
     ) -> None:
+        self._claims = claims
         self._groups, self._op_log = groups, op_log
         self._rendezvous, self._interrupts = rendezvous, interrupts
         self.check = self._forbidden = False
@@ -86,6 +97,8 @@ class Intercept:
             keys &= BELOW_INTERCEPT
             group = by_handle.get(id(unbox_group(args[at])))
             entry = self._begin(schema, group, args) if group else None
+            if group is None and id(unbox_group(args[at])) in self._groups.inherited:
+                raise UsageError(_IN_A_CHILD)
             if group is None or entry is None:
                 return redispatch(keys, *args)
             try:
@@ -104,6 +117,7 @@ class Intercept:
                 group.faulted = True
                 op_log.note_error(error)
                 if not (group.aborted or self._interrupts.halted):
+                    self._claims.retract(self._key(entry))
                     op_log.withdraw(entry)
                     for key in _claims(entry, group, op_log.generation) if self.check else ():
                         self._rendezvous.retract(key)
@@ -148,9 +162,21 @@ class Intercept:
         if log.unfinished and not (log.on_nccl and cuda.capturing()):
             self._op_log.prune(log, oldest_only=True)
         entry = self._op_log.begin(log, origin, background)
-        if self.check and entry.log.ordered and not (log.channel.any_source or group.bypassed):
-            self._compare(entry, group)
+        if entry.log.ordered and not (log.channel.any_source or group.bypassed):
+            if self.check:
+                claims = _claims(entry, group, self._op_log.generation).items()
+                agrees = all(self._rendezvous.agrees(*claim) for claim in claims)
+            else:
+                agrees = log.on_nccl or self._claims.agrees(self._key(entry), origin.call.code)
+            if not agrees:
+                self._refuse(entry, group)
         return entry
+
+    def _key(self, entry: OpRecord) -> int:
+        """A number is used again after a refused operation, a repair, or a drop of messages."""
+        log = entry.log
+        renumbered = 0 if log.channel.tag is None else self._op_log.generation
+        return hash((log.salt, entry.seq, log.withdrawn, self._rendezvous.epoch, renumbered))
 
     def _channel_log(self, schema: Schema, group: Group, args: Sequence[Any]) -> ChannelLog | None:
         tensor: Any = args[0] if isinstance(args[0], torch.Tensor) else args[0] or args[1]
@@ -179,14 +205,12 @@ class Intercept:
             log.ordered &= not (wildcards and wildcards.entries)
         return log
 
-    def _compare(self, entry: OpRecord, group: Group) -> None:
-        claims = _claims(entry, group, self._op_log.generation)
-        if not all(self._rendezvous.agrees(*claim) for claim in claims.items()):
-            # It stays on record, where the front finds the mismatch.
-            self._op_log.finish(entry)
-            group.faulted = True
-            call = entry.origin.call
-            raise CollectiveMismatch(f"{call.op}({call.details}) differs from another rank's call.")
+    def _refuse(self, entry: OpRecord, group: Group) -> None:
+        """It stays on record, where the front finds the mismatch."""
+        self._op_log.finish(entry)
+        group.faulted = True
+        call = entry.origin.call
+        raise CollectiveMismatch(f"{call.op}({call.details}) differs from another rank's call.")
 
     def _issue_on_nccl(
         self,

@@ -26,6 +26,7 @@ from ddpkernel.protocol.snapshots import (
     chain,
 )
 from ddpkernel.rank import frames
+from ddpkernel.rank.collectives import claims
 from ddpkernel.rank.compat import c10d
 
 _REMEMBERED = 4096
@@ -83,10 +84,14 @@ class ChannelLog:
     def __init__(self, channel: Channel, on_nccl: bool) -> None:
         self.channel = channel
         self.on_nccl = on_nccl
+        self.salt = claims.salt(
+            f"{channel.group} {channel.members[:2]} {channel.tag} {channel.device}"
+        )
         self.entries: deque[OpRecord] = deque(maxlen=_REMEMBERED)
         self.unfinished: dict[OpRecord, None] = {}
         self.origins: dict[object, Origin] = {}
         self.ordered = True
+        self.withdrawn = 0
 
     def origin(self, call: Call, frame: FrameType | None, position: int = 0) -> Origin:
         """`position` is this rank's in the group."""
@@ -153,6 +158,7 @@ class OpLog:
         self.finish(entry)
         with self._lock:
             self._erase_last_op()
+            entry.log.withdrawn += 1
             entries, later = entry.log.entries, []
             while entries and entries[-1].serial > entry.serial:
                 later.append(entries.pop())

@@ -160,3 +160,9 @@ def _restart_power_sgd(state: Any) -> None:
     state.rng.seed(0)
     for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
         by_bucket.clear()
+
+
+def reduced_names(model: Any) -> list[str]:
+    """Of its parameters, in the order of the reducer's indices."""
+    names = {id(parameter): name for name, parameter in model.module.named_parameters()}
+    return [names[id(parameter)] for parameter in model._build_params_for_reducer()[0]]

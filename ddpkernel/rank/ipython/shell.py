@@ -18,6 +18,7 @@ from IPython.core.error import UsageError as MagicUsageError
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Failure
 from ddpkernel.rank import frames
+from ddpkernel.rank.environment import Environment
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks
 from ddpkernel.rank.output.widgets import Widgets
@@ -57,6 +58,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     interrupts: Interrupts
     widgets: Widgets
     saves: SaveHandlers
+    environment: Environment
     from_op: Callable[[str], bool]  # whether an error's text is that of a failed collective
     own_variables: dict[str, Any] = {}  # noqa: RUF012
     ast_node_interactivity: str
@@ -210,6 +212,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     async def run_code(self, code_obj: Any, result: Any = None, *, async_: bool = False) -> bool:
         if not (nodes := self._nodes):
             return await self._run_statement(code_obj, result, async_)
+        self.environment.note_statement(code_obj)
         self._nodes = []  # for whatever the statement runs in its turn
         try:
             with self.saves.statement(nodes.pop(0), code_obj) as running:

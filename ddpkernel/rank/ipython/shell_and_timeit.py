@@ -12,6 +12,7 @@ from typing import Any
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.rank import frames, patches
+from ddpkernel.rank.environment import Environment
 from ddpkernel.rank.recovery import RankRecovery
 
 _LEADER_SECONDS = 1.0
@@ -19,11 +20,12 @@ _TIMEIT_ENOUGH = 0.2  # %timeit grows its loop until a run takes this long
 
 
 class ShellAndTimeit:
-    def __init__(self, recovery: RankRecovery, local_rank: int) -> None:
+    def __init__(self, recovery: RankRecovery, local_rank: int, environment: Environment) -> None:
+        self._environment = environment
         self._recovery, self._leads = recovery, local_rank == 0
         self._request: Execute | None = None
         self._seen: Counter[tuple[str, Site | None]] = Counter()
-        self._pid = os.getpid()
+        self._pid, self._host = os.getpid(), os.environ["GROUP_RANK"]
         patches.wrap("ipykernel.zmqshell:system", lambda real: partial(self._once_per_host, real))
         patches.wrap("IPython.core.magics.execution:Timer.timeit", self._agreeing_timeit)
 
@@ -57,15 +59,22 @@ class ShellAndTimeit:
 
     def _once_per_host(self, system: Callable[[str], int | None], command: str) -> int | None:
         """For a command inside a block. The front gives one at the top level to a single rank."""
-        request, rendezvous = self._request, self._recovery.rendezvous
+        request = self._request
         if request is None or request.chosen:
             return system(command)
         callers = (f for f in frames.walk(sys._getframe()) if f.f_code.co_filename == request.file)
         if any(frame.f_lineno in request.chosen_lines for frame in callers):
             return system(command)
+        with self._environment.as_in_a_terminal():
+            return self._on_the_first_to_come(system, command)
+
+    def _on_the_first_to_come(
+        self, system: Callable[[str], int | None], command: str
+    ) -> int | None:
+        rendezvous = self._recovery.rendezvous
         # One that a rank has filled in with its own values is that rank's own.
         text = zlib.crc32(command.encode(errors="replace"))
-        if (key := self._key(f"shell{os.environ.get('GROUP_RANK')}-{text}")) is None:
+        if (key := self._key(f"shell{self._host}-{text}")) is None:
             return system(command)
         store, deadline = rendezvous.store(key), time.monotonic() + _LEADER_SECONDS
         if not self._leads:  # so that runs repeat, the first rank goes if it comes at all

@@ -2,17 +2,19 @@
 
 import ctypes
 import io
+import logging
 import os
 import sys
 from typing import Any
 
-from ddpkernel.protocol.events import Write
+from ddpkernel.protocol.events import Logged, Write
 from ddpkernel.rank import patches
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.output.event_pipe import EventPipe
 
 _PIECE = 1 << 16
 _LINE_BUFFERED = 1
+_HANDLER = logging.StreamHandler.emit.__code__
 
 
 class EventStream(io.TextIOBase):
@@ -36,7 +38,8 @@ class EventStream(io.TextIOBase):
             if "\n" in text or "\r" in text:
                 self.flush()
         elif type(text) is str and len(text) <= _PIECE:
-            self._event_pipe.emit(Write(self.name, text))
+            logged = text[1:] and text[-1] == "\n" and sys._getframe(1).f_code is _HANDLER
+            self._event_pipe.emit((Logged if logged else Write)(self.name, text))
         else:
             for start in range(0, len(text), _PIECE):
                 self._event_pipe.emit(Write(self.name, str.__str__(text[start : start + _PIECE])))

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from ddpkernel.protocol.events import Clear, Display, RankEvent, Warned, Write
+from ddpkernel.protocol.events import Clear, Display, Logged, RankEvent, Warned, Write
 from ddpkernel.rank import patches
 from ddpkernel.rank.frames import start_service_thread
 
@@ -24,7 +24,7 @@ class _Capture:
         self._changed = self._flush_due = False
         self._lock = threading.RLock()
 
-    def add(self, event: Write | Display | Clear | Warned) -> None:
+    def add(self, event: Write | Logged | Display | Clear | Warned) -> None:
         with self._lock:
             now = isinstance(event, Clear) and not event.wait
             if vars(self.widget).pop("_clear_next", False) or now:
@@ -119,7 +119,7 @@ class Widgets:
     def capture(self, event: RankEvent) -> bool:
         """Whether an Output widget took the event."""
         captures = self._thread.captures
-        if not captures or not isinstance(event, Write | Display | Clear | Warned):
+        if not captures or not isinstance(event, Write | Logged | Display | Clear | Warned):
             return False
         if isinstance(event, Display) and event.kind == "update_display_data":
             return False

@@ -15,6 +15,7 @@ past the limit finishes it.
 
 import functools
 import math
+import os
 import signal
 import sys
 import threading
@@ -64,6 +65,9 @@ class Steps:
         self._profile: Any = None  # the user's, while ours is in its place
         self.begin("")
         signal.signal(_LOOK_AHEAD_SIGNAL, lambda *_: self._look_ahead())
+        os.register_at_fork(
+            after_in_child=lambda: setattr(self, "_entered", True)
+        )  # so it counts none
         patches.wrap("torch.optim:Optimizer.profile_hook_step", _inside_the_hooks)
         patches.wrap("torch.amp:GradScaler.step", _around_a_scaled_step)
 

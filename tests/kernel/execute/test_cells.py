@@ -170,7 +170,7 @@ def is_ours(value):
     value = value.func if type(value).__name__ == 'partial' else value
     value = value.__func__ if type(value) is types.MethodType else value
     return type(value) is types.FunctionType and value.__code__.co_filename.startswith(frames.KERNEL_DIRECTORY)
-listed = [patches.original(target) for target in patches.PATCHES]
+listed = [patches.original(target) for target in patches.PATCHES if target.partition(':')[0] in sys.modules]
 listed.append(getattr(patches.original('multiprocessing.reduction:ForkingPickler'), 'reducer_override', None))
 modules = [m for name, m in list(sys.modules.items()) if not name.startswith(('ddpkernel', '__m')) and type(m) is types.ModuleType]
 owners = modules + [c for m in modules for c in list(vars(m).values()) if issubclass(type(c), type) and not str(c.__module__).startswith('ddpkernel')]

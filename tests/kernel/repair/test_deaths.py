@@ -85,7 +85,25 @@ def test_a_dead_ranks_workers_go_with_it(kernel):
 
 
 @pytest.mark.gloo_only
-def test_gloo_kills_a_rank_over_sizes(kernel):
+@pytest.mark.parametrize(
+    "call",
+    [
+        "dist.all_reduce(t)",
+        "dist.broadcast(t, 1)",
+        "rank < 2 and (dist.send(t, 0) if rank else dist.recv(t, 1))",
+    ],
+)
+def test_unequal_sizes_kill_no_rank(kernel, call):
+    for _ in range(5):
+        cell = kernel.fail(f"t = torch.ones(5000 if rank else 6); {call}", "CollectiveMismatch")
+        assert "float32[6]" in cell.traceback and cell.traceback.endswith("Variables are kept.")
+    kernel.check_group()
+
+
+@pytest.mark.gloo_only
+def test_where_ranks_cannot_compare_first_gloo_kills_one_over_sizes(kernel):
+    """As between hosts."""
+    kernel.run("get_ipython().kernel._recovery.intercept._claims.agrees = lambda *_: True")
     cell = kernel.fail("dist.all_reduce(torch.ones(5000 if rank else 6))", "CollectiveMismatch")
     assert re.search(r"\[rank 0\] +all_reduce\(float32\[6\]", cell.traceback)
     assert re.search("Gloo killed rank.* because the sizes differ.*--check", cell.traceback)
