@@ -6,9 +6,11 @@ import re
 import sys
 import time
 from dataclasses import dataclass, field
+from importlib import metadata
 
 import IPython
 import psutil
+import pytest
 from jupyter_client import KernelManager
 
 from ddpkernel.compat import clients
@@ -24,6 +26,9 @@ IMPORTS = (
 
 
 PRELOADED = os.path.join(os.path.dirname(__file__), "preloaded")
+NEEDS_AVG = pytest.mark.skipif(
+    metadata.version("torch").startswith("2.7."), reason="torch 2.7 can't run HSDP on gloo"
+)
 FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 ON_ONE_GPU = {
     "CUDA_VISIBLE_DEVICES": FIRST_GPU,

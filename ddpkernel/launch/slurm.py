@@ -173,6 +173,8 @@ class Slurm:
         lines, finished = [line for one in self._first for line in _log(one)], ""
         if state.name != "RUNNING":
             finished = f"{state.text(self._job)}\n{last_words(lines)}".strip()
+        elif any("Unable to create step" in line for line in lines):
+            finished = last_words(lines)
         elif not (self._batch or self._steps) and all(map(has_ended, self._first)):
             finished = last_words(lines) or "srun ended."
         return Progress(self._nodes, "", self._ended(lines), finished, self._notice)

@@ -33,17 +33,14 @@ def gpus_by_node(job: str) -> dict[str, int]:
 
 
 def step_options(gpus: dict[str, int]) -> list[list[str]]:
-    """For srun: one step for the nodes that have each count."""
-    nodes: dict[int, list[str]] = {}
-    for node, count in gpus.items():
-        nodes.setdefault(count, []).append(node)
+    """For srun. Slurm refuses --gres above a job's average, so unequal nodes get a step each."""
+    counts = set(gpus.values())
+    if len(gpus) > 1 and len(counts) == 1:
+        gres = [f"--gres=gpu:{count}" for count in counts if count]
+        return [[*sized(len(gpus)), f"--nodelist={','.join(gpus)}", *gres]]
     return [
-        [
-            *sized(len(names)),
-            f"--nodelist={','.join(names)}",
-            *[f"--gres=gpu:{count}"] * bool(count),
-        ]
-        for count, names in nodes.items()
+        [*sized(1), f"--nodelist={node}", *[f"--gpus={count}"] * bool(count)]
+        for node, count in gpus.items()
     ]
 
 

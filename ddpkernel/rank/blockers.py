@@ -16,10 +16,7 @@ from ddpkernel.rank import frames
 _STACK_SIGNAL = 42  # makes a forked child write its stack, for which it needs no GIL
 _LASTING_SECONDS = 10.0
 # Locks that poll, by their file and function, with the attribute that has the path.
-_POLLERS = {
-    ("filelock/_api.py", "acquire"): "lock_file",
-    ("file_baton.py", "wait"): "lock_file_path",
-}
+_POLLERS = {("/filelock/", "acquire"): "lock_file", ("/file_baton.py", "wait"): "lock_file_path"}
 
 _Cause = tuple[
     str, int, object
@@ -70,8 +67,8 @@ def _cause() -> _Cause | None:
             file, function = frame.f_code.co_filename, frame.f_code.co_name
             if function == "_try_get_data" and file.endswith("data/dataloader.py"):
                 return _worker(frame.f_locals["self"])
-            for (ending, name), attribute in _POLLERS.items():
-                if function == name and file.endswith(ending):
+            for (part, name), attribute in _POLLERS.items():
+                if function == name and part in file:
                     return _lock(os.path.abspath(getattr(frame.f_locals["self"], attribute)))
         return _blocked_in_flock() if stack else None
     return None

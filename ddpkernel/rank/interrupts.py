@@ -94,7 +94,9 @@ class Interrupts:
         return time.monotonic() < self._same_until
 
     def _spares_context_manager(self, top: FrameType | None) -> bool:
-        method = _context_manager_method(top)
+        # Python 3.10 may run a signal's handler between an error and the call of __exit__.
+        unwinding = sys.version_info < (3, 11) and sys.exc_info()[1] is not None
+        method = _context_manager_method(top) or (top if unwinding else None)
         if method is not self._spared[0]:
             self._spared = method, time.monotonic() + _CONTEXT_MANAGER_SECONDS
         return method is not None and time.monotonic() < self._spared[1]

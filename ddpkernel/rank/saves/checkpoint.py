@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -17,6 +18,11 @@ from ddpkernel.protocol.errors import SaveError
 from ddpkernel.rank.saves.staging import Stored
 
 _PLANS = "*.plan"
+
+# Torch 2.7's own writer earns this, and the user can do nothing about it.
+warnings.filterwarnings(
+    "ignore", "TypedStorage is deprecated", module=r"torch\.distributed\.checkpoint"
+)
 
 
 class _Source(dcp.DefaultSavePlanner):

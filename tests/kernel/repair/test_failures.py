@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import NCCL, until_exists
+from harness import NCCL, NEEDS_AVG, until_exists
 
 pytestmark = pytest.mark.core
 
@@ -126,6 +126,7 @@ def test_a_wrapped_model_is_named_and_a_replaced_one_is_not_told_again(two):
     assert "The replicas of a DDP model" in cell.traceback
 
 
+@NEEDS_AVG
 def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
     four.run(SHARDED)
     four.fail("step(*hurt, lambda: 1 / (rank - 1))", "ZeroDivisionError")
@@ -141,6 +142,7 @@ def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
     )
 
 
+@NEEDS_AVG
 def test_a_sharded_model_that_only_some_ranks_stepped_is_reported(four):
     four.run(SHARDED + "hurt[0](torch.ones(2, 4)).sum().backward()")
     cell = four.fail("1 / (rank - 3); hurt[1].step()", "ZeroDivisionError")

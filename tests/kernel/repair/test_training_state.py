@@ -1,6 +1,7 @@
 """What a repair leaves of training."""
 
 import pytest
+from harness import NEEDS_AVG
 from stops import advice
 from training import SETUP
 
@@ -77,6 +78,7 @@ accumulate(model)""")
     assert DISCARDED in kernel.fail("1 / rank; finish(model)", "ZeroDivisionError").traceback
 
 
+@NEEDS_AVG
 def test_hsdp_keeps_partly_reduced_gradients_and_a_broken_model_stops_no_cell(kernel):
     kernel.run("""
 from torch.distributed.fsdp import fully_shard
