@@ -20,7 +20,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # test_notebooks.py and test_releases.py run these, and look at their outputs too.
-collect_ignore = ["notebooks/failures.ipynb", "notebooks/tour.ipynb", "tests/releases"]
+collect_ignore = [
+    *(f"notebooks/{n}.ipynb" for n in ("failures", "mistakes", "tour")),
+    "tests/releases",
+]
 
 
 def pytest_configure(config):

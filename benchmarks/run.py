@@ -11,9 +11,10 @@ import saving
 import scale
 import steps
 import stopping
+import watching
 
 if __name__ == "__main__":
-    modules = (against_peers, steps, failures, stopping, saving, scale)
+    modules = (against_peers, steps, failures, stopping, saving, watching, scale)
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     if unknown := [name for name in sys.argv[1:] if name not in benchmarks]:
         sys.exit(f"There is no benchmark {unknown[0]}. Choose from {', '.join(benchmarks)}.")

@@ -69,9 +69,15 @@ def _add_run(commands: Any) -> None:
     baseline("--update", action="store_true", help="save the outputs in the notebook")
     baseline("--check", action="store_true", help="compare the outputs with the saved ones")
     add("--allow-no-baseline", action="store_true", help="pass what --check can't compare")
-    add("--rtol", type=float, default=1e-5)
-    add("--atol", type=float, default=1e-8)
-    add("--warnings", choices=["default", "error"], default="default", help="error fails on any")
+    add("--same", action="store_true", help="compare the sizes with each other")
+    add("--rtol", type=float, help="1e-5 for --check, and 1e-3 for --same")
+    add("--atol", type=float, help="1e-8 for --check, and 1e-5 for --same")
+    add(
+        "--warnings",
+        choices=["default", "error", "all"],
+        default="default",
+        help="error fails on any but the kernel's advice, such as TrainingWarning; all on that too",
+    )
 
 
 def _dispatch(arguments: argparse.Namespace, flags: list[str]) -> int:

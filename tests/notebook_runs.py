@@ -34,6 +34,9 @@ def execute(notebook, directory, **environment):
     )
     executed = nbformat.read(directory / notebook.name, 4)
     nbformat.validate(executed)
+    for cell in executed.cells:
+        warned = any("TrainingWarning" in out.get("text", "") for out in cell.get("outputs", []))
+        assert warned == ("mistake" in cell.metadata.get("tags", [])), cell
     return [output for cell in executed.cells for output in cell.get("outputs", [])]
 
 

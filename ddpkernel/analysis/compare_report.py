@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ddpkernel.analysis.comparison import CLASS, ByRank, Suspect, paths_of, unreplicated
+from ddpkernel.analysis.comparison import ByRank, Suspect, paths_of, unreplicated
 from ddpkernel.protocol.events import Bundle
-from ddpkernel.protocol.insights import Gap
+from ddpkernel.protocol.insights import CLASS, Gap
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
 from ddpkernel.render.labels import alike, at_most, label
 from ddpkernel.render.tables import bar, table
@@ -27,26 +27,28 @@ def report(
     differing = [(suspect, gap) for suspect, gap in gaps if not (gap and gap.close)]
     paths, unchecked = paths_of(leaves), unreplicated(leaves)
     has_nan = any("NaN" in leaf.flaws for own in leaves.values() for leaf in own.values())
-    everyone = name_ranks(leaves)
+    everyone, title = name_ranks(leaves), name or "the training state"
     if differing:
-        apart = name_ranks(rank for suspect, _ in differing for rank in suspect.ranks)
+        apart = name_ranks(_odd_ranks([suspect for suspect, _ in differing]))
         count = len({suspect.path for suspect, _ in differing})
-        headline = f"{name} differs on {apart}" + (
+        headline = f"{title} differs on {apart}" + (
             f", in {count} of {len(paths)} values" if paths[1:] else ""
         )
     elif errors:
-        headline = f"{name} is missing on {name_ranks(errors)}" + (
+        headline = f"{title} is missing on {name_ranks(errors)}" + (
             f", and equal on {everyone}" if leaves else ""
         )
     elif len(unchecked) == len(paths):
-        headline = f"{name} has no replicas to compare: each of {everyone} holds its own part"
+        headline = f"{title} has no replicas to compare: each of {everyone} holds its own part"
     else:
         within = (
             f" within tolerance (largest difference {max(g.largest for _, g in gaps if g):.3g})"
             if gaps
             else ""
         )
-        headline = f"{name} is equal on {everyone}{within}" + (", but holds NaN" if has_nan else "")
+        headline = f"{title} is equal on {everyone}{within}" + (
+            ", but holds NaN" if has_nan else ""
+        )
     notes = [f"{label(ranks)} {text}" for ranks, text in alike(errors)]
     notes += _flaws(name, leaves) + _layouts(name, leaves)
     if 0 < len(unchecked) < len(paths):
@@ -67,6 +69,12 @@ def report(
         notes.insert(0, f"... and {len(rows) - _MOST_ROWS} more")
     header = ("name", "apart", "from", "difference")
     return Report(headline, table(headline, header, rows[:_MOST_ROWS], "\n".join(notes)), holds)
+
+
+def _odd_ranks(suspects: list[Suspect]) -> set[int]:
+    """Where no two ranks agree, as with BatchNorm's buffers, none of them is the odd one."""
+    outvoted = [one for one in suspects if len(one.majority) > len(one.ranks)]
+    return {rank for one in outvoted or suspects for rank in one.ranks}
 
 
 def _rows(name: str, differing: Sequence[tuple[Suspect, Gap | None]]) -> list[tuple[str, ...]]:
@@ -96,7 +104,7 @@ def _difference(suspect: Suspect, gap: Gap | None) -> str:
     if ours.form != theirs.form:
         return f"{ours.form}, not {theirs.form}"
     if ours.form == CLASS:
-        return "other code"
+        return f"{ours.shown}, not {theirs.shown}" if ours.shown != theirs.shown else "other code"
     if gap:
         return ours.flaws or ("" if gap.largest else "finite where they are not")
     return f"{ours.shown}, not {theirs.shown}" if ours.shown != theirs.shown else "another value"

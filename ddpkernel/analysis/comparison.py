@@ -8,7 +8,6 @@ from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.render.labels import alike
 
 ByRank = Mapping[int, Mapping[str, Leaf]]
-CLASS = "class"  # the form of such a leaf
 
 
 class Suspect(NamedTuple):
@@ -32,15 +31,14 @@ class Suspect(NamedTuple):
 
 
 def with_unequal_classes(replies: Mapping[int, Leaves]) -> ByRank:
-    """Each rank's leaves. An instance's class counts as one only where its code differs."""
-    digests: dict[str, set[str]] = {}
+    """Each rank's leaves. A class, or a module's mode, counts as one only where it differs."""
+    values: dict[str, set[Leaf]] = {}
     for reply in replies.values():
-        for path, digest in reply.classes.items():
-            digests.setdefault(path, set()).add(digest)
-    unequal = [path for path in digests if len(digests[path]) > 1]
+        for path, leaf in reply.traits.items():
+            values.setdefault(path, set()).add(leaf)
+    unequal = [path for path in values if len(values[path]) > 1]
     return {
-        rank: reply.leaves
-        | {f"{p}.__class__": Leaf(CLASS, reply.classes[p]) for p in unequal if p in reply.classes}
+        rank: reply.leaves | {path: reply.traits[path] for path in unequal if path in reply.traits}
         for rank, reply in replies.items()
     }
 

@@ -8,12 +8,14 @@ from ddpkernel.protocol.events import (
     EventReader,
     Logged,
     Mark,
+    Observed,
     Ran,
     RankEvent,
     RawWrite,
     Relay,
     Write,
 )
+from ddpkernel.protocol.evidence import Observation
 from ddpkernel.protocol.hosts import Emitted
 
 _LAST_WORDS = 4000
@@ -27,6 +29,7 @@ class Feed:
         self.announced = asyncio.Event()
         self.last_words = ""
         self.statements: list[Ran] = []  # of the last request
+        self.on_observation: Callable[[Observation], None] = lambda _: None
         self.staged = ""  # the label of the automatic save that it holds
         self._muted = True  # start-up and repairs show only if the rank dies in them
         self._events = EventReader()
@@ -40,7 +43,7 @@ class Feed:
                 events.append(RawWrite(stream, self._decoders[stream].decode(data)))
         shown: list[RankEvent] = []
         start = 0
-        for at in [at for at, event in enumerate(events) if type(event) in (Mark, Ran)]:
+        for at in [at for at, event in enumerate(events) if type(event) in (Mark, Ran, Observed)]:
             shown += self._audible(events[start:at]) + self._passed(events[at])  # type: ignore[arg-type]
             start = at + 1
         return shown + self._audible(events[start:])
@@ -52,7 +55,10 @@ class Feed:
         self.last_words = (self.last_words + "".join(texts))[-_LAST_WORDS:]
         return [event for event in events if type(event) is Relay] if self._muted else events
 
-    def _passed(self, mark: Mark | Ran) -> list[RankEvent]:
+    def _passed(self, mark: Mark | Ran | Observed) -> list[RankEvent]:
+        if isinstance(mark, Observed):
+            self.on_observation(mark.observation)
+            return []
         if isinstance(mark, Ran):
             self.statements.append(mark)
             return []

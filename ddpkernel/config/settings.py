@@ -136,6 +136,9 @@ class Settings:
     keep_going: bool = _setting(
         False, switch, "--keep-going", "When a rank fails, let the others run until they need it"
     )
+    watch: bool = _setting(
+        True, switch, "--watch", "Warn of mistakes in training that raise no error"
+    )
     live: bool = _setting(
         True, switch, "--live", "Show output while a cell runs. Off, it is sent once, at the end"
     )

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ddpkernel.protocol.evidence import Observation
 from ddpkernel.protocol.journal import Position, RandomStates, Role
 from ddpkernel.protocol.snapshots import Site
 
@@ -91,8 +92,12 @@ class Ran(_Event, frozen=True, tag=8):
     sample: str = ""  # of weights and gradients at that step, which is equal on replicas
 
 
+class Observed(_Event, frozen=True, tag=10):
+    observation: Observation
+
+
 Output = Write | Logged | RawWrite | Display | Clear | Warned
-RankEvent = Output | Mark | Relay | Prompt | Ran
+RankEvent = Output | Mark | Relay | Prompt | Ran | Observed
 
 _decoder = msgspec.json.Decoder(RankEvent)
 _encoder = msgspec.json.Encoder(enc_hook=repr)

@@ -38,6 +38,7 @@ class Execute(Struct, frozen=True):
     stops: bool = True  # whether breakpoint() opens pdb
     user_expressions: dict[str, str] = {}
     save_every: int | None = None  # steps. With 0, only before the first and when the front says
+    watch: bool = False  # for mistakes that raise nothing
     replay: Replay | None = None
 
 

@@ -11,6 +11,9 @@ class Fingerprint(Struct, frozen=True):
     grads: bool = False
 
 
+CLASS = "class"  # the form of such a leaf
+
+
 class Leaf(Struct, frozen=True, array_like=True):
     form: str  # its type, or dtype and shape
     digest: str
@@ -24,7 +27,7 @@ class Leaf(Struct, frozen=True, array_like=True):
 class Leaves(Struct, frozen=True):
     leaves: dict[str, Leaf] = {}
     error: str = ""
-    classes: dict[str, str] = {}  # a digest of each instance's code from cells, by path
+    traits: dict[str, Leaf] = {}  # the classes of modules and of cells' objects, and modules' modes
 
 
 class Piece(Struct, frozen=True):

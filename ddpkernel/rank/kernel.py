@@ -31,6 +31,7 @@ from ddpkernel.rank.debug.variables import Explorer
 from ddpkernel.rank.environment import Environment
 from ddpkernel.rank.inspect.compare import Comparison
 from ddpkernel.rank.inspect.profile import Profiler
+from ddpkernel.rank.inspect.training_state import weights_sample
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython.class_sources import find_classes_in_cells
 from ddpkernel.rank.ipython.launchers import Launchers
@@ -46,6 +47,8 @@ from ddpkernel.rank.output.widgets import Widgets
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.saves.handlers import SaveHandlers
 from ddpkernel.rank.training import parameter_names
+from ddpkernel.rank.watch.reporter import Reporter
+from ddpkernel.rank.watch.watcher import Watcher
 
 
 class _NoDebugger:
@@ -71,6 +74,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self.shell.user_ns, self._recovery, spec, self._event_pipe.emit
         )
         self._environment = self.shell.environment = Environment(spec)
+        reporter = Reporter(spec, self._event_pipe.emit, self._describe_file)
+        self._watcher = Watcher(self.shell.user_ns, self._recovery, reporter)
         capture_streams(self._event_pipe)
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts
@@ -147,6 +152,10 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             handlers = self.control_handlers if kind in requests.ON_CONTROL else self.shell_handlers
             handlers[requests.message_type(kind)] = self._serve(kind, handler)
 
+    def weights_sample(self) -> str:
+        """`ddpkernel run --same` evaluates this after each cell."""
+        return weights_sample(self.shell.user_ns, self._saves.weights())
+
     def announce(self) -> None:
         frames.note_service_threads()
         self._environment.changes()  # those of IPython's start-up files
@@ -201,6 +210,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._launchers.begin(request)
             self._prompts.begin(request)
             self._saves.begin_cell(request)
+            self._watcher.begin_cell(request.watch)
             failed = None
             try:
                 terminal = (
@@ -212,7 +222,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
                     failed = await self.shell.run_part(request)
             finally:
                 outran_stop = self._recovery.steps.end()
-                self._saves.end_cell(finished=not (failed or self._interrupts.halted))
+                finished = not (failed or self._interrupts.halted)
+                self._watcher.end_cell(finished)
+                self._saves.end_cell(finished)
                 self._recovery.end_cell()
                 self._prompts.end()
                 self._restore_input()

@@ -186,8 +186,32 @@ _ROWS = [
             ),
         )
     ),
-    # Only during a replay
-    *_each("builtins:open", "Diverts a write to an existing file.", _OVERWRITES),
+    # Mistakes that raise nothing
+    *_each(
+        "torch.nn.parallel:DistributedDataParallel.forward",
+        "Samples each training batch. A hook on the model would be pickled and copied with it.",
+        "equal batches and the start of a NaN go unseen",
+    ),
+    *_each(
+        "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.forward",
+        "Likewise.",
+        "",
+    ),
+    *_each(
+        "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._post_forward", "Likewise.", ""
+    ),
+    *_each(
+        "torch.utils.data:DistributedSampler.__iter__",
+        "Notes each pass's seed and epoch.",
+        "a missing set_epoch goes unseen",
+    ),
+    *_each(
+        "torch.utils.data.dataset:random_split",
+        "Notes its result.",
+        "a split that differs by rank goes unseen",
+    ),
+    # Files: which are written, and in a replay, that none is changed
+    *_each("builtins:open", "Notes a write, or diverts it.", _OVERWRITES),
     *_each("io:open", "Likewise.", _OVERWRITES),
     *_each("IPython.core.interactiveshell:io_open", "Likewise, for `open` in a cell.", ""),
     *_each("os:open remove unlink rmdir rename replace mkdir", "Likewise.", _OVERWRITES),

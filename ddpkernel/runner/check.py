@@ -35,6 +35,7 @@ _VOLATILE = re.compile(
 class Tolerance(NamedTuple):
     rtol: float = 1e-5
     atol: float = 1e-8
+    last_digit: bool = False  # may be off by one, as where two close numbers round apart
 
 
 class _Line(NamedTuple):
@@ -69,6 +70,20 @@ def differences(
     return at_most([f"on {name_ranks(group)}:\n{text}" for group, text in alike(found)], 8)
 
 
+def printed_differences(
+    one: Sequence[Any], other: Sequence[Any], tolerance: Tolerance
+) -> list[str]:
+    """In what all ranks, or rank 0, printed or returned."""
+
+    def printed(outputs: Sequence[Any]) -> list[str]:
+        kept = [
+            o for o in outputs if o.get("name") == "stdout" or o["output_type"] == "execute_result"
+        ]
+        return [line.text for line in _lines(kept) if line.ranks is None or 0 in line.ranks]
+
+    return at_most(_diff(printed(one), printed(other), tolerance._replace(last_digit=True)), 10)
+
+
 def _diff(old: list[str], new: list[str], tolerance: Tolerance) -> list[str]:
     # Aligned by their words, so that numbers which only drifted still face each other.
     shapes = [[_NUMBER.sub("#", line).replace(" ", "") for line in lines] for lines in (old, new)]
@@ -101,6 +116,8 @@ def _near(old: str, new: str, tolerance: Tolerance) -> bool:
     if old.lstrip("-").isdigit() and new.lstrip("-").isdigit():
         return old == new  # a count that is off by one is wrong, however large
     was, now = float(old), float(new)
+    if tolerance.last_digit and re.fullmatch(r"-?\d*\.\d{2,}", old):
+        tolerance = tolerance._replace(atol=tolerance.atol + 10.0 ** -len(old.partition(".")[2]))
     return was == now or (
         math.isfinite(was) and abs(now - was) <= tolerance.atol + tolerance.rtol * abs(was)
     )

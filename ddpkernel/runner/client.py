@@ -1,8 +1,10 @@
 """Executes one notebook on a kernel of its own, with no server."""
 
+import ast
 import asyncio
 import atexit
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -44,7 +46,10 @@ class Client:
         forced: Sequence[str],
         timeout: float | None,
         on_cell: Callable[[int], None],
+        sample_weights: bool = False,
     ) -> None:
+        self._sample_weights = sample_weights
+        self.weights: dict[int, Any] = {}  # after each cell
         self._notebook, self._timeout, self._on_cell = notebook, timeout, on_cell
         self._forced = [f"--force={flag}" for flag in forced]
         self.index = 0  # of the cell that ran last
@@ -85,10 +90,18 @@ class Client:
         if self._timeout:
             self._watching = asyncio.ensure_future(self._expire(self._timeout))
 
-    def _ended(self, cell_index: int, execute_reply: dict[str, Any], **_: Any) -> None:
+    async def _ended(self, cell_index: int, execute_reply: dict[str, Any], **_: Any) -> None:
         self.replies[cell_index] = execute_reply["metadata"].get("ddpkernel", {})
         if self._watching:
             self._watching.cancel()
+        if self._sample_weights and self.replies[cell_index].get("world_size"):
+            channels: Any = self._client.kc
+            expressions = {"weights": "get_ipython().kernel.weights_sample()"}
+            reply = await channels.execute(
+                "", silent=True, user_expressions=expressions, reply=True
+            )
+            if text := reply["content"].get("user_expressions", {}).get("weights", {}).get("data"):
+                self.weights[cell_index] = json.loads(ast.literal_eval(text["text/plain"]))
 
     async def _expire(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

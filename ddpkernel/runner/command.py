@@ -12,13 +12,14 @@ from ddpkernel.protocol.errors import UsageError
 from ddpkernel.runner import reports
 from ddpkernel.runner.check import Tolerance
 from ddpkernel.runner.files import find_notebooks, write_atomically
-from ddpkernel.runner.run import Options, Outcome, run_notebook
+from ddpkernel.runner.run import Options, Outcome, compare_sizes, run_notebook
+from ddpkernel.runner.same import DEFAULT_TOLERANCE
 
 
 def run_command(arguments: Namespace) -> int:
     sizes, options = config.parse_sizes(arguments.ranks, "--ranks"), _options(arguments)
-    if options.update and len(sizes) > 1:
-        raise UsageError("A notebook holds one baseline, so --update takes one size.")
+    if options.same and len(sizes) < 2:
+        raise UsageError("--same compares sizes with each other, as in --ranks 1,2,4 --same.")
     notebooks = list(
         dict.fromkeys(found for path in arguments.paths for found in find_notebooks(path))
     )
@@ -36,12 +37,12 @@ def run_command(arguments: Namespace) -> int:
             continue
         progress = partial(_show_progress, reports.title(Outcome(path, size)))
         outcomes.append(outcome := run_notebook(path, size, options, output, progress))
-        said = f"{reports.title(outcome)}: {outcome.status}" + (
-            outcome.summary and f": {outcome.summary}"
-        )
-        if sys.stderr.isatty():
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-        print("\n".join(filter(None, [said, outcome.details])), flush=True)
+        _say(outcome)
+        if options.same and size == sizes[-1]:
+            compared = compare_sizes([one for one in outcomes if one.path == path], options.same)
+            if compared:
+                outcomes.append(compared)
+                _say(compared)
     print(f"\n{reports.summary(outcomes)}")
     if arguments.junit:
         try:
@@ -49,6 +50,15 @@ def run_command(arguments: Namespace) -> int:
         except OSError as error:
             raise UsageError(f"{arguments.junit} can't be written: {error.strerror}.") from None
     return reports.exit_code(outcomes)
+
+
+def _say(outcome: Outcome) -> None:
+    said = f"{reports.title(outcome)}: {outcome.status}" + (
+        outcome.summary and f": {outcome.summary}"
+    )
+    if sys.stderr.isatty():
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    print("\n".join(filter(None, [said, outcome.details])), flush=True)
 
 
 def _options(arguments: Namespace) -> Options:
@@ -61,6 +71,9 @@ def _options(arguments: Namespace) -> Options:
     for name in ("timeout", "rtol", "atol"):
         if not 0 <= (getattr(arguments, name) or 0) < float("inf"):
             raise UsageError(f"--{name} must be a number from 0 up.")
+    given = {
+        n: getattr(arguments, n) for n in ("rtol", "atol") if getattr(arguments, n) is not None
+    }
     return Options(
         backend=arguments.backend,
         parameters=parameters,
@@ -68,8 +81,9 @@ def _options(arguments: Namespace) -> Options:
         check=arguments.check,
         update=arguments.update,
         allow_no_baseline=arguments.allow_no_baseline,
-        warnings_fail=arguments.warnings == "error",
-        tolerance=Tolerance(arguments.rtol, arguments.atol),
+        warnings=arguments.warnings,
+        tolerance=Tolerance()._replace(**given),
+        same=DEFAULT_TOLERANCE._replace(**given) if arguments.same else None,
     )
 
 

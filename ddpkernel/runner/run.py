@@ -2,8 +2,9 @@
 
 import ast
 import copy
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from nbclient.exceptions import CellExecutionError
 from ddpkernel.front.syntax import Command, normalise, parse_cell
 from ddpkernel.protocol.errors import ADVICE, UsageError
 from ddpkernel.render.ansi import ANSI
+from ddpkernel.runner.baselines import keep_other_sizes, read_baselines
 from ddpkernel.runner.check import Tolerance, differences
 from ddpkernel.runner.client import Client
 from ddpkernel.runner.files import name_cell, read_notebook, write_notebook
+from ddpkernel.runner.same import CellResult, first_difference
 
 NO_CHECK_TAGS = {"ddp-no-check", "nbval-ignore-output"}
 
@@ -29,7 +32,8 @@ class Options:
     check: bool = False
     update: bool = False
     allow_no_baseline: bool = False
-    warnings_fail: bool = False
+    warnings: str = "default"  # error fails on any but the kernel's advice, and all on that too
+    same: Tolerance | None = None
     tolerance: Tolerance = field(default_factory=Tolerance)
 
 
@@ -41,6 +45,7 @@ class Outcome:
     summary: str = ""
     details: str = ""
     seconds: float = 0.0
+    cells: list[CellResult] = field(default_factory=list)  # for --same
 
     def set(self, status: str, summary: str, details: str = "") -> None:
         self.status, self.summary, self.details = status, summary, ANSI.sub("", details)
@@ -64,13 +69,26 @@ def run_notebook(
     return outcome
 
 
+def compare_sizes(outcomes: Sequence[Outcome], tolerance: Tolerance) -> Outcome | None:
+    """Of one notebook. None unless two sizes have passed."""
+    runs = {one.ranks or 0: one.cells for one in outcomes if one.status == "passed"}
+    if len(runs) < 2:
+        return None
+    outcome = Outcome(
+        outcomes[0].path, None, summary=f"the same at {', '.join(map(str, runs))} ranks"
+    )
+    if found := first_difference(runs, tolerance):
+        outcome.set("differs", *found)
+    return outcome
+
+
 class _Run:
     def __init__(
         self, outcome: Outcome, options: Options, progress: Callable[[int, int], None]
     ) -> None:
         self._outcome, self._options = outcome, options
         self._saved = read_notebook(outcome.path)
-        self._saved_size = _size_of_baseline(self._saved) if options.check else None
+        self._baselines = read_baselines(self._saved) if options.check else {}
         self._stamp = outcome.path.stat().st_mtime_ns
         self._fresh = copy.deepcopy(self._saved)
         self._own_cells = list(self._fresh.cells)  # without the parameters' cell
@@ -83,7 +101,11 @@ class _Run:
         flags = [f"{flag}={value}" for flag, value in forced.items() if value]
         total = len(self._fresh.cells)
         self._client = Client(
-            self._fresh, flags, options.timeout, lambda at: progress(at + 1, total)
+            self._fresh,
+            flags,
+            options.timeout,
+            lambda at: progress(at + 1, total),
+            bool(options.same),
         )
 
     def carry_out(self, output: Path | None) -> None:
@@ -92,18 +114,28 @@ class _Run:
         sizes = [reply.get("world_size") for reply in self._client.replies.values()]
         outcome.ranks = next(filter(None, reversed(sizes)), outcome.ranks)
         self._fresh.metadata["ddpkernel"] = {"world_size": outcome.ranks}
-        if outcome.status == "passed" and self._options.warnings_fail:
+        if outcome.status == "passed" and self._options.warnings != "default":
             self._fail_on_warnings()
         if outcome.status == "passed" and self._options.check:
             self._check()
+        if self._options.same:
+            outcome.cells = [*map(self._result_of, self._client.replies)]
         if output:
             write_notebook(output, self._fresh)
         if outcome.status == "passed" and self._options.update:
             if outcome.path.stat().st_mtime_ns != self._stamp:
                 raise UsageError("it was changed while it ran, so its baseline was not saved")
             self._fresh.cells = self._own_cells
+            keep_other_sizes(self._fresh, self._saved, outcome.ranks)
             write_notebook(outcome.path, self._fresh)
             outcome.summary = "baseline saved"
+
+    def _result_of(self, index: int) -> CellResult:
+        cell = self._fresh.cells[index]
+        tagged_out = NO_CHECK_TAGS.intersection(cell.metadata.get("tags", ()))
+        names_the_size = re.search(r"(?m)^\s*%ddp +resume", cell.source)
+        outputs = [] if tagged_out or names_the_size else cell.outputs
+        return CellResult(self._name(index), outputs, self._client.weights.get(index, {}))
 
     def _name(self, index: int) -> str:
         cell = self._fresh.cells[index]
@@ -134,23 +166,23 @@ class _Run:
             f"{self._name(index)}: {warning}"
             for index, reply in self._client.replies.items()
             for warning in reply.get("warnings", ())
-            if not warning.startswith(ADVICE)
+            if self._options.warnings == "all" or not warning.startswith(ADVICE)
         ]
         if lines:
             self._outcome.set(
-                "failed", f"{len(lines)} warning(s), with --warnings error", "\n".join(lines)
+                "failed",
+                f"{len(lines)} warning(s), with --warnings {self._options.warnings}",
+                "\n".join(lines),
             )
 
     def _check(self) -> None:
-        outcome, size = self._outcome, self._saved_size
-        code = [
-            cell for cell in self._saved.cells if cell.cell_type == "code" and cell.source.strip()
-        ]
-        lacking = ""
-        if code and not any(cell.execution_count or cell.outputs for cell in code):
+        outcome, baselines = self._outcome, self._baselines
+        baseline, lacking = baselines.get(outcome.ranks, baselines.get(None)), ""
+        if not baselines:
             lacking = "it has no saved outputs. Save some with --update"
-        elif size not in (None, outcome.ranks):
-            lacking = f"its baseline is from {size} rank(s), and this run had {outcome.ranks}"
+        elif baseline is None:
+            sizes = ", ".join(map(str, sorted(filter(None, baselines))))
+            lacking = f"its baseline is from {sizes} rank(s), and this run had {outcome.ranks}"
         if lacking:
             outcome.set(
                 "passed" if self._options.allow_no_baseline else "no baseline",
@@ -160,33 +192,18 @@ class _Run:
         ranks_of = {
             id(self._fresh.cells[i]): r.get("ranks") for i, r in self._client.replies.items()
         }
+        cells = [(at, cell) for at, cell in enumerate(self._own_cells) if cell.cell_type == "code"]
         reports = [
-            f"{name_cell(index, saved)} {difference}"
-            for index, (saved, fresh) in enumerate(
-                zip(self._saved.cells, self._own_cells, strict=True)
-            )
-            if id(fresh) in ranks_of
-            and not NO_CHECK_TAGS.intersection(saved.metadata.get("tags", ()))
+            f"{name_cell(index, cell)} {difference}"
+            for (index, cell), saved in zip(cells, baseline or (), strict=True)
+            if id(cell) in ranks_of
+            and not NO_CHECK_TAGS.intersection(cell.metadata.get("tags", ()))
             for difference in differences(
-                saved.outputs,
-                fresh.outputs,
-                tuple(ranks_of[id(fresh)] or (0,)),
-                self._options.tolerance,
+                saved, cell.outputs, tuple(ranks_of[id(cell)] or (0,)), self._options.tolerance
             )
         ]
         if reports:
             outcome.set("differs", reports[0].partition(":\n")[0], "\n".join(reports))
-
-
-def _size_of_baseline(notebook: Any) -> int | None:
-    ours = notebook.metadata.get("ddpkernel", {})
-    size = ours.get("world_size") if isinstance(ours, dict) else ours
-    if not isinstance(ours, dict) or not (size is None or type(size) is int):
-        raise UsageError(
-            f'its metadata.ddpkernel is {ours!r:.80}, and should be like {{"world_size": 2}}. '
-            "Correct it, or save a new baseline with --update"
-        )
-    return size
 
 
 def _inject(notebook: Any, parameters: dict[str, str]) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ddpkernel.debug.native import NativeBreakpoint
+from ddpkernel.front.cell.advice import Advice
 from ddpkernel.front.cell.environment import heed_changes
 from ddpkernel.front.cell.rank_requests import Request, requests_for
 from ddpkernel.front.cell.recording import Recording
@@ -54,6 +55,7 @@ class Execution:
         self._typed = normalise(request.code)
         self._result = Result()
         self._own_mark = uuid.uuid4().hex
+        self._advice = Advice(self._publisher)
         self._retried = request.silent
         self._profiling: Profiling | None = None
         self._interrupted = asyncio.Event()
@@ -242,9 +244,11 @@ class Execution:
                 self._context, self._request, cell, code, selected, token, self._mark, stops
             )
             job = Job(cluster, token, parts)
+            self._advice.follow(job)
             keep_going = cell.keep_going or self._session.settings().keep_going
             incident = await self._record_and_supervise(job, cell, code, keep_going)
         self._publisher.end()
+        self._result.error = self._advice.show()
         results = [job.results[rank] for rank in sorted(job.results)]
         codes = {cluster.members[rank].host: done.exit_code for rank, done in job.results.items()}
         self._session.exit_codes = codes if code.once_per_host else {}
@@ -290,7 +294,7 @@ class Execution:
 
     async def supervise(self, job: Job, keep_going: bool = False) -> Incident:
         user = UserHooks(
-            note=self._publisher.note,
+            note=self._advice.note,
             take_interrupt=self._take_interrupt,
             sources=self._sources,
             attended=self._request.allow_stdin,

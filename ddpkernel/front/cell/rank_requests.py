@@ -62,6 +62,7 @@ def requests_for(
             store_history=request.store_history and last_code,
             show_result=code == cell.steps[-1],
             check=check,
+            watch=session.settings().watch and not request.silent,
             save_every=every.steps if every and not request.silent else None,
             allow_stdin=request.allow_stdin,
             traced=rank in stops.traced,

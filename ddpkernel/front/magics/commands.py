@@ -167,7 +167,10 @@ COMMANDS = {
         True,
     ),
     "compare": Definition(
-        "EXPR [--grads --rtol R --atol A --assert]", "Say where ranks differ", prepare_compare, True
+        "[EXPR] [--grads --rtol R --atol A --assert]",
+        "Say where ranks differ",
+        prepare_compare,
+        True,
     ),
     "debug": Definition(
         "SPEC|off [--listen [PORT]]", "Choose the ranks that the debugger stops", prepare_debug

@@ -44,7 +44,7 @@ def parse_options(text: str) -> CompareOptions:
 
     expression = _FLAG.sub(take, text).strip()
     try:
-        ast.parse(expression, mode="eval")
+        ast.parse(expression or "0", mode="eval")
     except (SyntaxError, ValueError):
         raise UsageError(f"%ddp compare takes a Python expression, not {expression!r}.") from None
     return CompareOptions(expression, flags, *(_tolerance(flags, flag) for flag in _FLAGS[2:]))
@@ -69,7 +69,9 @@ async def prepare_compare(context: Context, command: Command) -> Run:
             )
             errors = {rank: reply.error for rank, reply in enumerate(replies) if reply.error}
             if not leaves:
-                raise UsageError(f"No rank could compare {options.expression}: {errors[0]}")
+                raise UsageError(
+                    f"No rank could compare {options.expression or 'anything'}: {errors[0]}"
+                )
             gaps = await _measure(cluster, list(find_suspects(leaves)), options)
         except asyncio.CancelledError:
             for member in cluster.members:

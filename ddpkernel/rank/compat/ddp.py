@@ -67,7 +67,7 @@ def follow_synced_forwards() -> None:
     patches.wrap("torch.distributed:Reducer.prepare_for_backward", wrapper)
 
 
-def backward_mark(model: Any) -> object:
+def backward_mark(model: Any) -> Any:
     """A value that changes whenever a backward reaches the model: when each gradient was ready."""
     return model.reducer.get_backward_stats()
 
@@ -166,3 +166,13 @@ def reduced_names(model: Any) -> list[str]:
     """Of its parameters, in the order of the reducer's indices."""
     names = {id(parameter): name for name, parameter in model.module.named_parameters()}
     return [names[id(parameter)] for parameter in model._build_params_for_reducer()[0]]
+
+
+def may_differ_by_design(model: Any) -> bool:
+    """Whether it is under join(), or has a communication hook, which may skip or thin the sync."""
+    return bool(model._join_config.enable or model._comm_hooks)
+
+
+def replicated_named(model: Any) -> list[tuple[str, Any]]:
+    ignored = model.parameters_to_ignore
+    return [(name, p) for name, p in model.module.named_parameters() if name not in ignored]

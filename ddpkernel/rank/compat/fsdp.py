@@ -124,3 +124,11 @@ def sharded_by_gathered() -> dict[int, Any]:
         for one in parameters
         if hasattr(one, "_unsharded_param")
     }
+
+
+def is_root_state(state: Any) -> bool:
+    return bool(state._is_root)
+
+
+def data_parallel_ranks(root: Any) -> list[int]:
+    return list(_groups(root)[0].mesh_info.mesh.mesh.flatten().tolist())

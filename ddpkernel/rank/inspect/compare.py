@@ -4,14 +4,16 @@ import functools
 import hashlib
 import io
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ddpkernel.protocol.insights import Fingerprint, Gap, Leaf, Leaves, Piece
+from ddpkernel.protocol.insights import CLASS, Fingerprint, Gap, Leaf, Leaves, Piece
 from ddpkernel.rank import definitions, frames
 from ddpkernel.rank.compat import c10d
-from ddpkernel.rank.inspect.flatten import classes_in, flatten
+from ddpkernel.rank.inspect.flatten import flatten, instances_in
+from ddpkernel.rank.inspect.training_state import replicated_state
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.recovery import RankRecovery
 
@@ -31,12 +33,13 @@ class Comparison:
         self.release()
         try:
             with self._interrupts.serving(request.token), self._recovery.intercept.forbidden():
-                value = eval(compile(request.expression, _FILE, "eval"), self._namespace)
-                found = flatten(value, "", request.grads)
+                if request.expression:
+                    roots = {"": eval(compile(request.expression, _FILE, "eval"), self._namespace)}
+                    found = list(flatten(roots[""], "", request.grads))
+                else:
+                    roots, found = replicated_state(self._namespace, request.grads)
                 leaves = {path: self._leaf(path, leaf) for path, leaf in found}
-                digest = functools.cache(lambda kind: _digest(definitions.code_of(kind).encode()))
-                classes = {path: digest(kind) for path, kind in classes_in(value, "")}
-                return Leaves(leaves, classes=classes)
+                return Leaves(leaves, traits=dict(_traits(roots)))
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             return Leaves(error=f"{type(error).__name__}: {error}")
 
@@ -84,6 +87,14 @@ class Comparison:
         return Leaf(
             form, digest.hexdigest(), len(pieces), shown, " and ".join(sorted(flaws)), layout, shard
         )
+
+
+def _traits(roots: dict[str, Any]) -> Iterator[tuple[str, Leaf]]:
+    digest: Any = functools.cache(lambda kind: _digest(definitions.code_of(kind).encode()))
+    for path, one in (found for name, root in roots.items() for found in instances_in(root, name)):
+        yield f"{path}.__class__", Leaf(CLASS, digest(type(one)), shown=type(one).__name__)
+        if isinstance(one, torch.nn.Module):
+            yield f"{path}.training", _other_leaf(path, one.training)
 
 
 def _split(tensor: torch.Tensor) -> list[torch.Tensor]:

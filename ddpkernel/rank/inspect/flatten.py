@@ -26,18 +26,20 @@ def flatten(
         yield from flatten(part, path + step, grads, (*within, id(value)))
 
 
-def classes_in(value: Any, path: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, type]]:
-    """The classes from cells that the value and its parts are instances of, by path."""
+def instances_in(value: Any, path: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The modules in the value, and the instances of classes from cells, by path."""
     if id(value) in within or isinstance(value, torch.Tensor):
         return
-    if any(map(definitions.is_from_a_cell, type(value).__mro__)):
-        yield path, type(value)
+    if isinstance(value, torch.nn.Module) or any(
+        map(definitions.is_from_a_cell, type(value).__mro__)
+    ):
+        yield path, value
     if isinstance(value, torch.nn.Module):
         parts = [(f".{name}", child) for name, child in value.named_children()]
     else:
         parts = _items(value) + _attributes(value)
     for step, part in parts:
-        yield from classes_in(part, path + step, (*within, id(value)))
+        yield from instances_in(part, path + step, (*within, id(value)))
 
 
 def _parts(value: Any, grads: bool) -> _Parts:

@@ -44,6 +44,7 @@ class SaveHandlers:
         self._stager = Stager(
             namespace, spec, recovery.training, lambda: bool(self._token and recovery.steps.begun)
         )
+        self.weights = self._stager.weights
         self._statements = Statements(namespace, self._stager.device, emit)
         self.automatic = Automatic(recovery.steps, self._stager, self._stage_automatically)
         self._writing: Writing | None = None
@@ -54,7 +55,7 @@ class SaveHandlers:
         self._replayed: dict[Position, RandomStates] | None = None
         self._at_start: Staged | None = None  # what a forward changes, from before the first
         self.reached_first_step = False  # in a replay
-        recovery.steps.listener = self
+        recovery.steps.listeners.append(self)
 
     # A running cell
 

@@ -141,6 +141,12 @@ class DdpHandler:
         models = (model for model in self.models() if model.process_group.size() >= least_ranks)
         return {id(p) for model in models for p in ddp.synced_parameters(model)}
 
+    def unsynced_names(self, model: Any) -> tuple[str, ...]:
+        """Of the parameters that were added, replaced or unfrozen after it was wrapped."""
+        reduced, known = self._records[model].reduced, set(map(id, ddp.synced_parameters(model)))
+        named = model.module.named_parameters()
+        return tuple(name for name, p in named if not reduced.get(name) or id(p) not in known)
+
     def reset(self, model: Any, out_of_phase: bool) -> None:
         record = self._records[model]
         ddp.renew_reducer(model, record.reduced, ddp.builtin_hook(model))

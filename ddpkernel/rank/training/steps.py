@@ -50,8 +50,6 @@ class Listener(Protocol):
 
 
 class Steps:
-    listener: Listener
-
     def __init__(
         self, interrupts: Interrupts, observer: Observer, await_collectives: Callable[[], None]
     ) -> None:
@@ -59,6 +57,7 @@ class Steps:
         _counter = self
         self._interrupts, self._observer = interrupts, observer
         self._await_collectives = await_collectives
+        self.listeners: list[Listener] = []
         self._changed = threading.Condition()
         self._order: LimitSteps | None = None
         self._entered = False  # some step() is on the stack, though it may not have begun to update
@@ -138,7 +137,8 @@ class Steps:
         self._await_collectives()
         if self._in_step:  # LBFGS has called its closure again
             return
-        self.listener.step_begins(optimizer)
+        for listener in self.listeners:
+            listener.step_begins(optimizer)
         with self._changed:
             while self._stopping and self._order and self._order.limit is None:
                 self._interrupts.give_up_if_halted()
@@ -160,8 +160,8 @@ class Steps:
         if self._in_step:
             self._observer.step_ends(optimizer, whole)
             self._ended, self._in_step = time.monotonic(), False
-            if whole:
-                self.listener.step_ends(optimizer)
+            for listener in self.listeners if whole else ():
+                listener.step_ends(optimizer)
             if self._order is not None:
                 self._look_ahead()
 

@@ -94,3 +94,8 @@ def test_install_refuses_bad_input(tmp_path, arguments, cause):
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
     assert cause in ANSI.sub("", done.stderr)
+
+
+def test_the_mistakes_notebook_is_warned_in_its_tagged_cells_alone(tmp_path):
+    outputs = execute(NOTEBOOKS / "mistakes.ipynb", tmp_path)
+    assert sum(output.get("text", "").count("TrainingWarning") for output in outputs) == 8

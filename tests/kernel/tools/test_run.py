@@ -131,7 +131,7 @@ def test_a_directory_of_notebooks_as_people_save_them(tmp_path):
         (["n.ipynb", "--ranks", "2,x"], "--ranks is 'x'"),
         (["n.ipynb", "--chek"], "Did you mean --check"),
         (["n.ipynb", "--output", "."], "is an input"),
-        (["n.ipynb", "--update", "-n", "1,2"], "one size"),
+        (["n.ipynb", "--same", "-n", "2"], "--same compares"),
         (["n.ipynb", "-p", "a b", "1"], "no name"),
         (["n.ipynb", "--rtol", "nan"], "--rtol must be"),
     ],

@@ -1,0 +1,85 @@
+"""Sends observations to the front, each once the device has computed the numbers in it."""
+
+import linecache
+import os
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddpkernel import TrainingWarning
+from ddpkernel.protocol.events import Observed
+from ddpkernel.protocol.evidence import Evidence, Observation
+from ddpkernel.protocol.hosts import RankSpec
+from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.rank import frames
+from ddpkernel.rank.compat import cuda
+
+Make = Callable[..., Evidence | None]  # from the tensors, once they are on the host
+
+
+class Reporter:
+    def __init__(
+        self, spec: RankSpec, emit: Callable[[Observed], None], describe_file: Callable[[str], str]
+    ) -> None:
+        self._emit, self._describe_file, self._pid = emit, describe_file, os.getpid()
+        self.everyone = tuple(range(spec.world_size))
+        first, size = spec.rank - spec.local_rank, int(spec.environment["LOCAL_WORLD_SIZE"])
+        self.on_this_host = tuple(range(first, first + size))
+        self.watching = False
+        self._waiting: deque[tuple[Any, Callable[[], None]]] = deque()
+
+    @property
+    def on(self) -> bool:
+        return self.watching and os.getpid() == self._pid
+
+    def place(self) -> tuple[str, tuple[tuple[str, str], ...]]:
+        """The user's line, and the filters in force there."""
+        frame = frames.cell_frame(sys._getframe())
+        file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+        location = (
+            f"{self._describe_file(file)}line {line}: {linecache.getline(file, line).strip()}"
+        )
+        return location if frame else "", _filters()
+
+    def report(
+        self, key: str, ranks: Ranks, make: Make, *tensors: torch.Tensor, place: Any = None
+    ) -> None:
+        place = place or self.place()
+        on_host = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+
+        def send() -> None:
+            if (evidence := make(*on_host)) is not None:
+                self._emit(Observed(Observation(key, ranks, evidence, *place)))
+
+        if any(tensor.is_cuda for tensor in tensors):
+            self._waiting.append((cuda.StreamMark(), send))
+        else:
+            send()
+
+    def send_ready(self) -> bool:
+        """Returns whether that was all."""
+        while self._waiting and self._waiting[0][0].is_completed():
+            self._waiting.popleft()[1]()
+        return not self._waiting
+
+    def end(self) -> None:
+        self.watching = False
+        self._waiting.clear()
+
+
+def _filters() -> tuple[tuple[str, str], ...]:
+    """One that makes every warning an error is from before there were these, and doesn't count."""
+    return tuple(
+        (action, getattr(message, "pattern", message) or "")
+        for action, message, category, module, _ in warnings.filters
+        if issubclass(TrainingWarning, category)
+        and (action != "error" or category is TrainingWarning)
+        and (
+            module is None
+            or (module.match("__main__") if hasattr(module, "match") else module == "__main__")
+        )
+    )
