@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -44,14 +45,14 @@ class Environment:
         return {name: os.environ.get(name) for name in sorted(names) if is_read_at_start(name)}
 
     @contextlib.contextmanager
-    def as_in_a_terminal(self) -> Iterator[None]:
-        """Without what the kernel has set for this rank. What the user has changed stays."""
+    def as_in_a_terminal(self, command: str = "") -> Iterator[None]:
+        """Without what the kernel has set for this rank, unless it is changed or named."""
         hidden = {
             name: value for name, value in self._ours.items() if os.environ.get(name) == value
         }
         if "MASTER_PORT" not in hidden:  # the user is setting up a group, maybe with equal values
             hidden = {n: v for n, v in hidden.items() if n not in ("MASTER_ADDR", "WORLD_SIZE")}
-        for name in hidden:
+        for name in hidden.keys() - set(re.findall(r"\w+", command)):
             del os.environ[name]
         try:
             yield

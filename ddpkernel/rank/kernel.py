@@ -214,11 +214,13 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             failed = None
             try:
                 terminal = (
-                    self._environment.as_in_a_terminal
+                    self._environment.as_in_a_terminal(
+                        "\n".join(request.source.split("\n")[slice(*request.lines)])
+                    )
                     if request.for_the_host
-                    else contextlib.nullcontext
+                    else contextlib.nullcontext()
                 )
-                with self._debugger.cell(request.traced), terminal():
+                with self._debugger.cell(request.traced), terminal:
                     failed = await self.shell.run_part(request)
             finally:
                 outran_stop = self._recovery.steps.end()

@@ -146,17 +146,22 @@ def _mismatch(
     others = {rank: f for rank, f in own.items() if f.ename != "CollectiveMismatch"}
     groups = alike(others, lambda failure: (failure.ename, failure.evalue, failure.where))
     lines += at_most([_one_line(ranks, failure, sources) for ranks, failure in groups])
+    lines += at_most(_handling({rank: f for rank, f in own.items() if rank not in others}))
     return _join(kernel_error("CollectiveMismatch", summary, lines), died)
+
+
+def _handling(failures: dict[int, Failure]) -> list[str]:
+    return [
+        f"{label(ranks)} got there while handling {text}"
+        for ranks, text in alike({r: f.handling for r, f in failures.items() if f.handling})
+    ]
 
 
 def _stopped(incident: Incident, sources: Sources) -> list[str]:
     """A line for each set of ranks that failed only because something else did."""
     own = _own_failures(incident)
     stopped = {rank: f for rank, f in incident.failures.items() if rank not in own}
-    lines = [
-        f"{label(ranks)} got there while handling {text}"
-        for ranks, text in alike({r: f.handling for r, f in stopped.items() if f.handling})
-    ]
+    lines = _handling(stopped)
     verdict = incident.verdict
     if isinstance(verdict, Mismatch):
         return at_most(lines)

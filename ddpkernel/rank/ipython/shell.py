@@ -21,6 +21,7 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.environment import Environment
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks
+from ddpkernel.rank.ipython.unseen import Unseen
 from ddpkernel.rank.output.widgets import Widgets
 from ddpkernel.rank.saves.handlers import SaveHandlers
 
@@ -215,7 +216,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         self.environment.note_statement(code_obj)
         self._nodes = []  # for whatever the statement runs in its turn
         try:
-            with self.saves.statement(nodes.pop(0), code_obj) as running:
+            with Unseen(self.saves.statement(nodes.pop(0), code_obj)) as running:
                 failed = await self._run_statement(code_obj, result, async_)
                 if running:
                     running.failed = failed

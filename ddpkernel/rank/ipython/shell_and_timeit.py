@@ -65,7 +65,7 @@ class ShellAndTimeit:
         callers = (f for f in frames.walk(sys._getframe()) if f.f_code.co_filename == request.file)
         if any(frame.f_lineno in request.chosen_lines for frame in callers):
             return system(command)
-        with self._environment.as_in_a_terminal():
+        with self._environment.as_in_a_terminal(command):
             return self._on_the_first_to_come(system, command)
 
     def _on_the_first_to_come(

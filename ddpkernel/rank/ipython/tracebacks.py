@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import TracebackType
 
+from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.rank import frames
@@ -97,7 +98,8 @@ def describe(error: BaseException, halted: bool, from_op: Callable[[str], bool])
         if "/IPython/" not in entry.filename
     ]
     path = tuple(Site(entry.filename, entry.lineno or 0) for entry in stack)
-    handling = chain[-1] if knock_on and chain[-1] not in knock_on else None
+    effects = [*knock_on, *(link for link in chain if isinstance(link, KernelError))]
+    handling = chain[-1] if effects and chain[-1] not in effects else None
     library = [entry for entry in stack[-8:] if entry.filename not in frames.cell_files]
     return Failure(
         ename=type(error).__name__,

@@ -70,7 +70,7 @@ def shell_reply(kernel, message_id):
         ("only_", ["only_on_0"]),
         ("%%rank 1\nonly_", ["only_on_1"]),
         ("%rank -1 y = only_", ["only_on_1"]),
-        ("%ddp re", ["restart", "require"]),
+        ("%ddp re", ["restart", "resume", "require"]),
         ("%ddp start --backend g", ["gloo"]),
         ("%ddp stacks --n", ["--native"]),
         ("%%rank 0 --k", ["--keep-going"]),

@@ -259,10 +259,9 @@ def test_a_stray_collective_never_pairs_with_a_later_one(two):
 
 def test_an_error_that_a_finally_block_hid_is_shown(two):
     code = "try:\n    1 / rank; dist.all_reduce(torch.ones(1))\nfinally:\n    dist.barrier()"
-    assert (
-        "[rank 0] got there while handling ZeroDivisionError"
-        in two.fail(code, "CollectiveMismatch").traceback
-    )
+    for _ in range(8):  # the barrier may return, be refused or be aborted
+        traceback = two.fail(code, "CollectiveMismatch").traceback
+        assert re.search(r"\[rank 0\] (got there while handling )?ZeroDivisionError", traceback)
 
 
 @pytest.mark.parametrize(
