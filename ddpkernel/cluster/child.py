@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 
 class Child:
-    """It ends when its input closes, as that does however the kernel ends."""
+    # It ends when its input closes, as that does however the kernel ends.
 
     def __init__(self, command: Sequence[str], environment: dict[str, str] | None = None) -> None:
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115

@@ -88,7 +88,7 @@ class Fleet:
         return {uid: size for host in self.present for uid, size in (host.memory or {}).items()}
 
     async def inventories(self, changes: Changes) -> list[Inventory | None]:
-        """Of each host, with those changes to its environment."""
+        # Of each host, with those changes to its environment.
         if not changes:
             return [host.ready.inventory if host.ready else None for host in self.hosts]
         for host in self.present:

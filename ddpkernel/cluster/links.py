@@ -45,7 +45,7 @@ class Links:
             self._find_severed(list(addresses))
 
     def _count(self, host: Host, addresses: dict[Host, tuple[str, int]], seconds: float) -> None:
-        """A host that has not reported adds no silence, since it may only be slow."""
+        # A host that has not reported adds no silence, since it may only be slow.
         others = [other for other in addresses if other is not host]
         if host.answered is None or not others:
             return
@@ -60,7 +60,7 @@ class Links:
         )
 
     def _find_severed(self, hosts: list[Host]) -> None:
-        """Both must say so. One that has lost the kernel too is a lost host."""
+        # Both must say so. One that has lost the kernel too is a lost host.
         silent = {pair for pair, time in self._silence.items() if time >= self._timeout * _SILENCE}
         pairs = ((one, other) for at, one in enumerate(hosts) for other in hosts[at + 1 :])
         severed = [pair for pair in pairs if pair in silent and pair[::-1] in silent]

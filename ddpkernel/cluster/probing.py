@@ -15,7 +15,7 @@ class RunningProbe:
         self._partial = b""
 
     def feed(self, data: bytes) -> None:
-        """No data means that it has ended."""
+        # No data means that it has ended.
         *lines, self._partial = (self._partial + data).split(b"\n")
         for line in lines:
             self._findings.put_nowait(msgspec.json.decode(line, type=Finding))

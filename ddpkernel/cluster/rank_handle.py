@@ -99,7 +99,7 @@ class RankHandle:
             await self.ask(request, Snapshot)
 
     def expect_drop(self, request: DropChannels) -> None:
-        """From now on its snapshots are numbered as if it had obeyed."""
+        # From now on its snapshots are numbered as if it had obeyed.
         self._dropping, self.snapshot = request, request.applied_to(self.snapshot)
 
     async def ask(self, request: requests.Request, kind: type[T], *buffers: Any) -> T:

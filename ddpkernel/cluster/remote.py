@@ -148,5 +148,5 @@ class Remote:
 
 
 def _natural(name: str) -> list[int | str]:
-    """So that node9 comes before node10."""
+    # So that node9 comes before node10.
     return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]

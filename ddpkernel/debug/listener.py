@@ -27,7 +27,7 @@ class Listener:
         self._connections: set[asyncio.StreamWriter] = set()
 
     async def open(self, port: int) -> int:
-        """With port 0, keeps the port that is open, or picks one."""
+        # With port 0, keeps the port that is open, or picks one.
         if self._server is None or port not in (0, self._server.sockets[0].getsockname()[1]):
             try:
                 server = await asyncio.start_server(self._serve, "127.0.0.1", port)

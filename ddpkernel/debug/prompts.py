@@ -19,7 +19,7 @@ _RUNS_ON = re.compile(r"\s*(n|next|s|step|r|return|c|cont|continue|(unt|until)\b
 
 
 class PromptQueue:
-    """For one run of code on the `selected` ranks."""
+    # For one run of code on the `selected` ranks.
 
     def __init__(
         self,

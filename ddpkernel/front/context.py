@@ -45,7 +45,7 @@ class Context:
     discards: bool = False  # one of them is a restart
 
     async def world_size(self) -> int:
-        """As it will be once those commands have run."""
+        # As it will be once those commands have run.
         return await self.session.world_size(self.options, self.discards)
 
 

@@ -204,7 +204,7 @@ def _relay(message: dict[str, Any]) -> Relay:
 
 
 def _header(message: dict[str, Any]) -> dict[str, Any]:
-    """As plain JSON. Ranks have no subshells."""
+    # As plain JSON. Ranks have no subshells.
     return {
         key: value
         for key, value in squash_dates(message.get("header", {})).items()

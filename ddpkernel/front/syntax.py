@@ -70,7 +70,7 @@ class Cell:
     rank_lines: list[_RankLine] = field(default_factory=list)
 
     def selected(self, world_size: int) -> Ranks:
-        """Also checks the SPEC of every %rank line."""
+        # Also checks the SPEC of every %rank line.
         selected = parse_ranks("all" if self.spec is None else self.spec, world_size)
         for line in self.rank_lines:
             if set(selected).isdisjoint(parse_ranks(line.spec, world_size)):

@@ -255,7 +255,7 @@ def serve(greet: Greet, lifeline: int | None) -> None:
 
 
 def main() -> None:
-    """On the kernel's own machine. Its input brings the bootstrap, and then is its lifeline."""
+    # On the kernel's own machine. Its input brings the bootstrap, and then is its lifeline.
 
     def greet(identity: bytes) -> tuple[hosts.Bootstrap, hosts.Hello]:
         bootstrap = msgspec.json.decode(sys.stdin.buffer.readline(), type=hosts.Bootstrap)

@@ -55,7 +55,7 @@ class _Gdb:
         return record["payload"] or {}
 
     def next_stop(self) -> Record | None:
-        """None once our input has closed."""
+        # None once our input has closed.
         while not self._stops:
             if self._next(until_input_closes=True) is None:
                 return None

@@ -13,7 +13,7 @@ from ddpkernel.protocol.stacks import Finding, Frame, Probe, Thread
 
 
 def read_threads(pid: int, native: bool, stop: bool = True) -> dict[int, Thread]:
-    """By thread id. Without `stop`, it needs no ptrace, and works while gdb has the rank."""
+    # By thread id. Without `stop`, it needs no ptrace, and works while gdb has the rank.
     from pystack.engine import NativeReportingMode, get_process_threads
 
     mode = NativeReportingMode.ALL if native else NativeReportingMode.OFF

@@ -61,7 +61,7 @@ class RankProcess:
 
     @property
     def far_ends(self) -> list[int]:
-        """In the order of protocol.hosts.Descriptors."""
+        # In the order of protocol.hosts.Descriptors.
         stdout, stderr, event_pipe, crash = (w for _, w in self._pipes)
         doorbell = self._far_doorbell.fileno()
         return [

@@ -11,7 +11,7 @@ class ReachabilityCheck:
         self._attempts: dict[str, tuple[socket.socket, int]] = {}
 
     def attempt(self, addresses: Mapping[str, tuple[str, int]]) -> frozenset[str]:
-        """Never waits: it returns the hosts that answered the round before."""
+        # Never waits: it returns the hosts that answered the round before.
         answered = frozenset(
             name for name, attempt in self._attempts.items() if _was_refused(*attempt)
         )

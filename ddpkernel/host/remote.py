@@ -80,7 +80,7 @@ def _end_with(pulse: Any, events: Any) -> None:
 
 
 def _chosen_interfaces() -> dict[str, str]:
-    """In variables, or in the files that NCCL reads for those that are unset."""
+    # In variables, or in the files that NCCL reads for those that are unset.
     chosen: dict[str, str] = {}
     user_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
     for path in ("/etc/nccl.conf", user_file):

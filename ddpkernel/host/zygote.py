@@ -42,7 +42,7 @@ class Zygote:
         return self._inventory
 
     def end(self) -> None:
-        """Its ranks live on."""
+        # Its ranks live on.
         self.socket.close()
         self._log.close()
 

@@ -54,7 +54,7 @@ class LaunchContext:
         return [*python_command("ddpkernel.host.remote", self.python), bootstrap_file]
 
     def traits(self) -> dict[str, Any]:
-        """For any of ipyparallel's launchers."""
+        # For any of ipyparallel's launchers.
         quiet = logging.Logger("launcher", logging.CRITICAL)
         common = {"work_dir": self.directory, "profile_dir": self.directory, "log": quiet}
         return {**common, "config": self.config, "output_file": self.new_file(".log")}

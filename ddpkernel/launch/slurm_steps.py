@@ -33,7 +33,7 @@ def gpus_by_node(job: str) -> dict[str, int]:
 
 
 def step_options(gpus: dict[str, int]) -> list[list[str]]:
-    """For srun. Slurm refuses --gres above a job's average, so unequal nodes get a step each."""
+    # For srun. Slurm refuses --gres above a job's average, so unequal nodes get a step each.
     counts = set(gpus.values())
     if len(gpus) > 1 and len(counts) == 1:
         gres = [f"--gres=gpu:{count}" for count in counts if count]

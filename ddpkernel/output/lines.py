@@ -31,7 +31,7 @@ class Gatherer:
         return overwrite(self.open) if self.redrawn else self.open
 
     def write(self, text: str) -> list[Text]:
-        """For Python's writes: a unit ends with the write that ends a line."""
+        # For Python's writes: a unit ends with the write that ends a line.
         self.open += text
         if "\r" in text:
             # What follows the last return may still grow, so it stays as written.
@@ -44,7 +44,7 @@ class Gatherer:
         return units
 
     def write_lines(self, text: str) -> list[Text]:
-        """For a descriptor: every line is a unit, wherever the reads happened to end."""
+        # For a descriptor: every line is a unit, wherever the reads happened to end.
         *lines, rest = text.split("\n")
         plain = "\r" not in text and max(map(len, lines), default=0) < LONGEST_UNIT
         slow = 1 if plain else len(lines)  # the first may end a line that is open

@@ -80,7 +80,7 @@ def _in_rank_order(backwards: list[Entry]) -> list[Entry]:
 
 
 def _part_of(entry: Entry | None, page: Page, budget: int, from_end: bool) -> list[Entry]:
-    """As much of a long unit as fits. A short one is left out whole."""
+    # As much of a long unit as fits. A short one is left out whole.
     if entry is None or type(entry.unit) is not Text or len(entry.unit.text) < 200:
         return []
     stream, text = entry.unit

@@ -73,7 +73,7 @@ class Transcript:
         return [*closed, *lines]
 
     def add_writes(self, writes: Sequence[Write]) -> list[Unit]:
-        """As `add` would one by one, but whole plain prints to one stream go in together."""
+        # As `add` would one by one, but whole plain prints to one stream go in together.
         stream, texts = writes[0].stream, [write.text for write in writes]
         ends = [at for at, text in enumerate(texts, 1) if text == "\n"]
         prints = ["".join(texts[start:end]) for start, end in pairwise(ends)]

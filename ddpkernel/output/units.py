@@ -44,7 +44,7 @@ class Text(NamedTuple):
 
 
 def texts_of(stream: str, texts: Iterable[str]) -> list[Text]:
-    """Without a Python call for each, which counts in a flood."""
+    # Without a Python call for each, which counts in a flood.
     return list(map(tuple.__new__, repeat(Text), zip(repeat(stream), texts)))
 
 
@@ -87,5 +87,5 @@ def digest_and_size(display: Display) -> tuple[str, int]:
 
 
 def wire_size(text: str) -> int:
-    """As Jupyter's server counts it: a control character takes six bytes."""
+    # As Jupyter's server counts it: a control character takes six bytes.
     return len(_encode(str(text))) - 2

@@ -104,7 +104,7 @@ _encoder = msgspec.json.Encoder(enc_hook=repr)
 
 
 def pack(value: Any) -> bytes:
-    """As JSON. Also for Jupyter's messages, since it is several times as fast as its own packer."""
+    # As JSON. Also for Jupyter's messages, since it is several times as fast as its own packer.
     try:
         return _encoder.encode(value)
     except UnicodeEncodeError:

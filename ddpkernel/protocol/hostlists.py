@@ -59,7 +59,7 @@ def _entry(word: str) -> Slots:
 
 
 def _merged(entries: Iterable[Slots]) -> tuple[Slots, ...]:
-    """As in Open MPI, naming a host again adds to its slots."""
+    # As in Open MPI, naming a host again adds to its slots.
     counts: dict[str, int | None] = {}
     for host, count in entries:
         if host in counts:

@@ -18,7 +18,7 @@ KEEPALIVE = {"tcp_keepalive": 1, "tcp_keepalive_idle": 60, "tcp_keepalive_intvl"
 
 
 def heartbeat_options(seconds: float) -> dict[str, int]:
-    """For both ends of a pulse. A quarter of the time is left for asking the launcher why."""
+    # For both ends of a pulse. A quarter of the time is left for asking the launcher why.
     return {"heartbeat_ivl": int(seconds * 30), "heartbeat_timeout": int(seconds * 700)}
 
 
@@ -61,7 +61,7 @@ class Bootstrap(Struct, frozen=True):
 
 
 class StoreAddress(Struct, frozen=True):
-    """Of the front's store, for ranks that share no files."""
+    # Of the front's store, for ranks that share no files.
 
     url: str
     server_key: str
@@ -84,7 +84,7 @@ class RankSpec(Struct, frozen=True):
 
     @property
     def alone(self) -> bool:
-        """On its host."""
+        # On its host.
         return self.environment["LOCAL_WORLD_SIZE"] == "1"
 
 

@@ -31,7 +31,7 @@ class Leaves(Struct, frozen=True):
 
 
 class Piece(Struct, frozen=True):
-    """Without a buffer, asks for a piece of a leaf. With one, for a Gap between it and its own."""
+    # Without a buffer, asks for a piece of a leaf. With one, for a Gap between it and its own.
 
     path: str
     index: int

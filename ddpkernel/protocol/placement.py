@@ -44,7 +44,7 @@ class Placement(Struct, frozen=True):
 
     @property
     def counts(self) -> dict[int, int]:
-        """Of ranks, for each host that has any."""
+        # Of ranks, for each host that has any.
         return Counter(slot.host for slot in self.rank_slots)
 
 

@@ -29,7 +29,7 @@ class Channel(Struct, frozen=True, array_like=True):
     device: str = ""  # only where a group has a backend for each device type
 
     def __hash__(self) -> int:
-        """Not of all members, which would make each pass over N ranks cost N squared."""
+        # Not of all members, which would make each pass over N ranks cost N squared.
         return hash((self.group, self.members[:2], self.tag, self.device))
 
     @property

@@ -22,7 +22,7 @@ Answer = tuple[int, bytes | int | Refusal | None]
 
 
 class Table:
-    """Its verbs mean what they do in torch.distributed.Store."""
+    # Its verbs mean what they do in torch.distributed.Store.
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}

@@ -40,7 +40,7 @@ class Blockers:
         return cause and Blocker(cause[0], self._stack_of(cause[1]) if cause[1] else "")
 
     def lasting(self) -> Blocker | None:
-        """It is asked twice a second."""
+        # It is asked twice a second.
         cause, now = _cause(), time.monotonic()
         if cause != self._cause:
             self._cause, self._since, self._blocker = cause, now, None

@@ -46,7 +46,7 @@ class Environment:
 
     @contextlib.contextmanager
     def as_in_a_terminal(self, command: str = "") -> Iterator[None]:
-        """Without what the kernel has set for this rank, unless it is changed or named."""
+        # Without what the kernel has set for this rank, unless it is changed or named.
         hidden = {
             name: value for name, value in self._ours.items() if os.environ.get(name) == value
         }

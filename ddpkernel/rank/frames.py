@@ -51,7 +51,7 @@ def cell_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def users_stack(frame: FrameType | None) -> list[FrameType]:
-    """From the frame out to the outermost one in a cell. Empty if it was not called from one."""
+    # From the frame out to the outermost one in a cell. Empty if it was not called from one.
     stack = list(walk(frame))
     while stack and stack[-1].f_code.co_filename not in cell_files:
         stack.pop()

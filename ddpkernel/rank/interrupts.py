@@ -53,7 +53,7 @@ class Interrupts:
                 self._spared = (None, 0.0)
 
     def halt(self, token: str) -> bool:
-        """From the control thread. Returns whether that request is being served."""
+        # From the control thread. Returns whether that request is being served.
         with self._lock:
             self._halted_token = token
             if token != self.token:
@@ -70,7 +70,7 @@ class Interrupts:
             _signal_main()
 
     def raise_pending(self) -> None:
-        """For a signal that arrived between two statements of a cell."""
+        # For a signal that arrived between two statements of a cell.
         if self._pending:
             self._pending = False
             self._note_raised()
@@ -103,7 +103,7 @@ class Interrupts:
 
     @untraced
     def _raise_after_context_manager(self, frame: FrameType, event: str, _: Any) -> None:
-        """A profile function. Another signal would land where the GIL is let go, as this did."""
+        # A profile function. Another signal would land where the GIL is let go, as this did.
         if not (self._pending and self.halted):
             sys.setprofile(None)
         elif _in_user_code(frame) and not any(map(frames.is_kernels, frames.users_stack(frame))):

@@ -286,7 +286,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         return self._prompts.ask(prompt, password)
 
     def _push(self, content: dict[str, Any]) -> None:
-        """From any thread, to whoever sent the last control request: the front."""
+        # From any thread, to whoever sent the last control request: the front.
         stream, ident = self.control_stream, self._parent_ident["control"]
         stream.io_loop.add_callback(self.session.send, stream, requests.PUSH, content, ident=ident)
 

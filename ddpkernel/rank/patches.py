@@ -338,7 +338,7 @@ _import_watch = _ImportWatch()
 
 
 def wrap_on_import(target: str, wrapper: Callable[[Any], Any]) -> None:
-    """As `wrap`, but it leaves importing the module to the user."""
+    # As `wrap`, but it leaves importing the module to the user.
     if (module := target.partition(":")[0]) in sys.modules:
         wrap(target, wrapper)
         return

@@ -56,7 +56,7 @@ def _is_uneven(optimizer: Optimizer) -> bool:
 
 
 def _is_replicated(optimizer: Optimizer) -> bool:
-    """Only on evidence: a copy would ruin a pipeline's stages, or an ensemble."""
+    # Only on evidence: a copy would ruin a pipeline's stages, or an ensemble.
     parts = optimizer.values()
     sampled_alike = len({part.sample for part in parts}) == 1
     whole = not any(part.sharded for part in parts)

@@ -75,7 +75,7 @@ class Segment(NamedTuple):
 
     @property
     def may_fail(self) -> bool:
-        """It first ran on trained weights, and now meets others."""
+        # It first ran on trained weights, and now meets others.
         return self.role != "setup"
 
     def replay_on(self, rank: int) -> Replay:

@@ -52,7 +52,7 @@ def details(death: Death, sources: Sources) -> list[str]:
 
 
 def stack_lines(dump: str, sources: Sources) -> list[str]:
-    """From faulthandler's dump: the thread in a cell's code, or else the one that crashed."""
+    # From faulthandler's dump: the thread in a cell's code, or else the one that crashed.
     threads = sorted(dump.split("\n\n"), key=lambda text: "Current thread" not in text)
     stacks = [_FRAME.findall(text)[::-1] for text in threads]
     for stack in stacks:

@@ -18,7 +18,7 @@ _LONGEST_SYMBOL = 110
 
 
 def lines_of(thread: Thread, sources: Sources) -> list[str]:
-    """From the cell's first frame inwards, without the kernel's or the interpreter's own."""
+    # From the cell's first frame inwards, without the kernel's or the interpreter's own.
     frames = list(thread.frames)
     if first := next((at for at, frame in enumerate(frames, 1) if frame.file in sources), 0):
         frames = frames[first - 1 :]
@@ -41,7 +41,7 @@ def _is_system(frame: Frame) -> bool:
 
 
 def _symbol(frame: Frame) -> str:
-    """Without its template arguments, parameters and return type."""
+    # Without its template arguments, parameters and return type.
     name = frame.function.replace("(anonymous namespace)::", "").replace("operator()", "operator{}")
     count = 1
     while count:

@@ -14,7 +14,7 @@ def _code_cells(notebook: Any) -> list[Any]:
 
 
 def read_baselines(notebook: Any) -> dict[int | None, Outputs]:
-    """By world size. Outputs that another tool saved have none."""
+    # By world size. Outputs that another tool saved have none.
     ours, cells = notebook.metadata.get("ddpkernel", {}), _code_cells(notebook)
     size = ours.get("world_size") if isinstance(ours, dict) else ours
     others = ours.get("baselines", {}) if isinstance(ours, dict) else None

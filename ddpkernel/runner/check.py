@@ -73,7 +73,7 @@ def differences(
 def printed_differences(
     one: Sequence[Any], other: Sequence[Any], tolerance: Tolerance
 ) -> list[str]:
-    """In what all ranks, or rank 0, printed or returned."""
+    # In what all ranks, or rank 0, printed or returned.
 
     def printed(outputs: Sequence[Any]) -> list[str]:
         kept = [

@@ -206,7 +206,7 @@ def _hoist_futures(code: str) -> tuple[str, str]:
 
 
 def _then_wait(code: str) -> str:
-    """Or the next cell might read a file that another rank is still writing."""
+    # Or the next cell might read a file that another rank is still writing.
     only_defines = all(isinstance(node, _DEFINITIONS) for node in ast.parse(code).body)
     return code if only_defines else f"{code}\n{WAIT}"
 

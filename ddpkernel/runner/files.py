@@ -25,7 +25,7 @@ def find_notebooks(path: Path) -> Iterator[Path]:
 
 
 def read_notebook(path: Path) -> Any:
-    """In the current format, whichever it was saved in."""
+    # In the current format, whichever it was saved in.
     try:
         data = json.loads(path.read_bytes())  # in bytes, json takes a BOM and UTF-16
     except OSError as error:
@@ -89,6 +89,6 @@ def write_notebook(path: Path, notebook: Any) -> None:
 
 
 def name_cell(index: int, cell: Any) -> str:
-    """By position from 1, counting every cell, with its first line."""
+    # By position from 1, counting every cell, with its first line.
     first = next((line.strip() for line in cell.source.splitlines() if line.strip()), "")
     return f"cell {index + 1} ({first[:60]})"

@@ -70,7 +70,7 @@ def run_notebook(
 
 
 def compare_sizes(outcomes: Sequence[Outcome], tolerance: Tolerance) -> Outcome | None:
-    """Of one notebook. None unless two sizes have passed."""
+    # Of one notebook. None unless two sizes have passed.
     runs = {one.ranks or 0: one.cells for one in outcomes if one.status == "passed"}
     if len(runs) < 2:
         return None

@@ -55,7 +55,7 @@ def translate(source: str, is_first: bool) -> str:
 
 
 def remarks_on(source: str) -> list[str]:
-    """On the commands that are left out, though they do more than show something."""
+    # On the commands that are left out, though they do more than show something.
     remarks = []
     for step in parse_cell(normalise(source)).steps:
         if isinstance(step, Command) and step.name == "compare" and "--assert" in step.text:

@@ -102,7 +102,7 @@ class Execution:
         return self._result
 
     async def run_comm(self, relay: Relay, ranks: Ranks) -> Result:
-        """A widget's callbacks may communicate, fail or hang, so they are watched like a cell."""
+        # A widget's callbacks may communicate, fail or hang, so they are watched like a cell.
         request, cluster, token = self._request, self._session.cluster, uuid.uuid4().hex
         named, check = cluster.groups_named, self._session.settings().check
         execute = Execute(
@@ -217,7 +217,7 @@ class Execution:
                 self._warn(about_models(incident))
 
     def _warn(self, lines: list[str]) -> None:
-        """Of what a repair did, where no error says so."""
+        # Of what a repair did, where no error says so.
         if lines:
             for member in self._session.cluster.present:
                 self._publisher.add(member.rank, [Warned("UserWarning", "\n".join(lines))])

@@ -72,7 +72,7 @@ def parse_copy(words: list[str], world_size: int) -> Copy:
 
 
 async def copy_variables(cluster: Cluster, copy: Copy, publisher: Publisher | None) -> None:
-    """Without a publisher, it gives no warnings."""
+    # Without a publisher, it gives no warnings.
     source = cluster.members[copy.source]
     targets = [cluster.members[rank] for rank in copy.targets]
     try:

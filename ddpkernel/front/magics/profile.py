@@ -28,7 +28,7 @@ class Profiling:
         await asyncio.gather(*(member.ask(StartProfile(), NoneType) for member in members))
 
     async def finish(self) -> None:
-        """Also after a failure, with the ranks that are left."""
+        # Also after a failure, with the ranks that are left.
         profiles: dict[RankHandle, Profile] = {}
 
         async def stop(member: RankHandle) -> None:

@@ -14,7 +14,7 @@ MOST_BYTES_A_RANK = 1_000_000_000
 
 
 class OverflowFiles:
-    """They outlive the kernel, since a saved notebook names them."""
+    # They outlive the kernel, since a saved notebook names them.
 
     def __init__(self, count: int, limit: int) -> None:
         self._count, self.limit = count, limit

@@ -53,7 +53,7 @@ class Publisher:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """For a request that is no cell of the user's. Afterwards, output goes where it did."""
+        # For a request that is no cell of the user's. Afterwards, output goes where it did.
         before = self._cell, self._parent, self._count, self._spill, self._pacer
         try:
             yield
@@ -61,7 +61,7 @@ class Publisher:
             self._cell, self._parent, self._count, self._spill, self._pacer = before
 
     def apply(self, settings: Settings) -> None:
-        """For the rest of this cell."""
+        # For the rest of this cell.
         self._cell.limit, self._cell.live = settings.output_limit, settings.live
         self._spill.limit = settings.output_limit
         # Whoever raises our limit has no server, or has raised that one's too.
@@ -121,7 +121,7 @@ class Publisher:
             self._schedule()
 
     def echo(self, rank: int, text: str) -> None:
-        """For the settled form. While the cell runs, the front end shows its own echo."""
+        # For the settled form. While the cell runs, the front end shows its own echo.
         if rank != self._echoed:
             self.end()  # a conversation reads in the order that it took place
         self._echoed = rank

@@ -157,7 +157,7 @@ class SaveDirectory:
         return path
 
     def prune(self, run: str) -> None:
-        """Only this run's: a new kernel's first steps must not push out yesterday's last ones."""
+        # Only this run's: a new kernel's first steps must not push out yesterday's last ones.
         saves = [save for save in self.saves() if save.manifest.run == run]
         for kind, kept in _KEPT.items():
             for save in [save for save in saves if save.manifest.kind == kind][kept:]:

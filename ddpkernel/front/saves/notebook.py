@@ -21,7 +21,7 @@ class Notebook:
 
     @property
     def name(self) -> str:
-        """Without `.ipynb`, or empty. Once found it stays, so that a run's saves stay together."""
+        # Without `.ipynb`, or empty. Once found it stays, so that a run's saves stay together.
         self._name = self._name or self._find()
         return self._name
 

@@ -102,7 +102,7 @@ class Saves:
         cells: Sequence[Entry],
         staged: Collection[int] | None,
     ) -> Save:
-        """In an automatic save, the `staged` ranks have copied their state, and train on."""
+        # In an automatic save, the `staged` ranks have copied their state, and train on.
         cluster, directory, partial = self._session.cluster, self.directory, None
         members = [m for m in cluster.members if not m.death and (staged is not None or not m.busy)]
         try:

@@ -61,7 +61,7 @@ class Session:
         return bool(self.cluster.members) and not self._starting.locked()
 
     async def world_size(self, more: config.Layer, discard: bool) -> int:
-        """With these options. Where that can be told without launching hosts, none is."""
+        # With these options. Where that can be told without launching hosts, none is.
         if self.cluster.members and not self.cluster.failure and not more:
             return len(self.cluster.members)
         cluster_request = self._request(more)
@@ -95,7 +95,7 @@ class Session:
 
     @contextlib.contextmanager
     def trying_environment(self, environment: Changes) -> Iterator[None]:
-        """It stays only if the ranks are started with it."""
+        # It stays only if the ranks are started with it.
         before, self.environment = self.environment, environment
         try:
             yield

@@ -80,7 +80,7 @@ async def regain_hosts(cluster: Cluster, note: Callable[[str], None]) -> None:
 
 
 async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
-    """From the ranks' records, before a repair wipes them."""
+    # From the ranks' records, before a repair wipes them.
     await take_snapshots(cluster, patience=_EVIDENCE_SECONDS, last=True)
     diagnosis = diagnose(cluster.snapshots(), incident.activity)
     if isinstance(diagnosis.verdict, Mismatch):
@@ -106,7 +106,7 @@ async def repair(cluster: Cluster, incident: Incident, token: str, damage: Damag
 
 
 async def _replace_dead(cluster: Cluster, incident: Incident) -> None:
-    """A rank that can't be replaced is left out, so that the others can go on."""
+    # A rank that can't be replaced is left out, so that the others can go on.
     for member in cluster.dead() if cluster.failure is None else ():
         if member.host.loss:
             member.leave_unreplaced()
@@ -191,7 +191,7 @@ async def _repair_models(cluster: Cluster, incident: Incident, token: str, damag
 
 
 async def _try_the_copy(cluster: Cluster, evening: Evening) -> None:
-    """So that no command is advised that would be refused. Packing moves no tensor."""
+    # So that no command is advised that would be refused. Packing moves no tensor.
     if evening.names:
         source = cluster.members[evening.source]
         try:

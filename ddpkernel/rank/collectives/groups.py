@@ -220,7 +220,7 @@ class Groups:
             frames.start_service_thread("free", last_references.clear)
 
     def destroyed(self, group: Group) -> None:
-        """Its count stays in the op log, since other ranks may not have destroyed theirs yet."""
+        # Its count stays in the op log, since other ranks may not have destroyed theirs yet.
         self._by_key.pop(group.key, None)
         group.aborted = group.discarded = True
         self._discard_substitute(group)

@@ -206,7 +206,7 @@ class Intercept:
         return log
 
     def _refuse(self, entry: OpRecord, group: Group) -> None:
-        """It stays on record, where the front finds the mismatch."""
+        # It stays on record, where the front finds the mismatch.
         self._op_log.finish(entry)
         group.faulted = True
         call = entry.origin.call

@@ -108,7 +108,7 @@ class Schema:
 
 
 def _strides(tensor: torch.Tensor) -> Sizes | None:
-    """None for the usual layout."""
+    # None for the usual layout.
     usual = tensor.layout is not torch.strided or tensor.is_contiguous()
     return None if usual else tensor.stride()
 

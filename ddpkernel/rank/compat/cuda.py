@@ -44,7 +44,7 @@ def on_default_stream() -> bool:
 
 
 def prepare_thread(device: torch.device) -> None:
-    """For the kernel's own threads, which would otherwise open a context on GPU 0."""
+    # For the kernel's own threads, which would otherwise open a context on GPU 0.
     if device.type == "cpu" or getattr(_thread, "prepared", False):
         return
     _thread.prepared = True

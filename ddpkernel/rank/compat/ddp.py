@@ -155,7 +155,7 @@ def _is_power_sgd(state: Any) -> bool:
 
 
 def _restart_power_sgd(state: Any) -> None:
-    """Its residuals lie as the old buckets did, and ranks may have counted different steps."""
+    # Its residuals lie as the old buckets did, and ranks may have counted different steps.
     state.iter = 0
     state.rng.seed(0)
     for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
@@ -163,7 +163,7 @@ def _restart_power_sgd(state: Any) -> None:
 
 
 def reduced_names(model: Any) -> list[str]:
-    """Of its parameters, in the order of the reducer's indices."""
+    # Of its parameters, in the order of the reducer's indices.
     names = {id(parameter): name for name, parameter in model.module.named_parameters()}
     return [names[id(parameter)] for parameter in model._build_params_for_reducer()[0]]
 

@@ -31,7 +31,7 @@ def contexts_of(address: int) -> set[int]:
 
 
 def wake(contexts: Collection[int]) -> None:
-    """Only once their connections are closed. Then nothing else can wake or free the buffer."""
+    # Only once their connections are closed. Then nothing else can wake or free the buffer.
     for address in _slept_on() if contexts else ():
         for buffer in (address - address % WORD - offset for offset in _SLEEPS_AT):
             if _is_a(_BUFFER_TABLE, buffer) and contexts_of(buffer).intersection(contexts):

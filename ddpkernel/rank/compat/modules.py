@@ -41,7 +41,7 @@ def untyped_storage(value: Any) -> tuple[torch.UntypedStorage, torch.dtype] | No
 
 
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
-    """As unpickling a tensor expects it."""
+    # As unpickling a tensor expects it.
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 

@@ -21,7 +21,7 @@ _SAMPLES = (dist.ReduceOp.MAX, dist.ReduceOp.PRODUCT, dist.ReduceOp.BXOR)
 
 @functools.cache
 def reader() -> Callable[[Any], int] | None:
-    """None if this torch hides it in some other way."""
+    # None if this torch hides it in some other way.
     if _classes().ReduceOp()._has_method("op"):
         return lambda reduction: int(reduction.op())
     samples = _boxed_samples()

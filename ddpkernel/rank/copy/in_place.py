@@ -52,7 +52,7 @@ def load_tensors(existing: Any, copy: Any) -> None:
 
 
 def set_gradient(parameter: Any, gradient: torch.Tensor | None) -> None:
-    """In place if it can, since DDP's buckets or a CUDA graph may be views of it."""
+    # In place if it can, since DDP's buckets or a CUDA graph may be views of it.
     both = (parameter.grad, gradient)
     if gradient is not None and all(getattr(g, "layout", None) is torch.strided for g in both):
         parameter.grad.detach().copy_(gradient.detach())

@@ -208,7 +208,7 @@ def _reduce_optimizer(optimizer: Any) -> tuple[Any, ...] | None:
 
 
 def _share_state(kind: Any) -> Any:
-    """All its instances in a process have one state, as accelerate's do. A copy would go stale."""
+    # All its instances in a process have one state, as accelerate's do. A copy would go stale.
     if not kind._shared_state:
         raise UsageError(
             f"it refers to the rank's own {kind.__name__}, and this rank has none yet. "

@@ -54,7 +54,7 @@ class Debugger:
         os.register_at_fork(after_in_child=self._leave_child_alone)
 
     def send(self, message: dict[str, Any]) -> None:
-        """From the control thread. The response is pushed later, so that it never waits."""
+        # From the control thread. The response is pushed later, so that it never waits.
         if self._socket is None:
             self._socket = self._connect()
         if message["command"] == "attach":
@@ -125,7 +125,7 @@ class Debugger:
         self._pydb.do_wait_suspend = wait_then_heed_interrupt
 
     def resume(self) -> None:
-        """Also ends a step, which would otherwise go on into the next cell."""
+        # Also ends a step, which would otherwise go on into the next cell.
         if self._pydb is not None:
             from _pydevd_bundle.pydevd_api import PyDevdAPI
 
@@ -156,14 +156,14 @@ class Debugger:
         undo_patch_thread_modules()
 
     def stop_here(self) -> None:
-        """For breakpoint() under the visual debugger."""
+        # For breakpoint() under the visual debugger.
         import pydevd
 
         caller = next(f for f in frames.walk(sys._getframe()) if not frames.is_kernels(f))
         pydevd.settrace(suspend=True, trace_only_current_thread=True, stop_at_frame=caller)
 
     def _leave_child_alone(self) -> None:
-        """A DataLoader worker that met a breakpoint would wait for threads that it lacks."""
+        # A DataLoader worker that met a breakpoint would wait for threads that it lacks.
         if self.tracing:
             self._untrace()
         self._pydb = None

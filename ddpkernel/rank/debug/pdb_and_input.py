@@ -139,7 +139,7 @@ class RankPrompts:
 
 
 def _stop_now(header: str | None) -> None:
-    """At the caller's line and not its next, which may be past a barrier or the cell's end."""
+    # At the caller's line and not its next, which may be past a barrier or the cell's end.
     debugger = RankPdb()
     if header:
         debugger.message(header)

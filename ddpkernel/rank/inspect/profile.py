@@ -17,7 +17,7 @@ _PROCESSES_A_RANK = 100
 
 
 class Profiler:
-    """It starts before the cell is sent, so a rank that is slow to start it is no straggler."""
+    # It starts before the cell is sent, so a rank that is slow to start it is no straggler.
 
     def __init__(self, rank: int, device: torch.device) -> None:
         self._rank, self._device = rank, device
@@ -34,7 +34,7 @@ class Profiler:
         self._start_ns = self._end_ns = 0
 
     def note_time(self) -> None:
-        """At the start and end of each part of the cell."""
+        # At the start and end of each part of the cell.
         self._end_ns = time.time_ns()
         self._start_ns = self._start_ns or self._end_ns
 

@@ -48,7 +48,7 @@ def _is_flattened(parameter: Any) -> bool:
 
 
 def weights_sample(namespace: Mapping[str, Any], weights: Weights) -> str:
-    """As JSON, the same elements of each parameter however it is sharded. A collective."""
+    # As JSON, the same elements of each parameter however it is sharded. A collective.
     own = {}
     for path, model in live.outermost_models(live.find(namespace), weights).items():
         for name, shard in weights.of_model(model).items():

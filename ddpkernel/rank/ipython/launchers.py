@@ -114,7 +114,7 @@ class Launchers:
             self._inherited = c10d.unlist_all()  # freeing them would wait for threads that it lacks
 
     def _start_method(self, asked: str) -> str:
-        """A rank has started its GPU, after which a fork can't use one."""
+        # A rank has started its GPU, after which a fork can't use one.
         return asked if self._spec.device == "cpu" or asked != "fork" else "spawn"
 
     def _start_processes(self, launch: Any, given: dict[str, Any]) -> Any:
@@ -137,7 +137,7 @@ class Launchers:
 
     @contextlib.contextmanager
     def _in_turn(self) -> Iterator[None]:
-        """Or two ranks' children would meet at one port."""
+        # Or two ranks' children would meet at one port.
         assert self._request is not None
         self._launches += 1
         rendezvous, host = self._recovery.rendezvous, self._spec.environment["GROUP_RANK"]

@@ -133,7 +133,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def _holding_back_post_events(self, more: bool) -> Iterator[None]:
-        """Or matplotlib would finish a figure in the middle of the cell."""
+        # Or matplotlib would finish a figure in the middle of the cell.
         trigger = self.events.trigger
 
         def unless_more_follows(event: str, *args: Any) -> None:
@@ -304,7 +304,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         return result
 
     def define_own_variables(self) -> None:
-        """Again after %reset or del, but never over a value of the user's."""
+        # Again after %reset or del, but never over a value of the user's.
         missing = {k: v for k, v in self.own_variables.items() if k not in self.user_ns}
         self.push(missing, interactive=False)
 

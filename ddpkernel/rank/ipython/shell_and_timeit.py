@@ -58,7 +58,7 @@ class ShellAndTimeit:
         return _TIMEIT_ENOUGH * (0.99 if enough else 1)
 
     def _once_per_host(self, system: Callable[[str], int | None], command: str) -> int | None:
-        """For a command inside a block. The front gives one at the top level to a single rank."""
+        # For a command inside a block. The front gives one at the top level to a single rank.
         request = self._request
         if request is None or request.chosen:
             return system(command)

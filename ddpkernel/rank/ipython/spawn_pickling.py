@@ -17,7 +17,7 @@ _has_the_cells = False  # true in a rank and its forks
 
 
 def send_definitions_by_value() -> None:
-    """Only from the first spawn on, since a fork needs just their names."""
+    # Only from the first spawn on, since a fork needs just their names.
     global _has_the_cells
     _has_the_cells = True
 

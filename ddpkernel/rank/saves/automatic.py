@@ -44,7 +44,7 @@ class Automatic:
         self.begin("", None)
 
     def save_at(self, request: SaveAt) -> Pace:
-        """From the control thread."""
+        # From the control thread.
         if request.token != self._token:
             return Pace(0, 0.0)
         self._named_step = request.begun

@@ -115,7 +115,7 @@ def _contents(value: Any, depth: int, objects: list[Any]) -> object:
 
 
 def _of_tensor(tensor: torch.Tensor) -> object:
-    """On a GPU it goes by the count of writes alone, since reading would wait for the device."""
+    # On a GPU it goes by the count of writes alone, since reading would wait for the device.
     sample = None
     with contextlib.suppress(RuntimeError, TypeError):
         if tensor.device.type == "cpu":

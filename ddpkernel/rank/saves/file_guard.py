@@ -56,7 +56,7 @@ class FileGuard:
         self._undo.close()
 
     def _while_on(self, wrapper: Callable[..., Any]) -> Callable[[Any], Any]:
-        """A module that is imported meanwhile may keep hold of the result."""
+        # A module that is imported meanwhile may keep hold of the result.
         return lambda real: (
             lambda *args, **kwargs: (
                 wrapper(real, *args, **kwargs) if self._on else real(*args, **kwargs)

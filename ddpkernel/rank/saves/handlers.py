@@ -135,7 +135,7 @@ class SaveHandlers:
             self._emit(Mark("staged", f"{kind} {begun} {self._token}"))
 
     def _await_last_save(self) -> None:
-        """So that there is never more than one copy in memory."""
+        # So that there is never more than one copy in memory.
         if writing := self._writing:
             waited = 0.0
             while not writing.dropped.wait(0.05) and (
@@ -215,7 +215,7 @@ class SaveHandlers:
         self._set_saved_values()
 
     def _set_saved_values(self) -> None:
-        """For statements that use what the replay cuts short or leaves out."""
+        # For statements that use what the replay cuts short or leaves out.
         for path, (in_place, _) in self._saved.get("changes", {}).items():
             with contextlib.suppress(Exception):  # the load sets it again, or names it
                 value = values.unpack(self._saved["values"][path], self._stager.device)

@@ -31,7 +31,7 @@ def find(namespace: Mapping[str, Any]) -> Objects:
 
 
 def outermost_models(objects: Objects, weights: Weights) -> Objects:
-    """Without those that are part of another. Of a model and its wrapper, the shorter path."""
+    # Without those that are part of another. Of a model and its wrapper, the shorter path.
     models = [
         (p, m) for p, m in objects.items() if is_a(m, torch.nn.Module) and "_modules" in vars(m)
     ]

@@ -30,7 +30,7 @@ def state_of(generator: Any) -> bytes:
 
 
 def _as_lists(state: Any) -> Any:
-    """So that it loads with any version of NumPy."""
+    # So that it loads with any version of NumPy.
     if isinstance(state, dict):
         return {name: _as_lists(part) for name, part in state.items()}
     return state.tolist() if isinstance(state, numpy.ndarray) else state

@@ -126,7 +126,7 @@ class Stager:
         return staged
 
     def _note_step(self, staged: Staged, found: list[Any]) -> None:
-        """It is that of the optimizer that stepped last, unless the user has replaced that one."""
+        # It is that of the optimizer that stepped last, unless the user has replaced that one.
         seen = self._training.optimizers
         if any(seen.last() in live.layers(one) for one in found):
             staged.step = seen.last_step

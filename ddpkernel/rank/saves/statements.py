@@ -124,7 +124,7 @@ class Statements:
             self._changes = {p: one for p, one in self._changes.items() if p[0] not in names}
 
     def _drawn_from(self, running: Running, role: Role) -> RandomStates:
-        """So that data which was drawn with no seed, such as a split, is replayed the same."""
+        # So that data which was drawn with no seed, such as a split, is replayed the same.
         now = running.random if role == "reading" else randomness.default_states(self._device)
         return {name: state for name, state in running.random.items() if now.get(name) != state}
 

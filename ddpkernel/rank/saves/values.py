@@ -119,7 +119,7 @@ def is_inside(path: Path, others: set[Path]) -> bool:
 
 
 def restore(namespace: dict[str, Any], path: Path, value: Any, in_place: bool) -> None:
-    """In place only if it was changed so: a batch that was bound may be a view of the data."""
+    # In place only if it was changed so: a batch that was bound may be a view of the data.
     with contextlib.suppress(LookupError):
         if in_place and _refill(paths.resolve(namespace, path), value):
             return

@@ -35,7 +35,7 @@ class Counters:
         self._at_steps.clear()
 
     def note(self, step: int) -> None:
-        """As a step begins. What differs between ranks even then, differs by design."""
+        # As a step begins. What differs between ranks even then, differs by design.
         if len(self._at_steps) < 2:  # by the second, the loop has bound all its names
             whole = (name for name, value in variables(self._namespace).items() if _is_whole(value))
             self._names = list(whole)[-_MOST_NOTED:]
@@ -56,7 +56,7 @@ class Counters:
         }
 
     def _read(self, scalers: bool = False) -> dict[str, _Reading]:
-        """By the expression for each. A scaler's state waits for the device."""
+        # By the expression for each. A scaler's state waits for the device.
         found: dict[str, _Reading] = {}
         seen: set[int] = set()
         level = [(name, name, value) for name, value in variables(self._namespace).items()]
@@ -99,7 +99,7 @@ def _readings(value: Any, scalers: bool) -> Iterator[tuple[str, CounterKind, obj
 
 
 def _fields(value: Any) -> list[tuple[str, Any]]:
-    """Of a small container, a simple object or a trainer, as in `state.step`."""
+    # Of a small container, a simple object or a trainer, as in `state.step`.
     kind, own = type(value), attributes(value)
     if kind is dict and len(value) <= _MOST_FIELDS:
         return [(f"[{key!r}]", item) for key, item in value.items() if type(key) is str]

@@ -103,7 +103,7 @@ class DdpHandler:
         return {m: vars(m).pop(_STAMP) for m in list(self._records) if _STAMP in vars(m)}
 
     def adopt(self, model: Any, stamp: Stamp) -> None:
-        """From now on it is this rank's replica of that model."""
+        # From now on it is this rank's replica of that model.
         for record in list(self._records.values()):
             if record.key == stamp.key:
                 record.key += f" replaced {uuid.uuid4()}"
@@ -142,7 +142,7 @@ class DdpHandler:
         return {id(p) for model in models for p in ddp.synced_parameters(model)}
 
     def unsynced_names(self, model: Any) -> tuple[str, ...]:
-        """Of the parameters that were added, replaced or unfrozen after it was wrapped."""
+        # Of the parameters that were added, replaced or unfrozen after it was wrapped.
         reduced, known = self._records[model].reduced, set(map(id, ddp.synced_parameters(model)))
         named = model.module.named_parameters()
         return tuple(name for name, p in named if not reduced.get(name) or id(p) not in known)
@@ -154,7 +154,7 @@ class DdpHandler:
 
 
 def _checksum(model: Any) -> int:
-    """Of the parameters' bits. Buffers are left out, since they differ in healthy training."""
+    # Of the parameters' bits. Buffers are left out, since they differ in healthy training.
     sums = []
     for parameter in ddp.synced_parameters(model):
         data = c10d.local_part(parameter).detach().reshape(-1)

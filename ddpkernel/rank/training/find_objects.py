@@ -52,7 +52,7 @@ def is_optimizer_or_scheduler(value: Any) -> bool:
 
 
 def outermost(value: Any) -> Iterator[tuple[str, Any]]:
-    """By path, through containers and objects, and of what is found only into schedules."""
+    # By path, through containers and objects, and of what is found only into schedules.
     queue, seen = deque([("", value, 0)]), {id(vars(sys.modules["__main__"]))}
     while queue:
         path, item, depth = queue.popleft()
@@ -66,7 +66,7 @@ def outermost(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def everything(value: Any) -> Iterator[tuple[str, Any]]:
-    """Also the modules and parameters inside modules, and their optimizers and schedules."""
+    # Also the modules and parameters inside modules, and their optimizers and schedules.
     for path, item in outermost(value):
         parts = [("", item)]
         if is_a(item, torch.nn.Module) and "_modules" in vars(item):
@@ -80,14 +80,14 @@ def everything(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
-    """A wrapper has them as a property, which may fail."""
+    # A wrapper has them as a property, which may fail.
     with contextlib.suppress(Exception):
         return [{"params": (), **group} for group in optimizer.param_groups]
     return []
 
 
 def identities(value: Any) -> set[int]:
-    """Of all that it holds or trains."""
+    # Of all that it holds or trains.
     held = [item for _, item in everything(value)]
     optimizers = (item for item in held if is_a(item, torch.optim.Optimizer))
     groups = (group for optimizer in optimizers for group in parameter_groups(optimizer))

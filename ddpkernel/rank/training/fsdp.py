@@ -54,5 +54,5 @@ def key_by_parameters(model: Any) -> str:
 
 
 def _progress(root: Any) -> tuple[tuple[object, ...], tuple[object, ...]]:
-    """Both parts are empty for a model at rest."""
+    # Both parts are empty for a model at rest.
     return fsdp.mid_step(root), fsdp.gathered(root)

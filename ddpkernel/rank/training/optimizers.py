@@ -147,7 +147,7 @@ def is_torn(optimizer: Any) -> bool:
 
 
 def sample_of(optimizer: Any) -> str:
-    """It waits for the device, unless a graph is being captured."""
+    # It waits for the device, unless a graph is being captured.
     capturing = torch.cuda.is_initialized() and cuda.capturing()
     return "" if capturing else repr([part.tolist() for part in _sample(optimizer)])
 

@@ -23,7 +23,7 @@ class _NextScale:
 
 
 def discard_scaled_steps(namespace: Mapping[str, Any]) -> None:
-    """Or the next unscale_() would raise, saying that it has been called already."""
+    # Or the next unscale_() would raise, saying that it has been called already.
     for value in variables(namespace).values():
         with contextlib.suppress(Exception):
             for _, item in outermost(value):

@@ -88,7 +88,7 @@ class Steps:
         return self._order is not None and self._order.token == self._token
 
     def limit(self, order: LimitSteps) -> Progress:
-        """From the control thread."""
+        # From the control thread.
         with self._changed:
             news, self._order = order != self._order, order
             self._changed.notify_all()
@@ -220,7 +220,7 @@ def _with_gated_closure(
 
 
 def _inside_the_hooks(add_hooks: Any) -> Any:
-    """So that a hook of the user's that raises is not taken for a torn step."""
+    # So that a hook of the user's that raises is not taken for a torn step.
 
     def count_then_add_hooks(function: Any) -> Any:
         @functools.wraps(function)

@@ -62,7 +62,7 @@ class Files:
 
 
 class _Open:
-    """Not a function, which would become a method where a class keeps `open` as an attribute."""
+    # Not a function, which would become a method where a class keeps `open` as an attribute.
 
     def __init__(self, real: Any, opened: Callable[[Any], None]) -> None:
         functools.update_wrapper(self, real)

@@ -175,7 +175,7 @@ class Forwards:
 
 
 def _sum(tensor: torch.Tensor) -> torch.Tensor:
-    """Of at most a few million elements, so that it costs little beside the step."""
+    # Of at most a few million elements, so that it costs little beside the step.
     local = c10d.local_part(tensor).detach()
     local = (
         local

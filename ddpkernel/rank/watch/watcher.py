@@ -75,7 +75,7 @@ class Watcher:
             self._reporter.send_ready()
 
     def _is_sampled(self, count: int) -> bool:
-        """Always at a power of two, so that ranks which judge their pace differently still meet."""
+        # Always at a power of two, so that ranks which judge their pace differently still meet.
         between = min(self._recovery.steps.per_second * _SECONDS_BETWEEN, _MOST_STEPS_BETWEEN)
         return count & (count - 1) == 0 or count % (1 << max(int(between).bit_length() - 1, 0)) == 0
 
@@ -104,7 +104,7 @@ class Watcher:
         self._at_the_end = lambda: observe(f"end {self._recovery.steps.begun}")
 
     def _describe(self, model: Any, optimizer: Any) -> Callable[[dict[str, int]], Weights] | None:
-        """None where replicas differ by design: in local SGD, and under join()."""
+        # None where replicas differ by design: in local SGD, and under join().
         record, mark = self._forwards.models.get(model), ddp.backward_mark(model)
         before, self._marks[id(model)] = self._marks.get(id(model)), mark
         if (
