@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from ddpkernel.protocol.environment import ADDED, Changes, is_read_at_start
 from ddpkernel.protocol.hosts import RankSpec
 
+_EXPANDED = re.compile(r"\$(?:\{(?=\w+\}))?(\w+)")  # $NAME or ${NAME}, with no default
+
 
 class Environment:
     def __init__(self, spec: RankSpec) -> None:
@@ -46,13 +48,13 @@ class Environment:
 
     @contextlib.contextmanager
     def as_in_a_terminal(self, command: str = "") -> Iterator[None]:
-        # Without what the kernel has set for this rank, unless it is changed or named.
+        # Without what the kernel has set for this rank, unless it is changed or expanded.
         hidden = {
             name: value for name, value in self._ours.items() if os.environ.get(name) == value
         }
         if "MASTER_PORT" not in hidden:  # the user is setting up a group, maybe with equal values
             hidden = {n: v for n, v in hidden.items() if n not in ("MASTER_ADDR", "WORLD_SIZE")}
-        for name in hidden.keys() - set(re.findall(r"\w+", command)):
+        for name in hidden.keys() - set(_EXPANDED.findall(command)):
             del os.environ[name]
         try:
             yield

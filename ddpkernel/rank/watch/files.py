@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from ddpkernel.protocol.evidence import Written
@@ -36,13 +37,7 @@ class Files:
     def _opened(self, file: Any) -> None:
         """A library's own files count only beside the notebook, since its caches see to races."""
         if self._reporter.on and isinstance(file, str | os.PathLike):
-            callers = (f for f in frames.walk(sys._getframe()) if not frames.is_kernels(f))
-            outer = (
-                f
-                for f in callers
-                if not str(f.f_globals.get("__name__")).startswith(("IPython.", "pathlib"))
-            )
-            caller = next(outer, None)
+            caller = next((f for f in frames.walk(sys._getframe()) if not _passes_on(f)), None)
             parts = os.path.relpath(file).split(os.sep)
             beside = not any(
                 part.startswith((".", "__")) or part.endswith(".lock") for part in parts
@@ -59,6 +54,15 @@ class Files:
             self._reporter.report(
                 f"file {path}", self._reporter.on_this_host, lambda: Written(os.fspath(file))
             )
+
+
+def _passes_on(frame: FrameType) -> bool:
+    """Whether it only opens the file for its caller."""
+    return (
+        frames.is_kernels(frame)
+        or frame.f_code.co_name == "_modified_open"  # what IPython gives cells as `open`
+        or str(frame.f_globals.get("__name__")).startswith("pathlib")
+    )
 
 
 class _Open:

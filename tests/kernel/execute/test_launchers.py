@@ -130,6 +130,7 @@ SHOW = "env | grep -E '^(RANK|MASTER_PORT|OMP_NUM_THREADS)=' | wc -l"
         (f"!{SHOW}", "0"),
         (f"if True:\n    !{SHOW}", "[rank 0] 0"),
         ("%%bash\necho ${RANK-none} ${TORCH_NCCL_ASYNC_ERROR_HANDLING-none}", "none none"),
+        ("%%bash\necho ${WORLD_SIZE} $GROUP_RANK", "2 0"),
         (f"%%rank 1\n!{SHOW}", "3"),
     ],
 )

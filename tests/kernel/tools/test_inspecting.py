@@ -144,7 +144,7 @@ def test_only_a_dtensors_replicas_are_compared(four):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("", "Python expression"),
+        ("", "no variable holds"),
         ("x --grad", "Did you mean --grads"),
         ("x --rtol", "takes a number"),
         ("nothing", "NameError"),

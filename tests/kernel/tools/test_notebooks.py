@@ -99,3 +99,13 @@ def test_install_refuses_bad_input(tmp_path, arguments, cause):
 def test_the_mistakes_notebook_is_warned_in_its_tagged_cells_alone(tmp_path):
     outputs = execute(NOTEBOOKS / "mistakes.ipynb", tmp_path)
     assert sum(output.get("text", "").count("TrainingWarning") for output in outputs) == 8
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "name",
+    ["inspecting", "resuming", *(f"libraries/{p.stem}" for p in NOTEBOOKS.glob("lib*/*.ipynb"))],
+)
+def test_a_healthy_notebook_earns_no_training_warning(tmp_path, name):
+    outputs = execute(NOTEBOOKS / f"{name}.ipynb", tmp_path)
+    assert outputs and "TrainingWarning" not in str(outputs)

@@ -1,3 +1,5 @@
+from importlib import metadata
+
 import pytest
 from harness import IMPORTS, Kernel
 from mistakes import SETUP, training_warnings
@@ -118,6 +120,13 @@ from torch.distributed.tensor.parallel import *
 model = parallelize_module(mlp(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 opt = sgd(model); epoch(model, DataLoader(data, 4))
 """,
+    "pipeline": """
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+part = nn.Linear(8, 8); opt = sgd(part)
+schedule = ScheduleGPipe(PipelineStage(part, rank, world_size, device), 2, nn.MSELoss())
+for x, in DataLoader(data, 8):
+    opt.zero_grad(); schedule.step(*([x] if rank == 0 else []), target=x); opt.step()
+""",
     "one group each": """
 own = [dist.new_group([r]) for r in range(world_size)][rank]
 model = DDP(mlp(), process_group=own); opt = sgd(model, rank + 1); epoch(model, DataLoader(data, 4))
@@ -157,6 +166,8 @@ def test_a_mistake_earns_one_warning_with_its_line(healthy, name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_what_is_healthy_earns_none(healthy, name):
+    if name == "pipeline" and metadata.version("torch").startswith("2.9."):
+        pytest.skip("torch 2.9's pipelines crash on gloo, also under torchrun")
     assert not training_warnings(healthy.run(HEALTHY[name]))
 
 
