@@ -171,6 +171,13 @@ class Kernel:
         options.setdefault("stop_on_error", False)
         return self.follow(self.client.execute(code, **options))
 
+    def send(self, kind, content, subshell=None, metadata=None):
+        message = self.client.session.msg(kind, content, metadata=metadata)
+        if subshell:
+            message["header"]["subshell_id"] = subshell
+        self.client.shell_channel.send(message)
+        return self.follow(message["header"]["msg_id"])
+
     def follow(self, message_id):
         cell = self.cells[message_id] = Cell(message_id)
         while len(self.cells) > 100:

@@ -61,9 +61,9 @@ def running_lab(directory):
             )
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
 
-            def open_notebook(name, cells=None):
+            def open_notebook(name, cells=None, kernel="ddpkernel"):
                 if cells:
-                    spec = {"name": "ddpkernel", "display_name": "ddpkernel", "language": "python"}
+                    spec = {"name": kernel, "display_name": kernel, "language": "python"}
                     made = [nbformat.v4.new_code_cell(cell) for cell in cells]
                     nbformat.write(
                         nbformat.v4.new_notebook(cells=made, metadata={"kernelspec": spec}),
@@ -113,6 +113,10 @@ class Page:
         output = self.run(index)
         expect(self.cell(index).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
         return output
+
+    def enter_in_console(self, code):
+        self.page.locator(".jp-CodeConsole-promptCell .cm-content").fill(code)
+        self.page.keyboard.press("Shift+Enter")
 
     def screenshot(self, name):
         """Set SCREENSHOTS to a directory to keep them."""

@@ -5,6 +5,8 @@ import codecs
 from collections.abc import Callable
 
 from ddpkernel.protocol.events import (
+    Aside,
+    AsideEnded,
     EventReader,
     Logged,
     Mark,
@@ -19,6 +21,7 @@ from ddpkernel.protocol.evidence import Observation
 from ddpkernel.protocol.hosts import Emitted
 
 _LAST_WORDS = 4000
+_NOT_OUTPUT = frozenset([Mark, Ran, Observed, Aside, AsideEnded])
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -30,6 +33,7 @@ class Feed:
         self.last_words = ""
         self.statements: list[Ran] = []  # of the last request
         self.on_observation: Callable[[Observation], None] = lambda _: None
+        self.asides: dict[str, Callable[[Aside | AsideEnded], None]] = {}  # by token
         self.staged = ""  # the label of the automatic save that it holds
         self._muted = True  # start-up and repairs show only if the rank dies in them
         self._events = EventReader()
@@ -43,7 +47,7 @@ class Feed:
                 events.append(RawWrite(stream, self._decoders[stream].decode(data)))
         shown: list[RankEvent] = []
         start = 0
-        for at in [at for at, event in enumerate(events) if type(event) in (Mark, Ran, Observed)]:
+        for at in [at for at, event in enumerate(events) if type(event) in _NOT_OUTPUT]:
             shown += self._audible(events[start:at]) + self._passed(events[at])  # type: ignore[arg-type]
             start = at + 1
         return shown + self._audible(events[start:])
@@ -55,7 +59,10 @@ class Feed:
         self.last_words = (self.last_words + "".join(texts))[-_LAST_WORDS:]
         return [event for event in events if type(event) is Relay] if self._muted else events
 
-    def _passed(self, mark: Mark | Ran | Observed) -> list[RankEvent]:
+    def _passed(self, mark: Mark | Ran | Observed | Aside | AsideEnded) -> list[RankEvent]:
+        if isinstance(mark, Aside | AsideEnded):
+            self.asides.get(mark.token, lambda _: None)(mark)
+            return []
         if isinstance(mark, Observed):
             self.on_observation(mark.observation)
             return []

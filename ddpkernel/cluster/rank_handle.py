@@ -13,11 +13,12 @@ from ddpkernel.cluster.fleet import Host
 from ddpkernel.protocol import requests
 from ddpkernel.protocol.copy import CHUNK_BYTES, Chunk
 from ddpkernel.protocol.errors import KernelError, RankDied
-from ddpkernel.protocol.events import Relay
+from ddpkernel.protocol.events import Aside, AsideEnded, Output, Relay
 from ddpkernel.protocol.hosts import Exited, RankSpec
 from ddpkernel.protocol.incidents import Death, Loss
 from ddpkernel.protocol.repair import DropChannels
 from ddpkernel.protocol.snapshots import ChannelSummary, Op, Snapshot
+from ddpkernel.protocol.subshells import Outcome, RunAside, StopAside
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class RankHandle:
         self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.on_push: Callable[[Message], None] = lambda content: None
         self.killed = False
+        self.startup_run = 0  # how many of the front end's start-up requests it has had
         self.snapshot = Snapshot()
         self.seconds: float | None = None  # in its last cell
         self._dropping: DropChannels | None = None
@@ -105,6 +107,31 @@ class RankHandle:
     async def ask(self, request: requests.Request, kind: type[T], *buffers: Any) -> T:
         # Shielded: the rank stays busy with the request, whether or not we still want the reply.
         return self.result(await asyncio.shield(self.post(request, *buffers)), kind)
+
+    async def run_aside(
+        self, request: RunAside, on_output: Callable[[Output], None] = lambda _: None
+    ) -> Outcome:
+        """Beside whatever its main thread is doing. Cancelling this interrupts the code."""
+        ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+        def receive(event: Aside | AsideEnded) -> None:
+            if isinstance(event, Aside):
+                on_output(event.output)
+            else:
+                ended.set_result(msgspec.convert(event.outcome, Outcome))
+
+        self.feed.asides[request.token] = receive
+        try:
+            await self.ask(request, type(None))
+            either: list[asyncio.Future[Any]] = [ended, self.gone]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            del self.feed.asides[request.token]
+            if not ended.done():
+                self.post(StopAside(request.token))
+        if not ended.done():
+            raise RankDied(f"rank {self.rank} died")
+        return ended.result()
 
     async def download(self, size: int) -> AsyncIterator[tuple[int, Any]]:
         """The bytes that the rank has ready, by offset."""

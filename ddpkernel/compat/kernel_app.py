@@ -58,5 +58,5 @@ class KernelApp(kernelapp.IPKernelApp):  # type: ignore[misc]
             super().write_connection_file(**options)
 
     def init_kernel(self) -> None:
-        self.shell_channel_thread = None  # it routes to subshells, and the front has none
+        self.shell_channel_thread = None  # the front routes to its own subshells
         super().init_kernel()

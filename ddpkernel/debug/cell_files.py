@@ -12,7 +12,8 @@ from ddpkernel.cluster.services import Workspace
 class CellFiles:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self.prefix = os.path.join(workspace.path, "cells", "")
+        # JupyterLab names a file by its cell only if its path has `ipykernel_` in it.
+        self.prefix = os.path.join(workspace.path, "ipykernel_cells", "")
 
     def path(self, code: str) -> str:
         safe = code.encode(errors="replace").decode()

@@ -32,6 +32,8 @@ async def inspect(
     rank = in_view if slot is None else slot % ids.IDLE
     peer = next((peer for peer in stepping.stopped if peer.rank == rank), None)
     if peer and command not in ("inspectVariables", "modules") and (slot or 0) < ids.IDLE:
+        if command == "scopes" and stepping.shown:
+            stepping.chosen = peer  # the user has picked one of its frames
         body = ids.mark(await _ask_stopped(peer, command, arguments), rank)
     elif command in _WHILE_STOPPED:
         raise DapError(f"Rank {rank} is not stopped.")

@@ -49,6 +49,9 @@ class Router:
         self._breakpoints: dict[str, Json] = {}
         self._exceptions = _NO_EXCEPTIONS
         self._numbers = itertools.count(1)
+        # VS Code counts a cell's lines from its first that is not blank, as ipykernel does.
+        self._from_first_code = False
+        self._blank_lines: dict[str, int] = {}  # at the start of each cell's file
         self._stepping = Stepping(self._tell, lambda: cluster().changed.set())
 
     @property
@@ -63,9 +66,17 @@ class Router:
         """Returns the ranks to trace. With no client, there are none and nothing is done."""
         self._selected = selected
         if self.client:
-            self.files.write(code)
+            self._dump(code)
         await self._sync()
         return {peer.rank for peer in self._stepping.active}
+
+    def _dump(self, code: str) -> str:
+        path = self.files.write(code)
+        self._blank_lines[path] = code[: len(code) - len(code.lstrip())].count("\n")
+        return path
+
+    def _offset(self, source: Json) -> int:
+        return self._blank_lines.get(source.get("path", ""), 0) * self._from_first_code
 
     def release(self) -> None:
         """The ranks have been halted, which resumes them."""
@@ -121,11 +132,12 @@ class Router:
         if command == "debugInfo":
             return self._info(client)
         if command == "dumpCell":
-            return {"sourcePath": self.files.write(arguments["code"])}
+            return {"sourcePath": self._dump(arguments["code"])}
         if command == "initialize":
             if self.client not in (None, client):
                 raise DapError("Another debugger is attached to this kernel. Detach it first.")
             self.client = client
+            self._from_first_code = client.one_thread and arguments.get("clientID") == "vscode"
             return _CAPABILITIES
         if command in inspection.COMMANDS:
             return await inspection.inspect(
@@ -182,7 +194,7 @@ class Router:
         wanted = arguments.get("breakpoints") or []
         self._breakpoints[source["path"]] = {
             "source": {"path": source["path"]},
-            "breakpoints": wanted,
+            "breakpoints": [{**b, "line": b["line"] + self._offset(source)} for b in wanted],
         }
         await self._sync()
         verified = [{"verified": True, "line": b["line"], "source": source} for b in wanted]
@@ -207,6 +219,8 @@ class Router:
             for peer in peers
             for f in (peer.stop.frames if peer.stop else ())
         ]
+        for frame in frames:
+            frame["line"] -= self._offset(frame.get("source", {}))
         start, levels = arguments.get("startFrame", 0), arguments.get("levels") or len(frames)
         return {"stackFrames": frames[start : start + levels], "totalFrames": len(frames)}
 

@@ -15,7 +15,7 @@ from ddpkernel.render.notes import blocked
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.stacks import stack_tree
 
-_ANSWER_SECONDS = 1.0
+_STACK_SECONDS, _ANSWER_SECONDS = 0.3, 1.0
 _PROBE_SECONDS = 60.0
 _PROBES_AT_ONCE = 4
 
@@ -33,7 +33,7 @@ async def describe_stacks(
     async def from_inside(member: RankHandle) -> bool:
         with contextlib.suppress(KernelError, asyncio.TimeoutError):
             asking = member.ask(Stacks(), tuple[Thread, ...])
-            patience = _ANSWER_SECONDS + 0.02 * len(cluster.members)
+            patience = _STACK_SECONDS + 0.02 * len(cluster.members)
             threads[member.rank] = await asyncio.wait_for(asking, patience)
         return member.rank in threads
 

@@ -25,6 +25,7 @@ class Stepping:
         self._tell, self._notify = tell, notify
         self.active: list[Peer] = []  # the ranks that stop in this cell
         self.view: Peer | None = None
+        self.chosen: Peer | None = None  # to be in view from the next stop on
         self.shown = False
         self._stepped = False
         self._gathering: asyncio.Future[None] | None = None
@@ -65,6 +66,7 @@ class Stepping:
             elif stop and not peer.stop:
                 peer.owed.append((stop.place, command))
         self._withdraw()
+        self.view, self.chosen = self.chosen or self.view, None
         with contextlib.suppress(KernelError):
             await asyncio.gather(*(peer.resume(command) for peer in stopped))
         self._notify()

@@ -16,10 +16,11 @@ def run_kernel(connection_file: str, flags: Sequence[str]) -> None:
     from tornado.ioloop import IOLoop
 
     from ddpkernel.compat.kernel_app import KernelApp
-    from ddpkernel.front.kernel import FrontKernel
 
-    app = KernelApp.instance(kernel_class=FrontKernel)
-    app.initialize(["-f", connection_file])
+    app = KernelApp.instance()
+    # As an argument, which outranks a site's configuration that names its own kernel.
+    ours = "--IPKernelApp.kernel_class=ddpkernel.front.kernel.FrontKernel"
+    app.initialize(["-f", connection_file, ours])
     app.log.setLevel(app.log_level)  # or every message makes debug records for nobody
     IOLoop.current().run_sync(lambda: app.kernel.attach(services, flags))
     # Output is many small objects that make no cycles, and a quarter of its time went to looking.

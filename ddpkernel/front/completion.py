@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fnmatch
 import re
+import uuid
 from typing import Any
 
 from IPython.core.inputtransformer2 import TransformerManager
@@ -13,12 +14,17 @@ from ddpkernel.front.magics.commands import COMMANDS
 from ddpkernel.front.session.session import Session
 from ddpkernel.front.syntax import HEADER_FLAGS, LINE_SPEC, normalise, parse_cell
 from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.events import Relay
+from ddpkernel.protocol.help import HELP
 from ddpkernel.protocol.launches import LAUNCHERS
 from ddpkernel.protocol.ranksets import parse_ranks
+from ddpkernel.protocol.subshells import RunAside
 
-_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS, _BUSY_SECONDS = 30, 10
 _OUR_LINES = re.compile(r"^[ \t]*(%%rank|%%?ddp(?! +compare))\s.*$", re.MULTILINE)
 _RANK_PREFIX = re.compile(rf"%rank +{LINE_SPEC.pattern}", re.IGNORECASE)
+# Of a line: what follows it there is Python.
+_OUR_PART = re.compile(r"(?m)^[ \t]*(%rank\b( +[-:,0-9]+)?|%ddp +compare|%%rank\b.*|%%?ddp\b.*)")
 
 Json = dict[str, Any]
 
@@ -54,16 +60,36 @@ def _our_words(before: list[str]) -> list[str] | None:
     return re.findall(r"--[a-z-]+|\boff\b", usage)
 
 
+async def inspect(session: Session, code: str, cursor: int, **more: Any) -> Json:
+    if text := _our_help(code, cursor):
+        return {"status": "ok", "found": True, "data": {"text/plain": text}, "metadata": {}}
+    reply = await ask(session, "inspect_request", code, cursor, **more)
+    return reply or {"status": "ok", "found": False, "data": {}, "metadata": {}}
+
+
+def _our_help(code: str, cursor: int) -> str:
+    for match in _OUR_PART.finditer(code):
+        if match.start() <= cursor <= match.end():
+            magic, name, *_ = [*match[0].split(), ""]
+            if magic.endswith("rank") or name not in COMMANDS:
+                return HELP[magic.lstrip("%")]
+            return f"%ddp {name} {COMMANDS[name].usage}\n\n{COMMANDS[name].about}."
+    return ""
+
+
 async def ask(session: Session, kind: str, code: str, cursor: int, **more: Any) -> Json | None:
     """Asks the first rank that would run the code at the cursor."""
     with contextlib.suppress(KernelError, asyncio.TimeoutError):
         if not session.started:
-            if config.launcher_of(session.settings()) != "local":
-                return None  # a key press must not queue a job
+            if not session.may_start_unasked:
+                return None
             await session.start({})
         members = session.cluster.members
         member = members[_first_rank(code, cursor, len(members))]
         content = {"code": _without_ours(code, cursor), "cursor_pos": cursor, **more}
+        if member.busy:
+            aside = RunAside(uuid.uuid4().hex, message=Relay(kind, content))
+            return (await asyncio.wait_for(member.run_aside(aside), _BUSY_SECONDS)).reply or None
         reply = await asyncio.wait_for(
             asyncio.shield(member.request("mux", kind, content)), _PATIENCE_SECONDS
         )

@@ -1,4 +1,4 @@
-"""The kernel's behaviour, apart from the wire: runs one request at a time, and keeps what lasts."""
+"""The kernel's behaviour, apart from the wire: runs requests, and keeps what lasts."""
 
 import contextlib
 import traceback
@@ -8,6 +8,7 @@ from typing import Any
 from ddpkernel.cluster.services import Services
 from ddpkernel.compat.features import AWAITING_WIDGETS
 from ddpkernel.config import Settings
+from ddpkernel.front.cell.aside import AsideExecution
 from ddpkernel.front.cell.execution import Execution, Result
 from ddpkernel.front.cell.rank_requests import Request
 from ddpkernel.front.comms import Comms
@@ -40,6 +41,10 @@ class Dispatcher:
         self._saves = Saves(self.session)
         self.comms = Comms(lambda: self.session.cluster.members, publish)
         self._execution: Execution | None = None
+        self._asides: set[AsideExecution] = set()
+        self.running = False  # the main shell is serving an execute_request
+        self._began = False  # the user has run a cell
+        self._answered = False  # the last hidden request has had output
         self._told_of_widgets = False
         self.awaiting = False  # the running cell may be waiting for a widget
         self.about_last_cell: dict[str, Any] = {}  # for `ddpkernel run`
@@ -47,18 +52,24 @@ class Dispatcher:
         self._pending_error: Error | None = None
 
     def interrupt(self) -> None:
-        if self._execution:
-            self._execution.interrupt()
+        """Subshells get it only when no cell does."""
+        for execution in [self._execution] if self._execution else self._asides:
+            execution.interrupt()
 
     async def execute(self, request: Request) -> Result:
         self._last_result, self.awaiting = None, "await " in request.code
         self._saves.notebook.note_cell(request.cell_id)
-        if self._pending_error and not request.silent:
+        self._began |= not request.unseen
+        self.running = True
+        if request.hidden:
+            result = await self._execute_hidden(request)
+        elif self._pending_error and not request.silent:
             pending, self._pending_error = self._pending_error, None
             lines = ["Before this cell, which was not run:", *pending.traceback]
             result = Result(pending._replace(traceback=lines))
         else:
             result = await self._serve(request, Execution.run, aside=request.silent)
+        self.running = False
         self.awaiting = False
         self.about_last_cell = {
             "world_size": len(self.session.cluster.members),
@@ -67,8 +78,40 @@ class Dispatcher:
         }
         if request.store_history:
             self.history.add(request.count, request.code, self._last_result)
-        if result.error:
-            self._send(Message("error", result.error._asdict()), request.parent)
+        self._show_error(result, request)
+        return result
+
+    async def _execute_hidden(self, request: Request) -> Result:
+        result, self._answered = Result(), False
+        for _ in range(2):  # the first try may only find a death, which is kept for the next cell
+            if self.session.started or self.session.may_start_unasked:
+                result = await self._serve(request, Execution.run, aside=True)
+            if not result.not_run:
+                break
+        # Until the first cell, what shows nothing is there for its effect, such as a chdir.
+        if not (self._began or self._answered or result.error):
+            self.session.add_startup(request.code)
+        return result
+
+    async def execute_aside(self, request: Request) -> Result:
+        return await self._serve_aside(request, AsideExecution.run)
+
+    async def handle_comm_aside(self, relay: Relay) -> None:
+        if members := self.comms.recipients(relay):
+            request = Request("", 0, parent=relay.parent)
+            await self._serve_aside(request, lambda run: run.run_comm(relay, members))
+
+    async def _serve_aside(
+        self, request: Request, work: Callable[[AsideExecution], Awaitable[Result]]
+    ) -> Result:
+        publisher = Publisher(self._send_aside, self._from_rank, self._publisher.warnings)
+        publisher.open(request.parent, request.count, self._settings(), request.store_history)
+        publisher.logs_warnings = False  # it has no cell's number
+        execution = AsideExecution(request, self._context(request, publisher))
+        self._asides.add(execution)
+        result = await self._see_through(work(execution), publisher)
+        self._asides.remove(execution)
+        self._show_error(result, request)
         return result
 
     def tell_running_cell(self, relay: Relay) -> None:
@@ -86,49 +129,66 @@ class Dispatcher:
             ranks = tuple(sorted(member.rank for member in members))
             request = Request("", count, parent=relay.parent)
             result = await self._serve(request, lambda run: run.run_comm(relay, ranks), aside=True)
-            if result.error:
-                self._send(Message("error", result.error._asdict()), relay.parent)
+            self._show_error(result, request)
 
     async def _serve(
         self, request: Request, work: Callable[[Execution], Awaitable[Result]], aside: bool
     ) -> Result:
-        try:
-            settings = self.session.settings()
-        except UsageError:
-            settings = Settings()  # the cell will report it, unless it overrides the setting
-        with self._publisher.aside() if aside else contextlib.nullcontext():
-            self._publisher.open(request.parent, request.count, settings, request.store_history)
-            context = Context(
-                self.session,
-                self._publisher,
-                self.sources,
-                self.debugging,
-                self._saves,
-                request.count,
-                request.allow_stdin,
-            )
-            self._execution = Execution(request, context)
-            try:
-                try:
-                    result = await work(self._execution)
-                finally:
-                    self._execution = None
-                    self.session.cluster_choice.forget_candidate()
-                    await self._publisher.close()
-            except Exception as error:  # a bug of ours must still end the cell
-                lines = ["This is a fault in ddpkernel.", *traceback.format_exc().splitlines()]
-                return Result(Error(type(error).__name__, str(error), lines))
-        if aside and result.replaced:
-            self._pending_error = result.error
+        publisher = self._publisher
+        if request.hidden:  # its output bypasses publishers, and threads' stays with the last cell
+            publisher = Publisher(lambda *_: None, self._from_rank)
+        with publisher.aside() if aside else contextlib.nullcontext():
+            publisher.open(request.parent, request.count, self._settings(), request.store_history)
+            self._execution = Execution(request, self._context(request, publisher))
+            result = await self._see_through(work(self._execution), publisher)
+            self._execution = None
+            self.session.cluster_choice.forget_candidate()
+        if aside and result.replaced and (error := result.error):
+            earlier = self._pending_error.traceback if self._pending_error else []
+            self._pending_error = error._replace(traceback=earlier + error.traceback)
         return result
+
+    async def _see_through(self, work: Awaitable[Result], publisher: Publisher) -> Result:
+        try:
+            try:
+                return await work
+            finally:
+                self.comms.flush()
+                await publisher.close()
+        except Exception as error:  # a bug of ours must still end the cell
+            lines = ["This is a fault in ddpkernel.", *traceback.format_exc().splitlines()]
+            return Result(Error(type(error).__name__, str(error), lines))
+
+    def _settings(self) -> Settings:
+        try:
+            return self.session.settings()
+        except UsageError:
+            return Settings()  # the cell will report it, unless it overrides the setting
+
+    def _context(self, request: Request, publisher: Publisher) -> Context:
+        lasting = (self.sources, self.debugging, self._saves)
+        return Context(self.session, publisher, *lasting, request.count, request.allow_stdin)
+
+    def _show_error(self, result: Result, request: Request) -> None:
+        # A widget's message has no place on the page, unless its callback wrote to one.
+        if result.error and (
+            request.code or not self.comms.show_error(result.error, request.parent)
+        ):
+            self._send(Message("error", result.error._asdict()), request.parent)
 
     def _send(self, message: Message, parent: Any) -> None:
         if message.type == "execute_result":
             self._last_result = message.content["data"].get("text/plain")
+        self._send_aside(message, parent)
+
+    def _send_aside(self, message: Message, parent: Any) -> None:
         self._publish(Relay(message.type, message.content, parent=parent or {}))
 
     def _from_rank(self, rank: int, event: Relay | Prompt) -> None:
         if isinstance(event, Prompt):
             self.debugging.prompt(rank, event)
-        else:
+        elif event.msg_type.startswith("comm_"):
             self.comms.from_rank(rank, event)
+        else:  # the output of a hidden request
+            self._answered = True
+            self._publish(event)

@@ -1,16 +1,13 @@
 """The Jupyter kernel. It only translates between the wire and the rest of the front."""
 
 import asyncio
-import contextlib
 import platform
 import signal
 from collections.abc import Coroutine, Sequence
-from functools import partial
 from typing import Any
 
 from ipykernel import kernel_protocol_version
 from ipykernel.kernelbase import Kernel
-from jupyter_client.jsonutil import squash_dates
 
 from ddpkernel import __version__
 from ddpkernel.cluster.services import Services
@@ -18,11 +15,14 @@ from ddpkernel.debug.stacks import describe_stacks
 from ddpkernel.front import completion, stdin
 from ddpkernel.front.cell.rank_requests import Request
 from ddpkernel.front.dispatcher import Dispatcher
-from ddpkernel.front.shell_queue import Frames, ShellQueue
+from ddpkernel.front.hidden import HiddenRequests
+from ddpkernel.front.subshells import Subshells
+from ddpkernel.front.wire import execute_reply, header_of, relay_of
 from ddpkernel.protocol.events import Relay, pack
 
 
 class FrontKernel(Kernel):  # type: ignore[misc]
+    execution_count: int
     implementation = "ddpkernel"
     implementation_version = __version__
     banner = f"ddpkernel {__version__}: cells run on N PyTorch ranks. Try %ddp help."
@@ -38,8 +38,11 @@ class FrontKernel(Kernel):  # type: ignore[misc]
 
     async def attach(self, services: Services, flags: Sequence[str]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._dispatcher = Dispatcher(services, flags, self._publish, partial(stdin.ask, self))
+        self._dispatcher = Dispatcher(services, flags, self.publish, self._ask)
         self.current_request: tuple[Any, Any] = (None, None)  # the cell's message, and its sender
+        self._subshells, self._hidden = Subshells(self, self._dispatcher), HiddenRequests()
+        for verb in ("create", "delete", "list"):
+            self.control_handlers[f"{verb}_subshell_request"] = self._subshell_request
         self._execute_sleep = 0.0
         self.session.pack = pack
         self.control_handlers["ddp_stacks_request"] = self._stacks_request
@@ -56,8 +59,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
             "language_info": self.language_info,
             "banner": self.banner,
             "help_links": [],
-            # No subshells: cells would run side by side, and their collectives pair at random.
-            "supported_features": ["debugger"],
+            "supported_features": ["debugger", "kernel subshells"],
             "debugger": True,
         }
 
@@ -77,8 +79,11 @@ class FrontKernel(Kernel):  # type: ignore[misc]
 
     one_thread = True
 
+    async def _ask(self, prompt: str, password: bool) -> str:
+        return await stdin.ask(self, self.current_request, prompt, password)
+
     def send_event(self, event: dict[str, Any]) -> None:
-        self._publish(Relay("debug_event", event, parent=_header(self.current_request[0] or {})))
+        self.publish(Relay("debug_event", event, parent=header_of(self.current_request[0] or {})))
 
     def _stacks_request(self, stream: Any, ident: Any, parent: Any) -> None:
         async def stacks() -> dict[str, Any]:
@@ -113,45 +118,37 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         allow_stdin: bool = False,
         **_: Any,
     ) -> dict[str, Any]:
+        self.current_request = (self.get_parent("shell"), self._parent_ident["shell"])
+        metadata = self.current_request[0].get("metadata") or {}
+        if isinstance(hosts := metadata.get("ddpkernel"), dict):  # the extension's host counts
+            self.execution_count = hosts.get("execution_count", self.execution_count)
         count, stored = self.execution_count, store_history and not silent and bool(code.strip())
         if not (silent or stored):
             self.execution_count -= 1  # as in IPython, only history takes a number
-        self.current_request = (self.get_parent("shell"), self._parent_ident["shell"])
-        header, expressions = _header(self.current_request[0]), user_expressions or {}
+        header, expressions = header_of(self.current_request[0]), user_expressions or {}
         request = Request(code, count + silent, silent, stored, allow_stdin, header, expressions)
-        request.cell_id = str((self.current_request[0].get("metadata") or {}).get("cellId") or "")
+        request.cell_id = str(metadata.get("cellId") or "")
+        request.hidden = self._hidden.is_hidden(self.current_request[0])
         result = await self._dispatcher.execute(request)
-        reply: dict[str, Any] = {"execution_count": self.execution_count, "payload": result.payload}
-        if result.error is None:
-            return {**reply, "status": "ok", "user_expressions": result.user_expressions}
-        return {**reply, "status": "error", "user_expressions": {}, **result.error._asdict()}
+        return execute_reply(result, self.execution_count)
 
     def finish_metadata(self, parent: Any, metadata: dict[str, Any], reply: Any) -> dict[str, Any]:
         return {**metadata, "ddpkernel": self._dispatcher.about_last_cell}
 
     def start(self) -> None:
         super().start()
-        self._queue = ShellQueue(self, self._overtakes)
-        self.io_loop.add_callback(self._queue.serve)
+        self._subshells.main.listen()
+        self.io_loop.add_callback(self._subshells.main.serve)
 
     def _abort_queues(self, *_: Any) -> None:
-        self._queue.abort_waiting()
+        self._subshells.main.abort_waiting()
 
-    def _overtakes(self, frames: Frames) -> bool:
-        """Passes a widget's message straight to a cell that may be awaiting it."""
-        if not self._dispatcher.awaiting:
-            return False
-        with contextlib.suppress(ValueError):  # not a message: ipykernel logs it in its turn
-            parts = self.session.feed_identities(frames, copy=False)[1]
-            if b'"comm_msg"' in parts[1].bytes:
-                self._dispatcher.tell_running_cell(
-                    _relay(self.session.deserialize(parts, copy=False))
-                )
-                return True
-        return False
+    def _subshell_request(self, stream: Any, ident: Any, parent: Any) -> None:
+        kind = parent["msg_type"].replace("_request", "_reply")
+        self._reply_later(self._subshells.control(parent), stream, kind, parent, ident)
 
     async def _comm_message(self, stream: Any, ident: Any, message: dict[str, Any]) -> None:
-        await self._dispatcher.handle_comm(_relay(message), self.execution_count + 1)
+        await self._dispatcher.handle_comm(relay_of(message), self.execution_count + 1)
 
     async def comm_info_request(self, stream: Any, ident: Any, parent: Any) -> None:
         comms = self._dispatcher.comms.info(parent["content"].get("target_name"))
@@ -167,10 +164,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         self, code: str, cursor_pos: int, detail_level: int = 0, omit_sections: Any = ()
     ) -> dict[str, Any]:
         more = {"detail_level": detail_level, "omit_sections": list(omit_sections)}
-        reply = await completion.ask(
-            self._dispatcher.session, "inspect_request", code, cursor_pos, **more
-        )
-        return reply or {"status": "ok", "found": False, "data": {}, "metadata": {}}
+        return await completion.inspect(self._dispatcher.session, code, cursor_pos, **more)
 
     async def do_is_complete(self, code: str) -> dict[str, Any]:
         return completion.is_complete(code)
@@ -178,7 +172,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
     async def do_history(self, **query: Any) -> dict[str, Any]:
         return {"status": "ok", "history": self._dispatcher.history.find(**query)}
 
-    def _publish(self, message: Relay) -> None:
+    def publish(self, message: Relay) -> None:
         self.session.send(
             self.iopub_socket,
             message.msg_type,
@@ -195,18 +189,3 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         )
         await asyncio.wrap_future(closing)
         return {"status": "ok", "restart": restart}
-
-
-def _relay(message: dict[str, Any]) -> Relay:
-    buffers = tuple(bytes(buffer) for buffer in message["buffers"])
-    parts = (message["msg_type"], message["content"], message["metadata"], buffers)
-    return Relay(*parts, _header(message))
-
-
-def _header(message: dict[str, Any]) -> dict[str, Any]:
-    # As plain JSON. Ranks have no subshells.
-    return {
-        key: value
-        for key, value in squash_dates(message.get("header", {})).items()
-        if key != "subshell_id"
-    }

@@ -5,6 +5,7 @@ of ours do, and it stops dropping queued cells at the event loop's next turn.
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +20,27 @@ class ShellQueue:
         self._kernel, self._overtakes = kernel, overtakes
         self._waiting: asyncio.Queue[Frames] = asyncio.Queue()
         self._to_abort = 0  # how many of the waiting requests came before the last error
-        kernel.shell_stream.on_recv(self._receive, copy=False)
+        self._unserved = 0
+        self.turn = asyncio.Lock()  # held by whoever has the ranks' main threads
+
+    def listen(self) -> None:
+        self._kernel.shell_stream.on_recv(self._receive, copy=False)
 
     def _receive(self, frames: Frames) -> None:
         if not self._overtakes(frames):
+            self._unserved += 1
             self._waiting.put_nowait(frames)
+
+    @property
+    def busy(self) -> bool:
+        return self._unserved > 0
+
+    async def emptied(self, seconds: float) -> bool:
+        """Whether all that was sent has been served within that time."""
+        if self.busy:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._waiting.join(), seconds)
+        return not self.busy
 
     def abort_waiting(self) -> None:
         """Drops every cell that has been sent so far. Other kinds of request are still served."""
@@ -37,6 +54,9 @@ class ShellQueue:
             self._kernel._aborting = self._to_abort > 0
             self._to_abort = max(self._to_abort - 1, 0)
             try:
-                await self._kernel.dispatch_shell(frames)
+                async with self.turn:
+                    await self._kernel.dispatch_shell(frames)
             except Exception:
                 self._kernel.log.exception("A request could not be served")
+            self._unserved -= 1
+            self._waiting.task_done()

@@ -98,6 +98,10 @@ def normalise(typed: str) -> str:
     return typed.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def uses_our_magics(typed: str) -> bool:
+    return any(_OURS.match(line.strip()) for line in typed.splitlines())
+
+
 def parse_cell(text: str, before_torch: bool = False) -> Cell:
     """`before_torch` is imported, a part ends after any statements that set the environment."""
     return _Parser(text, before_torch).parse()

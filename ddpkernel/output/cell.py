@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable
 from itertools import groupby
 
+from ddpkernel.output.areas import Area, Bars, RankLines, clipped
 from ddpkernel.output.displays import Displays
-from ddpkernel.output.live import HOLD, Appender, Area, open_lines_text
+from ddpkernel.output.live import HOLD, Appender
 from ddpkernel.output.page import Page, at_most_outputs
 from ddpkernel.output.settled import Settled, settle
 from ddpkernel.output.transcript import Transcript
-from ddpkernel.output.units import Message, Unit, wire_size
+from ddpkernel.output.units import Bar, Message, Text, Unit, is_bar, wire_size
 from ddpkernel.protocol.events import Display, Output, Write
 from ddpkernel.protocol.ranksets import Ranks
 
@@ -21,6 +22,7 @@ class CellOutput:
 
     def __init__(self, name: str, count: int, limit: int, live: bool, displays: Displays) -> None:
         self._count, self.limit, self.live, self._displays = count, limit, live, displays
+        self._name, self._section = name, 0
         self._sections: list[Message] = []  # the settled form of those that have ended
         self._sections_due = False
         self._shown: list[Message] = []  # what is on the page
@@ -38,12 +40,15 @@ class CellOutput:
         self._page = Page(selected, self._count, self._displays)
         self.transcripts: dict[int, Transcript] = {}
         self._appender = Appender(self._page, self.limit // 2)
+        self._section += 1
+        self._bars, self._rank_lines = Bars(f"{self._name}-bar-{self._section}"), RankLines()
+        self._open_since: dict[int, float] = {}  # for the ranks with an unfinished line
 
     def add(self, rank: int, events: Iterable[Output], now: float, live: bool = True) -> None:
         if rank not in self.transcripts:
             self.transcripts[rank] = Transcript(self.limit)
         transcript = self.transcripts[rank]
-        clears = transcript.clears
+        clears, bars = transcript.clears, transcript.bars
         units: list[Unit] = []
         for kind, run in groupby(events, type):
             if kind is Write:
@@ -53,8 +58,15 @@ class CellOutput:
         if transcript.clears != clears and not self._finished:
             self._sections, self._cleared = [], self.live
             self._redraw_at = self._redraw_at or max(now + HOLD, self._next_redraw)
+        if units or rank not in self._open_since:
+            self._open_since[rank] = now
+        if transcript.bars != bars:
+            units = [unit for unit in units if not self._stays_in_place(rank, unit)]
         if self.live and live and units and self._redraw_at is None:  # a redraw shows them all
             self._appender.add(rank, units, now)
+
+    def _stays_in_place(self, rank: int, unit: Unit) -> bool:
+        return type(unit) is Text and type(unit.text) is Bar and self._bars.end(rank, unit)
 
     def _record(self, rank: int, event: Output) -> list[Unit]:
         transcript = self.transcripts[rank]
@@ -79,10 +91,15 @@ class CellOutput:
         self._sections.append(message)
         self._sections_due = True
 
+    def clear_at_next_chance(self) -> None:
+        """The front end has added something of its own, which the settled form has too."""
+        self._cleared = True
+
     @property
     def waiting(self) -> bool:
         """Whether a later tick has something to publish."""
         timed = self._redraw_at is not None or self.note != self._note.text
+        timed |= self._bars.waiting or bool(self._open_since and not self._open_lines.text)
         return self._appender.waiting or (self.live and timed)
 
     def tick(self, now: float) -> list[Message]:
@@ -96,7 +113,7 @@ class CellOutput:
             messages = self._replace(self._sections) if self._sections_due else []
             messages += self._track(self._appender.take_due(now))
         self._sections_due = False
-        messages += self._track(self._open_lines.show(self._open_lines_text()))
+        messages += self._track(self._show_open_lines(now))
         messages += self._track(self._note.show(self._note_due(now)))
         return messages + self._displays.take_updates()
 
@@ -145,6 +162,7 @@ class CellOutput:
         else:
             messages = [Message("clear_output", {"wait": bool(wanted)}), *wanted]
             self._open_lines.forget()
+            self._bars.forget()
             self._note.forget()
         self._shown = list(wanted)
         return messages
@@ -154,10 +172,24 @@ class CellOutput:
             self._shown += [m for m in messages if m.type != "update_display_data"]
         return messages
 
-    def _open_lines_text(self) -> str:
-        lines = {rank: transcript.open_lines() for rank, transcript in self.transcripts.items()}
-        if not self._appender.full:
-            return open_lines_text(lines, self._page)
-        for rank, last in self._appender.last_text.items():
-            lines[rank] = [last, *lines[rank]]
-        return f"[...] The latest output:\n{open_lines_text(lines, self._page)}"
+    def _show_open_lines(self, now: float) -> list[Message]:
+        bars: dict[int, Text] = {}
+        texts: dict[int, str] = {}
+        for rank, transcript in self.transcripts.items():
+            lines = [line for line in transcript.open_lines() if line.text.strip()]
+            if bar := next((line for line in lines if is_bar(line.text)), None):
+                bars[rank] = bar
+                lines.remove(bar)
+            if not lines:
+                self._open_since.pop(rank, None)
+            elif now - self._open_since.setdefault(rank, now) < HOLD and not self._open_lines.text:
+                lines = []  # most likely half of a print
+            if last := self._appender.last_text.get(rank):
+                lines.insert(0, last)
+            if lines:
+                texts[rank] = "\n".join(map(clipped, lines))
+        if not texts:
+            self._rank_lines = RankLines()
+        text = self._rank_lines.text(texts, self._page)
+        heading = "[...] The latest output:\n" * self._appender.full
+        return self._bars.show(bars, self._page, now) + self._open_lines.show(heading + text)

@@ -27,7 +27,8 @@ class _Slot:
 class Displays:
     """Lives as long as the kernel, since a cell may update an earlier cell's display."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self._names: OrderedDict[tuple[int, str], str] = OrderedDict()
         self._slots: OrderedDict[str, dict[str, _Slot]] = OrderedDict()
         self._latest: OrderedDict[tuple[int, str], Rich] = OrderedDict()
@@ -46,7 +47,7 @@ class Displays:
             name = self._names.get((rank, display.display_id))
             if name is None:
                 self._occurrences[rank, digest] += 1
-                name = f"{digest}-{self._cell}-{self._occurrences[rank, digest]}"
+                name = f"{self._prefix}{digest}-{self._cell}-{self._occurrences[rank, digest]}"
             _remember(self._names, (rank, display.display_id), name)
         unit = Rich(display.kind, digest, name, display.data, display.metadata, size)
         if name is not None:

@@ -1,6 +1,6 @@
 """Gathers one stream's writes into units of text."""
 
-from ddpkernel.output.units import Bar, Text, texts_of
+from ddpkernel.output.units import Bar, Text, is_bar, texts_of
 
 # Longer text is cut, so that one endless line can be clipped like any other output.
 LONGEST_UNIT = 1 << 16
@@ -25,6 +25,7 @@ class Gatherer:
         self._stream = stream
         self.open = ""
         self.redrawn = False  # the open text is a progress bar
+        self.bars = 0  # that have ended
 
     @property
     def shown(self) -> str:
@@ -56,7 +57,10 @@ class Gatherer:
         text, redrawn, self.open, self.redrawn = self.shown, self.redrawn, "", False
         if not text or (redrawn and not text.strip(" \r")):  # a bar that has wiped itself
             return []
-        return [Text(self._stream, Bar(text) if redrawn and "%|" in text else text)]
+        if redrawn and is_bar(text):
+            self.bars += 1
+            return [Text(self._stream, Bar(text))]
+        return [Text(self._stream, text)]
 
     def _cut_long(self) -> list[Text]:
         units, start = [], 0

@@ -1,17 +1,13 @@
 """The live form: appends output as it comes, after a short wait for other ranks to match it."""
 
-from collections.abc import Mapping
-
 from ddpkernel.output.merge import Entry, merge
-from ddpkernel.output.page import MOST_VARIANTS, Page
+from ddpkernel.output.page import Page
 from ddpkernel.output.settled import size_of, take
-from ddpkernel.output.units import Bar, Message, Notice, Text, Unit
-from ddpkernel.render.labels import alike
+from ddpkernel.output.units import Message, Notice, Text, Unit
 
 HOLD = 0.1
 # Jupyter's server drops output past 1,000 messages a second.
 _MOST_MESSAGES = 25
-_LONGEST_OPEN_LINE = 2000
 
 
 class Appender:
@@ -79,47 +75,3 @@ class Appender:
         known = unit in self._warned
         self._warned.add(unit)
         return not known
-
-
-def open_lines_text(lines: Mapping[int, list[Text]], page: Page) -> str:
-    """Unfinished lines, such as progress bars, one for each rank that differs."""
-    texts = {
-        rank: "\n".join(line.text[-_LONGEST_OPEN_LINE:].rstrip("\r\n") for line in units)
-        for rank, units in lines.items()
-        if any(line.text.strip() for line in units)
-    }
-    variants = alike(texts, lambda text: Bar(text) if "%|" in text else text)
-    shown = [
-        page.text(Entry(ranks, Text("stdout", text))).rstrip("\n")
-        for ranks, text in variants[:MOST_VARIANTS]
-    ]
-    if hidden := sum(len(ranks) for ranks, _ in variants[MOST_VARIANTS:]):
-        shown.append(f"... and {hidden} more ranks")
-    return "\n".join(shown)
-
-
-class Area:
-    """A display that is rewritten in place, and is blank when it has nothing to say."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._serial = 0
-        self.text = ""
-
-    def forget(self) -> None:
-        """The page was cleared."""
-        self.text = ""
-
-    def show(self, text: str) -> list[Message]:
-        if text == self.text:
-            return []
-        # Once blanked it starts again at the end of the page, where the user is looking.
-        kind = "update_display_data" if self.text else "display_data"
-        self._serial += not self.text
-        self.text = text
-        content = {
-            "data": {"text/plain": text} if text else {},
-            "metadata": {},
-            "transient": {"display_id": f"{self._name}-{self._serial}"},
-        }
-        return [Message(kind, content)]

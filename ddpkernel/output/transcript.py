@@ -27,6 +27,11 @@ class Transcript:
         self.clears = 0
         self._reset()
 
+    @property
+    def bars(self) -> int:
+        """It changes when a progress bar ends."""
+        return sum(gatherer.bars for gatherer in (*self._python.values(), *self._raw.values()))
+
     def _reset(self) -> None:
         self.record = ClippedUnits(self._limit)
         self._python = {stream: Gatherer(stream) for stream in _STREAMS}

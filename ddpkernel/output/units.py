@@ -13,6 +13,7 @@ from ddpkernel.protocol.events import Bundle, Display
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _TIMING = re.compile(r"[\d:]+(<[\d:?]+)?, +[\d.?]+ ?(\S*/s|s/\w+)| +$")
+_RATE = re.compile(r"\[\d[\d:]+, +[\d.?]+ ?(\S*/s|s/\w+)")
 _CLOCK = re.compile(r"(?<![\d:])\d\d:\d\d:\d\d([.,]\d+)?")
 _encode = msgspec.json.Encoder().encode
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -26,6 +27,11 @@ class Bar(str):
 
     def __hash__(self) -> int:
         return hash(_TIMING.sub("", self))
+
+
+def is_bar(text: str) -> bool:
+    """Whether redrawn text is tqdm's, with a total or without."""
+    return "%|" in text or _RATE.search(text) is not None
 
 
 class LogLine(str):

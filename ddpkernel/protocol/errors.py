@@ -32,6 +32,10 @@ class CollectiveMismatch(KernelError):
     """Ranks disagree about a collective."""
 
 
+NO_COLLECTIVES_ASIDE = (
+    "A subshell, or a widget while a cell runs, can't use a process group: its collectives could "
+    "pair with a cell's. Run this in a cell."
+)
 # Warnings that the kernel gives unasked. They fail no run that passed before there were any.
 ADVICE = ("EnvironmentWarning", "TrainingWarning")
 

@@ -11,6 +11,11 @@ from ddpkernel.protocol.journal import Position, RandomStates, Role
 from ddpkernel.protocol.snapshots import Site
 
 Bundle = dict[str, Any]
+# For the line that says where the ranks run. Front ends show it as stdout. nbval compares no stream
+# of this name, so a notebook passes whether it was saved with the line or without.
+SUMMARY_STREAM = "metadata"
+# Refused, so that a reloaded page asks each widget for its state, and not one rank for all.
+WIDGET_CONTROL = "jupyter.widget.control"
 
 
 class _Event(Struct, array_like=True, frozen=True):
@@ -97,7 +102,21 @@ class Observed(_Event, frozen=True, tag=10):
 
 
 Output = Write | Logged | RawWrite | Display | Clear | Warned
-RankEvent = Output | Mark | Relay | Prompt | Ran | Observed
+
+
+class Aside(_Event, frozen=True, tag=11):
+    """Output of the subshell's request with this token, and not of the cell."""
+
+    token: str
+    output: Output
+
+
+class AsideEnded(_Event, frozen=True, tag=12):
+    token: str
+    outcome: Bundle
+
+
+RankEvent = Output | Mark | Relay | Prompt | Ran | Observed | Aside | AsideEnded
 
 _decoder = msgspec.json.Decoder(RankEvent)
 _encoder = msgspec.json.Encoder(enc_hook=repr)

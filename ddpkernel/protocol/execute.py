@@ -40,6 +40,8 @@ class Execute(Struct, frozen=True):
     save_every: int | None = None  # steps. With 0, only before the first and when the front says
     watch: bool = False  # for mistakes that raise nothing
     replay: Replay | None = None
+    hidden: bool = False  # it is the front end's own, so its output is neither merged nor a cell's
+    answers: bool = True  # this rank's output is the one that such a request gets
 
 
 class Failure(Struct, frozen=True):
@@ -69,7 +71,15 @@ class Executed(Struct, frozen=True):
     outran_stop: bool = False  # it ended before it had come to a place to stop
     environment: dict[str, str | None] = {}  # its changes to variables that are read at start
     has_torch: bool = False  # the notebook has imported it
+    caught: Failure | None = None  # an Output widget showed it, and the code went on
     sent: float = 0.0  # by the same clock as the failure's time
+
+
+class RunStartup(Struct, frozen=True):
+    """Run the code with which the front end set up earlier ranks, and show nothing."""
+
+    token: str
+    codes: tuple[str, ...]
 
 
 class CheckSyntax(Struct, frozen=True):

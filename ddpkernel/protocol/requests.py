@@ -6,6 +6,7 @@ from ddpkernel.protocol import saves
 from ddpkernel.protocol.debug import Answer, Dap, Explore, FindBlocker, Stacks
 from ddpkernel.protocol.insights import AskTime, AskUsage
 from ddpkernel.protocol.repair import DropChannels, GetSnapshot, Halt
+from ddpkernel.protocol.subshells import PauseSteps, RunAside, StopAside
 from ddpkernel.protocol.training import LimitSteps
 
 Request = Struct
@@ -15,6 +16,9 @@ ON_CONTROL = (
     DropChannels,
     Halt,
     LimitSteps,
+    PauseSteps,
+    RunAside,
+    StopAside,
     saves.TakeInventory,
     saves.WriteSave,
     saves.FinishSave,

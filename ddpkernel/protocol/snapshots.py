@@ -148,6 +148,7 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     issued: int = 0  # operations since the rank started
     blocker: Blocker | None = None  # once it has lasted
     step: int = 0  # of the optimizer that stepped last
+    per_second: float = 0.0  # iterations, of late
     training: bool = False  # a cell is running, and has begun an optimizer step
     generation: int = 0  # of the last DropChannels that it has obeyed
 

@@ -79,6 +79,7 @@ class Progress(Struct, frozen=True):
     per_iteration: int = 0  # steps
     halted: bool = False
     communicated: bool = False
+    paused: bool = False  # it waits before its next step, for a subshell
 
 
 class GetTrainingState(Struct, frozen=True):

@@ -33,6 +33,8 @@ _HOUSEKEEPING = (
     ("zmq/utils/garbage.py", "run"),  # starts with the first large message
 )
 
+SUBSHELL = "subshell"  # the name of its service threads
+
 cell_files: dict[str, None] = {}  # in the order that they last ran
 _service_threads: set[threading.Thread] = set()
 
@@ -94,6 +96,10 @@ def in_user_thread() -> bool:
     """False also on C++ threads, such as autograd's, which work for the main one."""
     thread = threading.current_thread()
     return thread is not threading.main_thread() and type(thread).__name__ != "_DummyThread"
+
+
+def in_subshell() -> bool:
+    return threading.current_thread().name == f"ddpkernel-{SUBSHELL}"
 
 
 def note_service_threads() -> None:

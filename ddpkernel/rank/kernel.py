@@ -18,9 +18,10 @@ from ddpkernel.protocol.copy import Allocate, Chunk, Dump, Load
 from ddpkernel.protocol.debug import Answer, Dap, Explore, FindBlocker, Stacks
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Mark, Warned, pack
-from ddpkernel.protocol.execute import CheckSyntax, Execute, Executed
+from ddpkernel.protocol.execute import CheckSyntax, Execute, Executed, RunStartup
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import CheckGroups, DropChannels, GetSnapshot, Halt, RepairGroups
+from ddpkernel.protocol.subshells import PauseSteps, RunAside, StopAside
 from ddpkernel.protocol.training import GetTrainingState, LimitSteps, ResetModels
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda, support
@@ -39,8 +40,10 @@ from ddpkernel.rank.ipython.magics import register_magics
 from ddpkernel.rank.ipython.shell import RankShell
 from ddpkernel.rank.ipython.shell_and_timeit import ShellAndTimeit
 from ddpkernel.rank.ipython.spawn_pickling import send_definitions_by_value
+from ddpkernel.rank.ipython.subshell import Subshell
 from ddpkernel.rank.output.event_pipe import EventPipe
 from ddpkernel.rank.output.iopub import divert_iopub
+from ddpkernel.rank.output.routes import Routes
 from ddpkernel.rank.output.streams import capture_streams, restore_streams
 from ddpkernel.rank.output.warning_capture import WarningCapture
 from ddpkernel.rank.output.widgets import Widgets
@@ -90,8 +93,10 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._running_file = ""
         comparison = Comparison(self.shell.user_ns, self._recovery, self._interrupts)
         self._profiler = Profiler(spec.rank, self._recovery.groups.device)
-        self._widgets = self.shell.widgets = Widgets()
-        self._event_pipe.divert = self._widgets.capture
+        self._widgets = self.shell.widgets = Widgets(self._interrupts)
+        routes = self._routes = Routes(self._event_pipe.send)
+        self._event_pipe.divert = lambda event: self._widgets.capture(event) or routes.take(event)
+        subshell = Subshell(self.shell, self._event_pipe, routes)
         divert_iopub(self, self._event_pipe, self._widgets)
         self._shell_and_timeit = ShellAndTimeit(self._recovery, spec.local_rank, self._environment)
         self._launchers = Launchers(spec, self._recovery, self._environment)
@@ -114,6 +119,10 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (GetTrainingState, self._repairing(self._recovery.training.state)),
             (ResetModels, self._repairing(self._recovery.training.models.reset)),
             (LimitSteps, self._recovery.limit_steps),
+            (PauseSteps, self._recovery.limit_steps),
+            (RunAside, subshell.start),
+            (StopAside, subshell.stop),
+            (RunStartup, self._repairing(self._run_startup)),
             (DropChannels, self._recovery.drop_channels),
             (Dump, self._copy.dump),
             (Allocate, self._copy.allocate),
@@ -194,7 +203,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._event_pipe.emit(Mark("begin", request.token))
         if request.replay:
             self._event_pipe.emit(Mark("mute"))
-        while self._notices and not (request.silent or request.replay):
+        while self._notices and not (request.silent or request.hidden or request.replay):
             self._event_pipe.emit(Warned("UserWarning", self._notices.pop(0)))
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
@@ -213,14 +222,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._watcher.begin_cell(request.watch)
             failed = None
             try:
-                terminal = (
-                    self._environment.as_in_a_terminal(
-                        "\n".join(request.source.split("\n")[slice(*request.lines)])
-                    )
-                    if request.for_the_host
-                    else contextlib.nullcontext()
-                )
-                with self._debugger.cell(request.traced), terminal:
+                with self._surroundings(request), self._debugger.cell(request.traced):
                     failed = await self.shell.run_part(request)
             finally:
                 outran_stop = self._recovery.steps.end()
@@ -249,7 +251,21 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         snapshot, steps = self._recovery.snapshot(), self._recovery.steps.begun
         outcome = (failure, payload, expressions, status, steps, outran_stop)
         environment = (self._environment.changes(), self._environment.has_torch)
-        return Executed(snapshot, seconds, *outcome, *environment, sent=time.time())
+        return Executed(snapshot, seconds, *outcome, *environment, self.shell.caught, time.time())
+
+    @contextlib.contextmanager
+    def _surroundings(self, request: Execute) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if request.for_the_host:
+                command = "\n".join(request.source.split("\n")[slice(*request.lines)])
+                stack.enter_context(self._environment.as_in_a_terminal(command))
+            if request.hidden:
+                stack.enter_context(self._routes.past_the_cell(request))
+            yield
+
+    def _run_startup(self, request: RunStartup) -> None:
+        for code in request.codes:
+            self.shell.run_cell(code, silent=True)
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:

@@ -250,7 +250,17 @@ _ROWS = [
         "Likewise, for ipywidgets 7 and for ipykernel 6.17.",
         "a widget may show once for each rank",
     ),
+    *_each(
+        "ipywidgets.widgets.widget_output:Output.__exit__",
+        "It swallows every exception, even the one that stops a rank.",
+        "",
+    ),
     # Debugging
+    *_each(
+        "debugpy:debug_this_thread trace_this_thread",
+        "VS Code calls them, and they would start a debugger that nobody is attached to.",
+        "",
+    ),
     *_each(
         "pdb:Pdb set_trace",
         "pdb asks through the front, and stops only in the user's code.",

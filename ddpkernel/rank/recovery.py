@@ -37,6 +37,7 @@ from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import DropChannels, RepairGroups, default_group_key
 from ddpkernel.protocol.snapshots import Channel, Snapshot
+from ddpkernel.protocol.subshells import PauseSteps
 from ddpkernel.protocol.training import LimitSteps, Progress
 from ddpkernel.rank import frames
 from ddpkernel.rank.blockers import Blockers
@@ -93,10 +94,10 @@ class RankRecovery:
         self.training.begin_cell(request.mark)
         self.steps.begin(request.token)
 
-    def limit_steps(self, request: LimitSteps) -> Progress:
-        return replace(
-            self.steps.limit(request), communicated=self.op_log.issued > self._issued_before
-        )
+    def limit_steps(self, request: LimitSteps | PauseSteps) -> Progress:
+        steps = self.steps
+        progress = steps.limit(request) if isinstance(request, LimitSteps) else steps.pause(request)
+        return replace(progress, communicated=self.op_log.issued > self._issued_before)
 
     def _await_collectives(self) -> None:
         """Before a step. On NCCL its kernels would be queued, and run even after an abort."""
@@ -149,6 +150,7 @@ class RankRecovery:
             generation=generation,
             blocker=None if on_main else self.blockers.lasting(),
             step=self.training.optimizers.last_step,
+            per_second=0.0 if on_main else self.steps.recent_rate(),
             training=not on_main and self._interrupts.token is not None and self.steps.begun > 0,
         )
 

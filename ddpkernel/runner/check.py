@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ddpkernel.protocol.errors import ADVICE, UsageError
+from ddpkernel.protocol.events import SUMMARY_STREAM
 from ddpkernel.protocol.ranksets import Ranks, name_ranks, parse_ranks
 from ddpkernel.render.ansi import ANSI
 from ddpkernel.render.labels import alike, at_most
@@ -169,7 +170,7 @@ def _mark_warnings(lines: list[_Line]) -> Iterator[_Line]:
 
 def _texts(outputs: Sequence[Any]) -> list[tuple[str, str]]:
     texts: list[tuple[str, str]] = []
-    for output in outputs:
+    for output in (output for output in outputs if output.get("name") != SUMMARY_STREAM):
         if output["output_type"] == "stream":
             joins = bool(texts) and texts[-1][0] == output["name"]
             texts.append((output["name"], (texts.pop()[1] if joins else "") + output["text"]))

@@ -7,36 +7,18 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jupyter_client.kernelspec import KernelSpec, KernelSpecManager, NoSuchKernel
-from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from traitlets.config import Config
 
-from ddpkernel.compat.clients import encryption
+from ddpkernel.compat.clients import OwnKernelManager, encryption
 from ddpkernel.ports import Reservations
 from ddpkernel.protocol.network import LOOPBACK
 
 _STACKS_SECONDS = 120
-
-
-class _OurKernel(KernelSpecManager):
-    """The notebook's own kernelspec if that is a ddpkernel, and otherwise this Python's."""
-
-    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
-        with contextlib.suppress(NoSuchKernel):
-            spec = super().get_kernel_spec(kernel_name)
-            if spec.argv[1:4] == ["-m", "ddpkernel", "kernel"]:
-                return spec
-        return KernelSpec(
-            argv=[sys.executable, "-m", "ddpkernel", "kernel", "-f", "{connection_file}"],
-            interrupt_mode="message",
-            metadata={"supported_encryption": ["curve"]},
-        )
 
 
 class Client:
@@ -74,7 +56,7 @@ class Client:
         return NotebookClient(
             self._notebook,
             config=Config(KernelManager={**encryption(), **ports}),
-            kernel_manager_class=_Manager,
+            kernel_manager_class=OwnKernelManager,
             kernel_name=self._notebook.metadata.get("kernelspec", {}).get("name") or "ddpkernel",
             extra_arguments=self._forced,
             record_timing=False,
@@ -113,9 +95,3 @@ class Client:
             stacks = (await channels.get_control_msg(timeout=_STACKS_SECONDS))["content"]["text"]
         self.stacks = stacks
         await manager.provisioner.kill()  # its agent then ends the ranks
-
-
-class _Manager(AsyncKernelManager):
-    def __init__(self, **options: Any) -> None:
-        # jupyter_client 7 doesn't read cache_ports from the config, and would choose other ports.
-        super().__init__(kernel_spec_manager=_OurKernel(), cache_ports=False, **options)

@@ -318,3 +318,29 @@ def test_the_pacer_keeps_order_and_stays_under_the_servers_limits(bursts):
         wait(0.5)
     assert [message["content"] for message in sent] == [message.content for message in given_]
     assert share_of_rate_limits(sent) < 1
+
+
+def bar(done, postfix=""):
+    text = f"\rtrain: {done * 5:3}%|{'#' * done:20}| {done}/20 [00:0{done % 7}<00:01, 9.{done}it/s{postfix}]"
+    return [Write("stderr", text), *[Write("stderr", "\n")] * (done == 20)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_progress_bars_never_shrink_the_cell_and_end_in_rank_order(seed, own_loss):
+    run, chance, heights = Run(4), random.Random(seed), []
+    for epoch in range(2):
+        done = [0] * 4
+        while behind := [rank for rank in range(4) if done[rank] < 20]:
+            rank = chance.choice(behind)
+            done[rank] += 1
+            run.add(
+                rank, bar(done[rank], f", loss={rank + epoch / 10}" * (own_loss and done[rank] > 5))
+            )
+            run.wait(0.05)
+            heights.append(run.page.text.count("\n"))
+    live = run.page.text
+    assert heights == sorted(heights)
+    assert heights[-1] == (8 if own_loss else 2) == run.finish().text.count("\n")
+    for text in (live, run.page.text):
+        assert re.findall(r"\[rank (\d)\]", text) == list("01230123") * own_loss

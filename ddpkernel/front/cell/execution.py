@@ -21,7 +21,7 @@ from ddpkernel.front.supervise.repair import regain_hosts
 from ddpkernel.front.supervise.supervisor import Supervisor, UserHooks
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.events import Relay, Warned
+from ddpkernel.protocol.events import SUMMARY_STREAM, Relay, Warned
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Failure
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.journal import Entry
@@ -43,6 +43,7 @@ class Result:
     error: Error | None = None
     ranks: set[int] = field(default_factory=set)  # that ran any of it
     replaced: bool = False  # a rank was, and the user has to be told
+    not_run: bool = False  # because of that
     payload: list[dict[str, Any]] = field(default_factory=list)
     user_expressions: dict[str, Any] = field(default_factory=dict)
 
@@ -56,7 +57,7 @@ class Execution:
         self._result = Result()
         self._own_mark = uuid.uuid4().hex
         self._advice = Advice(self._publisher)
-        self._retried = request.silent
+        self._retried = request.unseen
         self._profiling: Profiling | None = None
         self._interrupted = asyncio.Event()
         context.cell = self
@@ -78,7 +79,7 @@ class Execution:
 
     async def run(self) -> Result:
         try:
-            cell = parse_cell(self._typed, before_torch=not self._session.has_torch)
+            cell = parse_cell(self._typed, not (self._session.has_torch or self._request.hidden))
             if cell.spec is None and self._typed.strip() == "%debug":
                 cell.spec = str(
                     self._debugging.culprit % await self.interruptible(self._context.world_size())
@@ -148,7 +149,8 @@ class Execution:
             else:
                 await require.check_ranks(self._context, needs)
                 selected = cell.selected(await self._context.world_size())
-                steps += [partial(self._check_ranks, selected), partial(self._run_code, cell, step)]
+                needed = () if self._request.hidden else selected
+                steps += [partial(self._check_ranks, needed), partial(self._run_code, cell, step)]
         await require.check_ranks(self._context, needs)
         if cell.spec is not None:
             cell.selected(await self._context.world_size())
@@ -176,7 +178,17 @@ class Execution:
 
     async def _run_command(self, run: Run, interruptible: bool) -> None:
         await (self.interruptible(run()) if interruptible else run())
+        self._say_notices()
+
+    def _say_notices(self) -> None:
         self._session.say_notices()
+        # Only front ends name their cells, and what runners get must stay the same from run to run.
+        if (
+            self._session.started
+            and (line := self._session.take_summary())
+            and self._request.cell_id
+        ):
+            self._publisher.print(line, SUMMARY_STREAM)
 
     async def interruptible(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
@@ -199,8 +211,8 @@ class Execution:
         if not self._session.started:
             await self.interruptible(self._session.start({}))
         self._publisher.note("")
-        if not self._request.silent:
-            self._session.say_notices()
+        if not self._request.unseen:
+            self._say_notices()
         cluster = self._session.cluster
         unreplaced = {member.rank for member in cluster.members if member.unreplaced}
         if not cluster.dead() and unreplaced.intersection(unreplaced if needed is None else needed):
@@ -215,6 +227,8 @@ class Execution:
                 await self._fail(incident)
             elif not incident.unrepaired:
                 self._warn(about_models(incident))
+        if self._session.startup and not self._result.error:
+            await self.interruptible(self._session.run_startup())
 
     def _warn(self, lines: list[str]) -> None:
         # Of what a repair did, where no error says so.
@@ -228,6 +242,8 @@ class Execution:
         selected = cell.selected(len(cluster.members))
         if code.once_per_host:
             selected = tuple(m.rank for m in cluster.members if m.spec.local_rank == 0)
+        if self._request.hidden:
+            selected = tuple(rank for rank in selected if not cluster.members[rank].unreplaced)
         if cell.profile and not self._profiling:
             self._profiling = Profiling(self._publisher, self._request.count)
             members = [cluster.members[rank] for rank in cell.selected(len(cluster.members))]
@@ -239,7 +255,7 @@ class Execution:
             stops = await self.interruptible(debuggers.enter_async_context(visual))
             if cell.gdb_symbol:
                 await self._attach_gdb(cell, selected[0], debuggers)
-            self._session.used |= not self._request.silent
+            self._session.used |= not self._request.unseen
             parts = requests_for(
                 self._context, self._request, cell, code, selected, token, self._mark, stops
             )
@@ -256,7 +272,7 @@ class Execution:
         self._result.user_expressions = results[0].user_expressions if results else {}
         if incident.failed:
             await self._fail(incident)
-        if not self._request.silent:
+        if not self._request.unseen:
             await heed_changes(self._context, job.results, incident.failed)
         if incident.failed:
             return
@@ -268,7 +284,7 @@ class Execution:
         self, job: Job, cell: Cell, code: Code, keep_going: bool
     ) -> Incident:
         request, size = self._request, len(self._session.cluster.members)
-        if request.silent or code.once_per_host or cell.changes_the_machine:
+        if request.unseen or code.once_per_host or cell.changes_the_machine:
             return await self.supervise(job, keep_going)
         entry = Entry(request.count, self._typed, size, (code.start, code.stop))
         recording = Recording(self._context, job, entry)
@@ -313,4 +329,6 @@ class Execution:
             self._session.stop()
         self._result.error = report(incident, self._sources)
         self._result.replaced = bool(incident.deaths)
-        self._debugging.culprit = culprit(incident)
+        self._result.not_run = incident.before_cell
+        if not self._request.hidden:
+            self._debugging.culprit = culprit(incident)

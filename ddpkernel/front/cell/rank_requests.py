@@ -20,6 +20,12 @@ class Request:
     parent: dict[str, Any] = field(default_factory=dict)
     user_expressions: dict[str, str] = field(default_factory=dict)
     cell_id: str = ""
+    hidden: bool = False  # the front end's own, whose output it reads
+
+    @property
+    def unseen(self) -> bool:
+        """Whether it is no cell of the user's."""
+        return self.silent or self.hidden
 
 
 def requests_for(
@@ -60,10 +66,12 @@ def requests_for(
             groups_named=groups_named,
             silent=request.silent,
             store_history=request.store_history and last_code,
+            hidden=request.hidden,
+            answers=rank == selected[0],
             show_result=code == cell.steps[-1],
             check=check,
-            watch=session.settings().watch and not request.silent,
-            save_every=every.steps if every and not request.silent else None,
+            watch=session.settings().watch and not request.unseen,
+            save_every=every.steps if every and not request.unseen else None,
             allow_stdin=request.allow_stdin,
             traced=rank in stops.traced,
             stops=rank in stops.prompting,

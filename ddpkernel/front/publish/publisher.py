@@ -20,16 +20,22 @@ from ddpkernel.protocol.events import Bundle, Output, Prompt, RankEvent, Relay, 
 from ddpkernel.protocol.ranksets import Ranks
 
 _TICK = 0.05
+_names = itertools.count()  # no two publishers may give a display the same id
 
 Send = Callable[[Message, Any], None]
 
 
 class Publisher:
-    def __init__(self, send: Send, relay: Callable[[int, Relay | Prompt], None]) -> None:
+    def __init__(
+        self,
+        send: Send,
+        relay: Callable[[int, Relay | Prompt], None],
+        warnings: WarningLog | None = None,
+    ) -> None:
         self._send, self._relay = send, relay
-        self.warnings = WarningLog()
-        self._displays = Displays()
-        self._names = itertools.count()
+        self.warnings = warnings or WarningLog()
+        self._displays = Displays(f"{next(_names)}-")
+        self.logs_warnings = True
         self._held = False
         self._timer: asyncio.TimerHandle | None = None
         self._start(None, 0, Settings(), True)
@@ -45,7 +51,7 @@ class Publisher:
         self._parent, self._count, self._running = parent, count, True
         self._displays.next_cell()
         self._echoed: int | None = None
-        name = f"ddpkernel-{count}-{next(self._names)}"
+        name = f"ddpkernel-{count}-{next(_names)}"
         shown = count if numbered else count - 1
         self._cell = CellOutput(name, shown, settings.output_limit, settings.live, self._displays)
         self._spill, self._pacer = OverflowFiles(count, settings.output_limit), Pacer()
@@ -80,7 +86,7 @@ class Publisher:
                 for event in run:
                     self._relay(rank, event)
                 continue
-            for warning in run if kind is Warned else ():
+            for warning in run if kind is Warned and self.logs_warnings else ():
                 self.warnings.add(rank, warning, self._count)
             outputs += run
         if outputs:
@@ -100,8 +106,8 @@ class Publisher:
         self._cell.show(display_message(data))
         self._schedule()
 
-    def print(self, text: str) -> None:
-        self._cell.show(Message("stream", {"name": "stdout", "text": text + "\n"}))
+    def print(self, text: str, stream: str = "stdout") -> None:
+        self._cell.show(Message("stream", {"name": stream, "text": text + "\n"}))
         self._schedule()
 
     def note(self, text: str) -> None:
@@ -126,6 +132,7 @@ class Publisher:
             self.end()  # a conversation reads in the order that it took place
         self._echoed = rank
         self._cell.add(rank, [Write("stdout", text)], time.monotonic(), live=False)
+        self._cell.clear_at_next_chance()
 
     async def close(self) -> None:
         self.end()

@@ -180,7 +180,7 @@ async def refuse_unshared(cluster: Cluster, path: Path) -> None:
     if cluster.remote and (hosts := await cluster.fleet.lacking(str(path))):
         raise SaveError(
             f"host(s) {', '.join(hosts)} can't see {path.parent}. Saves need a directory that the "
-            "kernel and all hosts share: choose one with `%ddp start --save-dir DIR`."
+            "kernel and all hosts share: give one to `%ddp start` as --save-dir."
         )
 
 

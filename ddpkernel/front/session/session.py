@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import uuid
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from ddpkernel import config
@@ -15,14 +16,17 @@ from ddpkernel.front.supervise.repair import repair
 from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.errors import KernelError, RankDied, UsageError
 from ddpkernel.protocol.events import Warned
+from ddpkernel.protocol.execute import RunStartup
 from ddpkernel.protocol.hostlists import share
 from ddpkernel.protocol.incidents import Damage, Incident
 from ddpkernel.protocol.placement import Offer, Placement, count_gpus, place_on_hosts
 from ddpkernel.recovery.journal import Journal
 from ddpkernel.render import deaths
-from ddpkernel.render.hosts import differences, unreachable
+from ddpkernel.render.hosts import differences, summary, unreachable
 from ddpkernel.render.labels import alike, at_most
 from ddpkernel.versions import installed_versions
+
+_MOST_STARTUP = 16
 
 
 class Session:
@@ -39,6 +43,8 @@ class Session:
         self._resolved: tuple[config.Layer, config.Settings] | None = None
         self._start_method = ""
         self._unsaid: list[str] = []
+        self._summary_due = False
+        self.startup: list[str] = []  # the front end's own code, which every new rank runs too
         self._starting = asyncio.Lock()
 
     @property
@@ -130,7 +136,7 @@ class Session:
                 self.used = self.has_torch = False
                 self.cluster_choice.adopt(cluster)
                 await self._launch(placement, cluster_request)
-            self.chosen = {**self.chosen, **more}
+            self.chosen, self._summary_due = {**self.chosen, **more}, True
             self._publisher.apply(settings)
 
     async def _already_running(self, cluster_request: config.ClusterRequest) -> bool:
@@ -183,6 +189,36 @@ class Session:
             hellos = [host.hello for host in cluster.fleet.hosts]
             self._unsaid += [cluster.remote.notice]
             self._unsaid += differences(hellos, installed_versions(), os.getcwd())
+
+        await self.run_startup()
+
+    @property
+    def may_start_unasked(self) -> bool:
+        """A key press must not queue a job."""
+        with contextlib.suppress(UsageError):
+            return config.launcher_of(self.settings()) == "local"
+        return False
+
+    def add_startup(self, code: str) -> None:
+        """The ranks that are running have had it."""
+        if code not in self.startup and len(self.startup) < _MOST_STARTUP:
+            self.startup.append(code)
+            for member in self.cluster.members:
+                member.startup_run = len(self.startup)
+
+    async def run_startup(self) -> None:
+        asking = []
+        for member in self.cluster.present:
+            if codes := tuple(self.startup[member.startup_run :]):
+                member.startup_run = len(self.startup)
+                asking.append(member.ask(RunStartup(uuid.uuid4().hex, codes), type(None)))
+        await asyncio.gather(*asking, return_exceptions=True)  # a death is the cell's to report
+
+    def take_summary(self) -> str:
+        """A line on how many ranks there are and where, once after each start."""
+        due, self._summary_due, placement = self._summary_due, False, self.cluster.placement
+        places = [(member.host.name, member.spec.device) for member in self.cluster.members]
+        return summary(placement.backend, places) if due and placement else ""
 
     def say_notices(self) -> None:
         """Once, in a cell: the ranks may have been started for a completion."""

@@ -58,6 +58,20 @@ class Job:
             self.failures[member.rank] = failure
             self.on_failure()
 
+    def own_up(self) -> bool:
+        """Makes failures of the errors that Output widgets swallowed, and says if it did."""
+        caught = {
+            rank: done.caught
+            for rank, done in self.results.items()
+            if done.caught and rank not in self.failures
+        }
+        self.failures.update(caught)
+        return bool(caught)
+
+    @property
+    def stepped_unevenly(self) -> bool:
+        return len({done.steps for done in self.results.values()}) > 1
+
     def running(self) -> set[int]:
         return {m.rank for m in self.members if not m.death and m.rank not in self.results}
 

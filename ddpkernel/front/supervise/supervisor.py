@@ -189,6 +189,8 @@ class Supervisor:
             self._start_clock()  # whatever else has happened, the user is not done looking
             return
         if self._stuck():
+            if self._job.own_up():
+                yield Event.FAILURE
             yield Event.STUCK
         if self._deadline is not None and time.monotonic() >= self._deadline:
             yield Event.DEADLINE
@@ -204,7 +206,9 @@ class Supervisor:
             snapshots = self._cluster.snapshots()
             verdict = diagnose(snapshots, self._job.activity()).verdict
             faulted = any(group.faulted for s in snapshots.values() for group in s.groups)
-            if not self._job.on_device():
+            if (verdict or faulted or self._job.stepped_unevenly) and self._job.own_up():
+                yield Event.RETURNED
+            elif not self._job.on_device():
                 yield (
                     Event.RETURNED
                     if verdict or faulted or self._cluster.healed or self._retrying

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.errors import NO_COLLECTIVES_ASIDE, UsageError
 from ddpkernel.protocol.hosts import RankSpec
-from ddpkernel.rank import patches
+from ddpkernel.rank import frames, patches
 from ddpkernel.rank.collectives.groups import Groups
 from ddpkernel.rank.compat import c10d
 from ddpkernel.rank.compat.c10d import untraced
@@ -57,6 +57,8 @@ class DefaultGroup:
         @functools.wraps(real)
         @untraced
         def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if frames.in_subshell():
+                raise UsageError(NO_COLLECTIVES_ASIDE)
             if os.getpid() == self._pid:
                 return ours(dict(signature.bind(*args, **kwargs).arguments))
             if real is _real_init and not self._inherited:
@@ -78,7 +80,8 @@ class DefaultGroup:
             raise UsageError(
                 f"init_process_group was given rank={rank} and world_size={size}, but this is "
                 f"rank {spec.rank} of {spec.world_size}. Pass the kernel's own `rank` and "
-                "`world_size`, or choose the number of ranks with `%ddp restart -n N`."
+                "`world_size`"
+                + ("." if size in (-1, spec.world_size) else f", or run `%ddp restart -n {size}`.")
             )
         for group in self._groups.live():
             if group.backend == backend and not group.arguments["global_ranks_in_group"]:

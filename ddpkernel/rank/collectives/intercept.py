@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from ddpkernel.protocol.errors import CollectiveMismatch, UsageError
+from ddpkernel.protocol.errors import NO_COLLECTIVES_ASIDE, CollectiveMismatch, UsageError
 from ddpkernel.protocol.snapshots import Channel, Site
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.collectives.claims import Claims
@@ -130,6 +130,8 @@ class Intercept:
         background = not on_main and frames.in_user_thread()
         if self._interrupts.halted and not background:
             raise KeyboardInterrupt
+        if background and frames.in_subshell():
+            raise UsageError(NO_COLLECTIVES_ASIDE)
         if self._forbidden and not background:
             raise UsageError("this communicates. Compute it in a cell, and compare the result.")
         if group.aborted:

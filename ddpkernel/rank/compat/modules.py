@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from traceback import walk_tb
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 import torch
@@ -58,6 +58,13 @@ def starts_training(frame: FrameType) -> bool:
     if frame.f_code is _FORWARD and torch.is_grad_enabled():
         return any(parameter.requires_grad for parameter in frame.f_locals["self"].parameters())
     return frame.f_code is _BACKWARD
+
+
+def is_parallel_forward(code: CodeType) -> bool:
+    """Whether it is where DDP or FSDP begins a forward."""
+    return code.co_name in ("forward", "_pre_forward") and code.co_filename.endswith(
+        ("/nn/parallel/distributed.py", "/fully_sharded_data_parallel.py", "/_fsdp_state.py")
+    )
 
 
 def outermost_module_on(traceback: TracebackType | None) -> Any:

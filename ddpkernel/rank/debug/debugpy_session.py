@@ -31,7 +31,7 @@ _KERNEL_MODULES = ("asyncio/**", "ast.py", "codeop.py", "contextlib.py", "enum.p
 
 
 def _is_cell(path: str) -> bool:
-    return re.search(r"/ddpkernel-\w+/cells/[0-9]+\.py$", path) is not None
+    return re.search(r"/ddpkernel-\w+/ipykernel_cells/[0-9]+\.py$", path) is not None
 
 
 def _attach_arguments() -> dict[str, Any]:
@@ -44,6 +44,11 @@ def _attach_arguments() -> dict[str, Any]:
     return {"justMyCode": False, "subProcess": False, "redirectOutput": False, "rules": rules}
 
 
+def _except_on_the_main_thread(real: Callable[..., None]) -> Callable[..., None]:
+    # The kernel traces that one itself, in the cells that ask.
+    return lambda *args, **kwargs: real(*args, **kwargs) if frames.in_user_thread() else None
+
+
 class Debugger:
     def __init__(self, interrupts: Interrupts, push: Callable[[dict[str, Any]], None]) -> None:
         self._interrupts, self._push = interrupts, push
@@ -52,6 +57,8 @@ class Debugger:
         self._socket: socket.socket | None = None
         self.tracing = False
         os.register_at_fork(after_in_child=self._leave_child_alone)
+        for name in ("debug_this_thread", "trace_this_thread"):
+            patches.wrap_on_import(f"debugpy:{name}", _except_on_the_main_thread)
 
     def send(self, message: dict[str, Any]) -> None:
         # From the control thread. The response is pushed later, so that it never waits.

@@ -13,7 +13,7 @@ from IPython.core.debugger import InterruptiblePdb
 
 from ddpkernel.protocol.debug import Answer
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.protocol.events import Prompt
+from ddpkernel.protocol.events import Prompt, Warned
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.debug.debugpy_session import Debugger
@@ -97,7 +97,7 @@ class RankPrompts:
         self._answers.put(answer)
 
     def ask(self, text: str, password: bool) -> str:
-        if self._event_pipe.forked or self._request is None:
+        if self._event_pipe.forked or self._request is None or frames.in_subshell():
             raise EOFError("Only a running cell can ask for input.")
         stack = list(frames.walk(sys._getframe()))
         debugging = any(frame.f_code.co_name == "cmdloop" for frame in stack)
@@ -117,6 +117,12 @@ class RankPrompts:
     def _set_trace(self, frame: Any = None, *, header: str | None = None, **_: Any) -> None:
         if self._debugger.tracing or self._request is None or self._request.stops:
             self._stop(header)
+        elif self._request.allow_stdin:
+            text = (
+                "A breakpoint was passed over, since this rank is not chosen for debugging. "
+                "`%ddp debug all` stops every rank."
+            )
+            self._event_pipe.emit(Warned("Note", text))
 
     def _distributed_breakpoint(self, rank: int = 0, skip: int = 0, timeout_s: Any = None) -> None:
         site = frames.site_of(sys._getframe(1))
@@ -127,6 +133,8 @@ class RankPrompts:
             dist.barrier()
 
     def _stop(self, header: str | None = None) -> None:
+        if frames.in_subshell():
+            raise UsageError("A subshell can't stop at a breakpoint. Run this in a cell.")
         if self._debugger.tracing:
             self._debugger.stop_here()
         elif self._request and self._request.allow_stdin and not self._event_pipe.forked:

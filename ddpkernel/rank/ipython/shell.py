@@ -16,6 +16,7 @@ from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.error import UsageError as MagicUsageError
 
 from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Failure
 from ddpkernel.rank import frames
 from ddpkernel.rank.environment import Environment
@@ -64,6 +65,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     own_variables: dict[str, Any] = {}  # noqa: RUF012
     ast_node_interactivity: str
     after_statement: Callable[[], None]
+    caught: Failure | None = None  # the first that an Output widget has shown and swallowed
     _request: Execute | None = None
     # Tracebacks shown during a cell. The one that fails it becomes the error, the rest are text.
     _shown: list[tuple[BaseException, Failure]] | None = None
@@ -87,7 +89,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
             )
         self._number(request)
         frames.cell_files[request.file] = frames.cell_files.pop(request.file, None)
-        self._request, self._shown, self._fatal = request, [], None
+        self._request, self._shown, self._fatal, self.caught = request, [], None, None
         interactivity = self.ast_node_interactivity
         if not request.show_result:
             self.ast_node_interactivity = "none"
@@ -148,10 +150,8 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
 
     async def _run(self, request: Execute) -> BaseException | None:
         if comm := request.comm:
-            message = {"header": request.parent, "content": comm.content, "metadata": comm.metadata}
-            message["buffers"] = [memoryview(buffer) for buffer in comm.buffers]  # type: ignore[assignment]
             self._request = None
-            self.kernel.shell_handlers[comm.msg_type](None, None, message)
+            self.handle_comm(comm, request.parent)
             return None
         options: dict[str, Any] = {"store_history": request.store_history, "silent": request.silent}
         code = None
@@ -174,6 +174,11 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         error: BaseException | None = result.error_before_exec or result.error_in_exec
         return error
 
+    def handle_comm(self, comm: Relay, parent: dict[str, Any]) -> None:
+        message = {"header": parent, "content": comm.content, "metadata": comm.metadata}
+        buffers = [memoryview(buffer) for buffer in comm.buffers]
+        self.kernel.shell_handlers[comm.msg_type](None, None, {**message, "buffers": buffers})
+
     def _number(self, request: Execute) -> None:
         """Keeps In[n] true on a rank that sat out some cells."""
         self.execution_count = request.count
@@ -182,6 +187,8 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
             inputs += [""] * (request.count - len(inputs))
 
     def transform_cell(self, raw_cell: str) -> str:
+        if frames.in_subshell():
+            return str(super().transform_cell(raw_cell))
         request, self._request = self._request, None  # magics transform code of their own
         return self._transform_part(request) if request else str(super().transform_cell(raw_cell))
 
@@ -283,8 +290,14 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         return tracebacks.describe(error, self.interrupts.halted, self.from_op)
 
     def _record(self, error: BaseException, failure: Failure) -> None:
-        if self._shown is None or self.widgets.capturing:
+        if self._shown is None or frames.in_subshell():
             _print_traceback(failure)
+            return
+        if self.widgets.capturing:
+            if not (failure.halted or (failure.op_failed and self.interrupts.halted)):
+                _print_traceback(failure)
+            if not frames.in_user_thread():
+                self.caught = self.caught or msgspec.structs.replace(failure, traceback=())
             return
         self._shown.append((error, failure))
         if getattr(self.displayhook, "msg", None) is not None:
@@ -292,7 +305,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
 
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
         """%run shows a script's error and returns. Here it raises, so that the cell fails."""
-        if magic_name != "run" or self._shown is None:
+        if magic_name != "run" or self._shown is None or frames.in_subshell():
             return super().run_line_magic(magic_name, line, _stack_depth + 1)
         outer, self._script_errors = self._script_errors, []
         try:

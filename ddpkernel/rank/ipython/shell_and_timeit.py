@@ -60,7 +60,7 @@ class ShellAndTimeit:
     def _once_per_host(self, system: Callable[[str], int | None], command: str) -> int | None:
         # For a command inside a block. The front gives one at the top level to a single rank.
         request = self._request
-        if request is None or request.chosen:
+        if request is None or request.chosen or frames.in_subshell():
             return system(command)
         callers = (f for f in frames.walk(sys._getframe()) if f.f_code.co_filename == request.file)
         if any(frame.f_lineno in request.chosen_lines for frame in callers):

@@ -41,8 +41,10 @@ class EventPipe:
         start_service_thread("bell", self._answer_doorbell)
 
     def emit(self, event: RankEvent) -> None:
-        if self.forked or self.divert(event):
-            return
+        if not (self.forked or self.divert(event)):
+            self.send(event)
+
+    def send(self, event: RankEvent) -> None:
         data = encode_event(event)
         with self._lock:
             if not self._syncing and self._unread.poll(0):

@@ -10,7 +10,8 @@ from typing import Any
 
 from ddpkernel.protocol.events import Clear, Display, Logged, RankEvent, Warned, Write
 from ddpkernel.rank import patches
-from ddpkernel.rank.frames import start_service_thread
+from ddpkernel.rank.frames import in_subshell, start_service_thread
+from ddpkernel.rank.interrupts import Interrupts
 
 _FLUSH_SECONDS = 0.05
 
@@ -59,18 +60,35 @@ class _Capture:
                 self.widget.outputs = tuple(self._outputs)
 
 
+_Naming = tuple[str, Counter[bytes]]  # a request's token, and the widgets that it has made
+
+
 class _OnThisThread(threading.local):
     def __init__(self) -> None:
         self.captures: list[_Capture] = []
+        self.naming: _Naming | None = None  # a subshell's
 
 
 class Widgets:
-    def __init__(self) -> None:
-        self._token = ""
-        self._made: Counter[bytes] = Counter()
+    def __init__(self, interrupts: Interrupts) -> None:
+        self._interrupts = interrupts
+        self._naming: _Naming = ("", Counter())
         self._thread = _OnThisThread()
         for target in ("comm:create_comm", "ipykernel.comm:Comm.__init__"):
             patches.wrap(target, self._sharing_ids)
+
+        patches.wrap_on_import(
+            "ipywidgets.widgets.widget_output:Output.__exit__", self._letting_a_halt_through
+        )
+
+    def _letting_a_halt_through(self, real: Any) -> Any:
+        def __exit__(output: Any, kind: Any, error: Any, traceback: Any) -> Any:
+            if not (isinstance(error, KeyboardInterrupt) and self._interrupts.halted):
+                return real(output, kind, error, traceback)
+            real(output, None, None, None)
+            return False
+
+        return __exit__
 
     def _sharing_ids(self, real: Any) -> Any:
         def create(*args: Any, **options: Any) -> Any:
@@ -81,15 +99,19 @@ class Widgets:
         return create
 
     def begin(self, token: str) -> None:
-        self._token, self._made = token, Counter()
+        if in_subshell():
+            self._thread.naming = token, Counter()
+        else:
+            self._naming = token, Counter()
 
     def _shared_id(self, options: dict[str, Any]) -> str:
         """Ranks that make the same widget in the same cell share it, and it shows once."""
         state = hashlib.blake2b(json.dumps(options.get("data"), default=str).encode())
         for buffer in options.get("buffers") or ():
             state.update(buffer)
-        self._made[state.digest()] += 1
-        state.update(f"{self._token} {self._made[state.digest()]}".encode())
+        token, made = self._thread.naming or self._naming
+        made[state.digest()] += 1
+        state.update(f"{token} {made[state.digest()]}".encode())
         return state.hexdigest()[:32]
 
     @property

@@ -20,18 +20,21 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
+from ddpkernel.protocol.subshells import PauseSteps
 from ddpkernel.protocol.training import LimitSteps, Progress
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.compat.c10d import not_inlined, untraced
 from ddpkernel.rank.interrupts import Interrupts
 
+_PACED_OVER = 20  # iterations
 _LOOK_AHEAD_SIGNAL = 41  # only the main thread can set its own profile function
 _counter: "Steps | None" = None  # not in a closure, since a cell's optimizer class gets pickled
 
@@ -61,6 +64,8 @@ class Steps:
         self._changed = threading.Condition()
         self._order: LimitSteps | None = None
         self._entered = False  # some step() is on the stack, though it may not have begun to update
+        self._pauses: dict[str, tuple[int, float]] = {}  # each with its limit and its end
+        self._paused = False
         self._profile: Any = None  # the user's, while ours is in its place
         self.begin("")
         signal.signal(_LOOK_AHEAD_SIGNAL, lambda *_: self._look_ahead())
@@ -75,7 +80,8 @@ class Steps:
             self._token, self.begun, self._in_step = token, 0, False
             self._iteration: dict[int, None] = {}  # the optimizers stepped in it, by id
             self._per_iteration = 0  # how many the last one had
-            self._ended, self._iteration_began, self._pace = -math.inf, -math.inf, math.inf
+            self._ended, self._pace = -math.inf, math.inf
+            self._beginnings = deque([-math.inf], _PACED_OVER)  # of the last iterations
 
     def end(self) -> bool:
         """Returns whether the cell has outrun a stop."""
@@ -96,15 +102,52 @@ class Steps:
                 return Progress()  # its cell has yet to begin
             if news and self._past_the_limit() and self._interrupts.token == order.token:
                 signal.pthread_kill(threading.main_thread().ident or 0, _LOOK_AHEAD_SIGNAL)
-            return Progress(
-                begun=self.begun,
-                in_step=self._in_step,
-                scheduler_due=self._observer.scheduler_is_due(),
-                idle=min(time.monotonic() - self._ended, 1e9),
-                pace=min(self._pace, 1e9),
-                per_iteration=max(self._per_iteration, len(self._iteration)),
-                halted=self._interrupts.halted,
-            )
+            return self._progress()
+
+    def pause(self, order: PauseSteps) -> Progress:
+        # From the control thread.
+        with self._changed:
+            limit, now = self.begun if order.limit is None else order.limit, time.monotonic()
+            pauses = {**self._pauses, order.token: (limit, now + order.seconds)}
+            self._pauses = {token: pause for token, pause in pauses.items() if pause[1] > now}
+            self._changed.notify_all()
+            return self._progress() if self._interrupts.token == self._token else Progress()
+
+    def _progress(self) -> Progress:
+        return Progress(
+            begun=self.begun,
+            in_step=self._in_step,
+            scheduler_due=self._observer.scheduler_is_due(),
+            idle=min(time.monotonic() - self._ended, 1e9),
+            pace=min(self._pace, 1e9),
+            per_iteration=max(self._per_iteration, len(self._iteration)),
+            halted=self._interrupts.halted,
+            paused=self._paused,
+        )
+
+    def _must_wait(self) -> bool:
+        if self._order and self._stopping:
+            return self._order.limit is None
+        now = time.monotonic()
+        return any(self.begun >= limit and now < end for limit, end in self._pauses.values())
+
+    def _wait_at_the_gate(self) -> None:
+        try:
+            while self._must_wait():
+                self._paused = True
+                self._interrupts.give_up_if_halted()
+                self._changed.wait(0.05)
+        finally:
+            self._paused = False
+
+    def recent_rate(self) -> float:
+        """Iterations a second. It falls while the next one is overdue."""
+        with self._changed:
+            times = [began for began in self._beginnings if began > -math.inf]
+        if len(times) < 2:
+            return 0.0
+        mean = (times[-1] - times[0]) / (len(times) - 1)
+        return 1 / max(mean, time.monotonic() - times[-1], 1e-6)
 
     @property
     def per_second(self) -> float:
@@ -140,15 +183,15 @@ class Steps:
         for listener in self.listeners:
             listener.step_begins(optimizer)
         with self._changed:
-            while self._stopping and self._order and self._order.limit is None:
-                self._interrupts.give_up_if_halted()
-                self._changed.wait(0.05)
+            if self._order or self._pauses:
+                self._wait_at_the_gate()
             comes_round = self.comes_round(optimizer)
             if self._past_the_limit() and comes_round and not self._interrupts.halted:
                 self._interrupts.raise_now()
             if comes_round:
                 now, self._per_iteration = time.monotonic(), len(self._iteration)
-                self._pace, self._iteration_began = now - self._iteration_began, now
+                self._pace = now - self._beginnings[-1]
+                self._beginnings.append(now)
                 self._iteration = {}
             self._iteration[id(optimizer)] = None
             self._observer.step_begins(optimizer, self.begun + 1)

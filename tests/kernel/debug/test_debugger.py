@@ -159,7 +159,8 @@ def test_breakpoint_stops_in_the_visual_debugger_when_that_is_on(kernel, debugge
     cell = debugger.run("def f():\n    breakpoint()\n    return 1\nf()")
     assert places(debugger.stopped())[0][0] == "[rank 1] f"
     debugger.go("continue")
-    assert kernel.finish(cell).text == "1\n"
+    assert kernel.finish(cell).stdout == "1\n"
+    assert cell.stderr.startswith("[rank 0] Note: A breakpoint was passed over")
 
 
 def test_an_idle_ranks_variables(kernel, debugger):
@@ -230,3 +231,17 @@ def test_a_copied_function_stops_at_its_breakpoint(kernel, debugger):
     assert places(debugger.stopped())[0] == ("[rank 1] brought", 3)
     debugger.go("continue")
     kernel.finish(cell)
+
+
+def test_the_rank_whose_frame_is_picked_stays_in_view(kernel, debugger):
+    kernel.run("%ddp debug all")
+    cell = debugger.run("dist.barrier()\nx = 1\nx = 2\nx = 3", 2)
+    debugger.stopped()
+    other = wait_for(lambda: debugger.frames()[1:])[0]
+    debugger.variables(other)
+    assert [places(debugger.step())[0] for _ in range(2)] == [
+        (other["name"], 3),
+        (other["name"], 4),
+    ]
+    debugger.go("continue")
+    assert kernel.finish(cell).reply["status"] == "ok"

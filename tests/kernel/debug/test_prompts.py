@@ -91,3 +91,13 @@ def test_input_asks_each_rank_that_asks_differently(two):
         assert prompt in ("[rank 0] for 0? ", "[rank 1] for 1? ")
         two.client.input("ab"[int(prompt[6])])
     assert two.finish(cell).text == "[rank 0] a\n[rank 1] b\n"
+
+
+def test_a_breakpoint_on_a_rank_that_is_not_chosen_gets_a_note(two):
+    two.run("%ddp debug 0")
+    try:
+        assert (
+            "[rank 1] Note: A breakpoint was passed over" in two.run("if rank: breakpoint()").text
+        )
+    finally:
+        two.run("%ddp debug all")

@@ -5,6 +5,7 @@ import os
 from unittest import mock
 
 import jupyter_kernel_test
+import pytest
 from harness import clean_environment
 
 
@@ -58,3 +59,17 @@ class TestProtocol(jupyter_kernel_test.KernelTests):
         with mock.patch.dict(os.environ, clean_environment(), clear=True):
             super().setUpClass()
         cls.kc.execute_interactive("0", timeout=60)  # its own limit leaves no time to start
+
+
+@pytest.mark.parametrize(
+    ("typed", "says"),
+    [
+        ("%%rank| 0\nx = 1", "Run a cell, or one statement"),
+        ("%ra|nk 0 len(x)", "Run a cell, or one statement"),
+        ("%rank 0 len|(x)", "number of items"),
+        ("x = 1\n%ddp save|", "Save the training state"),
+    ],
+)
+def test_shift_tab_on_a_magic_shows_its_help(two, typed, says):
+    asked = two.client.inspect(typed.replace("|", ""), typed.index("|"))
+    assert says in two.finish(two.follow(asked)).reply["data"]["text/plain"]

@@ -1,5 +1,6 @@
 import ipykernel
 import pytest
+from harness import ANSI
 
 pytestmark = pytest.mark.core
 
@@ -12,9 +13,7 @@ def model_of(cell):
 
 
 def send(kernel, kind, **content):
-    message = kernel.client.session.msg(kind, content)
-    kernel.client.shell_channel.send(message)
-    return kernel.follow(message["msg_id"])
+    return kernel.send(kind, content)
 
 
 def move(kernel, model, value):
@@ -93,7 +92,7 @@ def test_an_output_widget_captures_only_what_is_inside_it(two):
     )
     assert cell.text == "outside\n"
     assert [output.get("text") or output["data"] for output in states(cell, "outputs")[-1]] == [
-        "in 0\n",
+        "[rank 0] in 0\n[rank 1] in 1\n",
         {"text/plain": "1"},
     ]
 
@@ -114,3 +113,55 @@ def test_a_reloaded_page_can_ask_for_every_widget(two, slider):
     asked = send(two, "comm_msg", comm_id=slider, data={"method": "request_state"})
     two.until(lambda: asked.idle)
     assert set(states(asked, "value")) == {9}
+
+
+def shown_in_widget(request):
+    return ANSI.sub(
+        "",
+        "".join(
+            output.get("text") or "\n".join(output["traceback"])
+            for output in states(request, "outputs")[-1]
+        ),
+    )
+
+
+@pytest.fixture
+def interact(two):
+    def made(body):
+        two.run(
+            f"import ipywidgets\ndef f(x):\n    if x: {body}\nw = ipywidgets.interactive(f, x=(-1, 1))"
+        )
+        moved = move(two, two.run("print(w.children[0].model_id)").stdout.strip(), 1)
+        two.until(lambda: moved.idle)
+        return shown_in_widget(moved)
+
+    return made
+
+
+def test_an_error_on_one_rank_shows_in_interact_with_its_rank(interact):
+    shown = interact("print('both'); 1 / (rank - 1)")
+    assert shown.startswith("both\n[rank 1] ")
+    assert "[rank 1] ZeroDivisionError: division by zero" in shown
+
+
+def test_an_error_in_interact_is_the_cause_and_not_the_deadlock_that_follows(two, interact):
+    shown = interact("1 / (rank - 1); dist.barrier()")
+    assert "[rank 0] was waiting for rank 1 in barrier" in shown
+    assert "CollectiveDeadlock" not in shown
+    two.check_group()
+
+
+def test_an_error_in_interact_that_leaves_ranks_uneven_says_so(two, interact):
+    two.run("model = DDP(nn.Linear(2, 2)); opt = torch.optim.SGD(model.parameters(), 0.1)")
+    shown = interact("model(torch.ones(2)).sum().backward(); 1 / (rank - 1); opt.step()")
+    assert "%ddp copy model opt --from" in shown
+
+
+def test_stop_is_not_swallowed_by_an_output_widget(two):
+    cell = two.submit(
+        "import ipywidgets; out = ipywidgets.Output(); print('go')\nwhile True:\n    with out: time.sleep(600)"
+    )
+    two.until(lambda: "go" in cell.text)
+    two.interrupt()
+    two.failed(cell, "KeyboardInterrupt")
+    assert two.run("print(out.msg_id == '')").text == "True\n"

@@ -1,5 +1,6 @@
 import re
 import shutil
+from itertools import pairwise
 
 import nbformat
 import pytest
@@ -43,7 +44,10 @@ def test_the_tour(lab):
     page.finish(train - 1)
     expect(page.finish(train)).to_contain_text("epoch 150")
     expect(page.finish(plot).locator("img")).to_have_count(1)
-    expect(page.finish(warning)).to_contain_text("[ranks 0-1] UserWarning: find_unused_parameters")
+    for _ in range(2):
+        expect(page.finish(warning)).to_contain_text(
+            "[ranks 0-1] UserWarning: find_unused_parameters"
+        )
     expect(page.finish(mistake)).to_contain_text("The process group is ready again.")
     expect(page.finish(after)).to_contain_text("loss 0.00")
     page.command("application:toggle-left-area")
@@ -108,7 +112,7 @@ def test_streams_plots_widgets_interrupt_reload_and_restart(lab, ranks, theme):
 
     page.page.evaluate("() => window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     page.ready()
-    expect(page.finish(6)).to_have_text("False")
+    expect(page.finish(6)).to_have_text(re.compile(r"ranks on .*\sFalse\s*$"))
 
 
 def test_the_visual_debugger_stops_on_rank_1_and_steps_over_ddp(lab):
@@ -130,7 +134,7 @@ def test_the_visual_debugger_stops_on_rank_1_and_steps_over_ddp(lab):
     expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
     output = notebook.run(wrap)
     stack = page.locator(".jp-DebuggerCallstack-body")
-    expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*:3$"))
+    expect(stack).to_contain_text(re.compile(r"\[rank 1\] <module>.*Cell \[.\]:3$"))
     expect(page.locator(".jp-DebuggerVariables-body").first).to_contain_text(
         re.compile(r"shard\D*101")
     )
@@ -157,3 +161,77 @@ def test_the_inspecting_notebook(lab):
         lanes.nth(2).locator("span[style*='43, 143, 214'], span[style*='2b8fd6']").first
     ).to_be_visible()
     page.screenshot("profile")
+
+
+WATCH_HEIGHT = """cell => {
+    window.heights = [];
+    const look = () => { heights.push(cell.offsetHeight); requestAnimationFrame(look) };
+    look();
+}"""
+
+
+def test_steady_bars_a_subshell_console_and_errors_in_interact(lab):
+    notebook = lab(
+        "live.ipynb",
+        [
+            "%ddp start -n 4\nimport random, time, ipywidgets, tqdm\ndone = False",
+            "for i in tqdm.trange(60): time.sleep(random.random() / 10)",
+            "@ipywidgets.interact(x=(0, 9))\ndef f(x=0): print('all'); 1 / (rank - x + 2)",
+            "slider = ipywidgets.IntSlider(); slider",
+            "for i in range(10**6):\n    time.sleep(0.01)\n    if done and slider.value: break\nslider.value",
+            "%%rank 0\nbreakpoint()",
+        ],
+    )
+    page = notebook.page
+    expect(notebook.finish(0)).to_contain_text(re.compile("4 ranks on .*, using gloo"))
+    notebook.cell(1).evaluate(WATCH_HEIGHT)
+    expect(notebook.finish(1)).to_contain_text("60/60")
+    heights = page.evaluate("() => heights")
+    assert max(before - after for before, after in pairwise(heights)) < 4  # a line is 17 pixels
+
+    def move_slider(cell, value):
+        notebook.cell(cell).locator(".widget-readout").fill(value)
+        notebook.cell(cell).locator(".widget-readout").press("Enter")
+
+    interact = notebook.finish(2)
+    move_slider(2, "3")
+    expect(interact).to_contain_text("[rank 1] ZeroDivisionError: division by zero")
+    notebook.screenshot("interact")
+
+    notebook.finish(3)
+    running = notebook.run(4)
+    move_slider(3, "7")
+    notebook.command("notebook:create-subshell-console")
+    console = page.locator(".jp-CodeConsole")
+    for code, shows in (("%ddp status", "steps/s"), ("%rank 2 print(i > 0)", "[rank 2] True")):
+        notebook.enter_in_console(code)
+        expect(console).to_contain_text(shows)
+    notebook.screenshot("subshell")
+    notebook.enter_in_console("done = True")
+    expect(running).to_contain_text(re.compile(r"^\[\d\]:\s*7$"))
+
+    page.evaluate("() => window.jupyterapp.shell.currentWidget.close()")
+    notebook.cell(4).locator(".cm-content").click()
+    conversation = notebook.run(5)
+    for answer in ("p 6 * 7", "c"):
+        conversation.locator(".jp-Stdin-input").fill(answer)
+        conversation.locator(".jp-Stdin-input").press("Enter")
+        expect(conversation).to_contain_text("42")
+    expect(notebook.cell(5).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
+    wait_for(lambda: conversation.inner_text().count("p 6 * 7") == 1)
+    notebook.cell(5).locator(".cm-line").first.click(position={"x": 30, "y": 5})
+    page.keyboard.press("Shift+Tab")
+    expect(page.locator(".jp-Tooltip")).to_contain_text("Run a cell, or one statement")
+    notebook.screenshot("pdb")
+
+
+def test_the_extension_in_a_plain_kernel(lab):
+    cells = ["%load_ext ddpkernel", "import ipywidgets\nprint(rank)\ns = ipywidgets.IntSlider(); s"]
+    notebook = lab("host.ipynb", [*cells, "print(s.value, world_size)"], "python3")
+    notebook.finish(0)
+    output = notebook.finish(1)
+    expect(output).to_contain_text(re.compile(r"2 ranks on .*\[rank 1\] 1", re.DOTALL))
+    output.locator(".widget-readout").fill("7")
+    output.locator(".widget-readout").press("Enter")
+    wait_for(lambda: "7 2" in notebook.finish(2).inner_text())
+    notebook.screenshot("extension")

@@ -1,0 +1,137 @@
+"""Jupyter's subshells: each has a queue of its own, which is served while a cell runs.
+
+Questions that are sent to the main shell meanwhile, such as completions, go through one too.
+"""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from ddpkernel.front.cell.rank_requests import Request
+from ddpkernel.front.dispatcher import Dispatcher
+from ddpkernel.front.shell_queue import Frames, ShellQueue
+from ddpkernel.front.wire import execute_reply, header_of, relay_of
+from ddpkernel.protocol.events import Relay
+
+Message = dict[str, Any]
+
+_QUESTIONS = ("complete", "inspect", "is_complete", "kernel_info", "comm_info")
+_COMMS = ("comm_open", "comm_msg", "comm_close")
+_TURN_SECONDS = 0.15  # cells that end sooner are waited for
+
+
+class _Subshell:
+    def __init__(self, serve: Callable[["_Subshell", Any, Message], Any]) -> None:
+        self.count = 0
+        self.waiting: asyncio.Queue[tuple[Any, Message] | None] = asyncio.Queue()
+        self.to_abort = 0
+        self._task = asyncio.ensure_future(self._run(serve))
+
+    async def _run(self, serve: Callable[["_Subshell", Any, Message], Any]) -> None:
+        while request := await self.waiting.get():
+            await serve(self, *request)
+
+
+class Subshells:
+    def __init__(self, kernel: Any, dispatcher: Dispatcher) -> None:
+        self._kernel, self._dispatcher = kernel, dispatcher
+        self.main = ShellQueue(kernel, self._overtakes)
+        self._subshells: dict[str, _Subshell] = {}
+        self._for_questions = _Subshell(self._serve)
+
+    async def control(self, message: Message) -> Message:
+        """The reply to a request to create, delete or list them."""
+        if message["msg_type"] == "list_subshell_request":
+            return {"status": "ok", "subshell_id": list(self._subshells)}
+        if message["msg_type"] == "create_subshell_request":
+            name = str(uuid.uuid4())
+            self._subshells[name] = _Subshell(self._serve)
+            return {"status": "ok", "subshell_id": name}
+        name = str(message["content"].get("subshell_id"))
+        if name not in self._subshells:
+            return _unknown(name)
+        self._subshells.pop(name).waiting.put_nowait(None)
+        return {"status": "ok"}
+
+    def _overtakes(self, frames: Frames) -> bool:
+        """Whether the message is served elsewhere than in the main shell's queue."""
+        session = self._kernel.session
+        try:
+            identities, parts = session.feed_identities(frames, copy=False)
+            header = session.unpack(parts[1].bytes)
+            kind, name = str(header["msg_type"]), header.get("subshell_id")
+            asks = self.main.busy and kind.removesuffix("_request") in _QUESTIONS
+            awaited = self._dispatcher.awaiting and kind == "comm_msg"
+            if not (name or asks or awaited):
+                return False
+            message = session.deserialize(parts, copy=False)
+        except (ValueError, KeyError, TypeError, IndexError):  # ipykernel logs it in its turn
+            return False
+        if awaited and not name:
+            self._dispatcher.tell_running_cell(relay_of(message))
+        else:
+            subshell = self._subshells.get(str(name), self._for_questions)
+            subshell.waiting.put_nowait((identities, message))
+        return True
+
+    async def _serve(self, subshell: _Subshell, identities: Any, message: Message) -> None:
+        kernel, kind = self._kernel, message["msg_type"]
+        name, aborted = message["header"].get("subshell_id"), subshell.to_abort > 0
+        subshell.to_abort -= aborted
+        self._set_status("busy", message)
+        try:
+            reply: Message | None = None
+            if kind in _COMMS:
+                await self._comm(relay_of(message))
+            elif name and subshell is self._for_questions:
+                reply = _unknown(name)
+            elif kind == "execute_request":
+                reply = {"status": "aborted"} if aborted else await self._execute(subshell, message)
+            elif kind in kernel.shell_handlers:
+                if not name:
+                    await self.main.emptied(_TURN_SECONDS)
+                await kernel.shell_handlers[kind](kernel.shell_stream, identities, message)
+            if reply:
+                reply_type = kind.replace("_request", "_reply")
+                kernel.session.send(kernel.shell_stream, reply_type, reply, message, identities)
+        except Exception:
+            kernel.log.exception("A subshell's request could not be served")
+        self._set_status("idle", message)
+        if self._dispatcher.running:  # front ends show whichever status came last
+            self._set_status("busy", kernel.current_request[0])
+
+    def _set_status(self, status: str, message: Message) -> None:
+        content = {"execution_state": status}
+        self._kernel.publish(Relay("status", content, parent=header_of(message)))
+
+    async def _comm(self, relay: Relay) -> None:
+        # JupyterLab sends all of widgets' messages through subshells. With no cell in the way,
+        # their callbacks may still communicate.
+        if self._dispatcher.awaiting and relay.msg_type == "comm_msg":
+            self._dispatcher.tell_running_cell(relay)
+        elif await self.main.emptied(_TURN_SECONDS) and not self.main.turn.locked():
+            async with self.main.turn:
+                await self._dispatcher.handle_comm(relay, self._kernel.execution_count + 1)
+        else:
+            await self._dispatcher.handle_comm_aside(relay)
+
+    async def _execute(self, subshell: _Subshell, message: Message) -> Message:
+        content, parent = message["content"], header_of(message)
+        code, silent = content["code"], bool(content.get("silent"))
+        stored, count = content.get("store_history", True) and not silent, subshell.count + 1
+        subshell.count += bool(stored and code.strip())
+        if not silent:
+            echo = {"code": code, "execution_count": count}
+            self._kernel.publish(Relay("execute_input", echo, parent=parent))
+        expressions = content.get("user_expressions") or {}
+        request = Request(code, count, silent, stored, False, parent, expressions)
+        result = await self._dispatcher.execute_aside(request)
+        if result.error and content.get("stop_on_error", True) and not silent:
+            subshell.to_abort = subshell.waiting.qsize()
+        return execute_reply(result, subshell.count)
+
+
+def _unknown(name: str) -> Message:
+    text = f"There is no subshell {name!r}. Open a new subshell console."
+    return {"status": "error", "ename": "UsageError", "evalue": text, "traceback": [text]}

@@ -1,0 +1,73 @@
+"""Holds the ranks between the same two optimizer steps, while a subshell's code runs on them.
+
+A new learning rate that one rank got a step before another would part their weights for good.
+"""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncIterator
+
+from ddpkernel.cluster.rank_handle import RankHandle
+from ddpkernel.protocol.errors import KernelError
+from ddpkernel.protocol.subshells import PauseSteps
+from ddpkernel.protocol.training import Progress
+
+_POLL_SECONDS = 0.01
+_AFTER_A_STEP_SECONDS = 0.15  # in which a rank does what follows one, such as `step += 1`
+
+
+class Pause:
+    def __init__(self, members: list[RankHandle], patience: float, lease: float) -> None:
+        """Ranks get `patience` seconds to line up, and then wait for `lease` more at most."""
+        self._members, self._token = members, uuid.uuid4().hex
+        self._give_up = time.monotonic() + patience
+        self._end = self._give_up + lease
+        self._progress: dict[int, Progress] = {}
+
+    @property
+    def answering(self) -> list[RankHandle]:
+        return [member for member in self._members if member.rank in self._progress]
+
+    @property
+    def held(self) -> bool:
+        """Whether the ranks that train together are, even now, between the same two steps."""
+        ranks = self._training().values()
+        furthest = max((one.begun for one in ranks), default=0)
+        return len(ranks) < 2 or (
+            time.monotonic() < self._end and all(_is_after(one, furthest) for one in ranks)
+        )
+
+    @contextlib.asynccontextmanager
+    async def holding(self) -> AsyncIterator[None]:
+        try:
+            await self._ask(self._members, None)
+            while not self.held and time.monotonic() < self._give_up:
+                await self._ask(self.answering, max(p.begun for p in self._training().values()))
+                await asyncio.sleep(0 if self.held else _POLL_SECONDS)
+            yield
+        finally:
+            for member in self._members:
+                member.post(PauseSteps(self._token, 0))
+
+    def _training(self) -> dict[int, Progress]:
+        together = {rank: one for rank, one in self._progress.items() if one.communicated}
+        furthest = max((one.begun for one in together.values()), default=0)
+        return {rank: one for rank, one in together.items() if one.begun or furthest == 1}
+
+    async def _ask(self, members: list[RankHandle], limit: int | None) -> None:
+        request = PauseSteps(self._token, self._end - time.monotonic(), limit)
+
+        async def ask(member: RankHandle) -> None:
+            with contextlib.suppress(KernelError):  # it has died
+                self._progress[member.rank] = await member.ask(request, Progress)
+
+        patience = max(self._give_up - time.monotonic(), _POLL_SECONDS)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*map(ask, members)), patience)
+
+
+def _is_after(progress: Progress, step: int) -> bool:
+    settled = progress.idle > _AFTER_A_STEP_SECONDS and not progress.scheduler_due
+    return progress.begun == step and not progress.in_step and (progress.paused or settled)

@@ -1,0 +1,37 @@
+"""Running code on a thread beside a rank's cell, as a subshell does."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from ddpkernel.protocol.events import Relay
+from ddpkernel.protocol.execute import Failure
+
+
+class RunAside(Struct, frozen=True):
+    """Start a thread. Its output comes as Aside events, and then its Outcome in an AsideEnded."""
+
+    token: str
+    code: str = ""
+    count: int = 0
+    parent: dict[str, Any] = {}  # the header of the front end's request
+    show_result: bool = True
+    user_expressions: dict[str, str] = {}
+    message: Relay | None = None  # a comm's, or a question about code, to serve in its place
+
+
+class Outcome(Struct, frozen=True):
+    failure: Failure | None = None
+    reply: dict[str, Any] = {}  # the answer to a question, or the user expressions
+
+
+class StopAside(Struct, frozen=True):
+    token: str
+
+
+class PauseSteps(Struct, frozen=True):
+    """Begin no optimizer step past the limit, for so many seconds. Answered with Progress."""
+
+    token: str
+    seconds: float
+    limit: int | None = None  # by default, as many as it has begun

@@ -1,0 +1,114 @@
+"""`%load_ext ddpkernel` in a plain kernel. `make test-core` runs it with Colab's versions."""
+
+import psutil
+import pytest
+from harness import IMPORTS, Kernel, alive, wait_for
+
+pytestmark = pytest.mark.core
+
+# Colab and Kaggle configure every kernel on the machine to be their own.
+SITE_CONFIG = "c.IPKernelApp.kernel_class = 'ipykernel.ipkernel.IPythonKernel'"
+
+
+def plain_kernel(directory):
+    (directory / "profile_default").mkdir()
+    (directory / "profile_default/ipython_config.py").write_text(SITE_CONFIG)
+    kernel = Kernel(name="python3", encryption="disabled", cwd=directory, IPYTHONDIR=str(directory))
+    kernel.run("here = 'host'")
+    assert "run on ranks" in kernel.run("%load_ext ddpkernel").text
+    return kernel
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    with plain_kernel(tmp_path_factory.mktemp("host")) as kernel:
+        assert kernel.run(f"%ddp start -n 3\n{IMPORTS}").text.startswith("3 ranks on ")
+        yield kernel
+
+
+def test_cells_run_on_ranks_under_the_hosts_numbers(host):
+    local = host.run("#@title Mount\n%%local\nhere")
+    cell = host.run("print(rank % 2)\n%rank 1 print('one')\nworld_size")
+    assert (local.text, cell.text) == ("'host'\n", "[ranks 0,2] 0\n[rank 1] 1\n[rank 1] one\n3\n")
+    count = local.reply["execution_count"] + 1
+    assert cell.reply["execution_count"] == cell.outputs[-1]["execution_count"] == count
+    failed = host.fail("1 / rank; dist.barrier()", "ZeroDivisionError")
+    assert f"(cell {count + 1}, line 1" in failed.traceback
+    host.check_group()
+
+
+def test_the_hosts_own_requests_stay_with_it(host):
+    assert host.run("print(here)", store_history=False).text == "host\n"
+    asked = host.run("", silent=True, user_expressions={"x": "here"})
+    assert asked.reply["user_expressions"]["x"]["data"] == {"text/plain": "'host'"}
+
+
+def test_an_error_drops_the_queued_cells(host):
+    cells = [
+        host.submit(code, stop_on_error=True) for code in ("time.sleep(0.3); 1 / rank", "1", "2")
+    ]
+    assert [host.finish(cell).reply["status"] for cell in cells] == ["error", "aborted", "aborted"]
+    host.until(lambda: host.attempt("1").reply["status"] == "ok")  # ipykernel 6 goes on for a while
+
+
+def test_stop_ends_training_at_a_whole_step(host):
+    cell = host.submit(
+        "model = DDP(nn.Linear(2, 2)); opt = torch.optim.Adam(model.parameters())\n"
+        "for i in range(10**9):\n    model(torch.ones(2)).sum().backward(); opt.step()\n"
+        "    if i == 5: print('training')"
+    )
+    host.until(lambda: "training" in cell.text)
+    host.manager.interrupt_kernel()
+    assert "All ranks stopped after step" in host.failed(cell, "KeyboardInterrupt").traceback
+    host.run("%ddp compare model --assert")
+
+
+def test_input_is_asked_once_and_given_up_when_the_cell_fails(host):
+    cell = host.submit("print(input('name? '))")
+    assert host.answer("Ada") == "name? "
+    assert host.finish(cell).text == "Ada\n"
+    host.fail("input() if rank else 1 / 0", "ZeroDivisionError")
+
+
+def test_completion_asks_the_kernel_that_would_run_the_cell(host):
+    for code, name in (("world_s", "world_size"), ("%%local\nher", "here")):
+        assert name in host.finish(host.follow(host.client.complete(code))).reply["matches"]
+
+
+def test_a_widget_reaches_every_rank(host):
+    model = host.run(
+        "import ipywidgets; s = ipywidgets.IntSlider(); print(s.model_id)"
+    ).text.strip()
+    moved = host.send(
+        "comm_msg", {"comm_id": model, "data": {"method": "update", "state": {"value": 7}}}
+    )
+    host.until(lambda: moved.idle)
+    assert host.run("s.value").text == "7\n"
+    assert model in host.finish(host.follow(host.client.comm_info("jupyter.widget"))).reply["comms"]
+
+
+def test_the_ranks_end_with_their_kernel_the_extension_or_the_host(tmp_path):
+    with plain_kernel(tmp_path) as kernel:
+
+        def start():
+            kernel.run("x = rank")
+            return kernel.processes()[1:]
+
+        below = start()
+        psutil.Process(kernel.manager.provisioner.pid).children()[0].kill()
+        assert "all variables are lost" in kernel.fail("x", "RankDied").traceback
+        wait_for(lambda: not alive(below))
+
+        below = start()
+        kernel.run("%unload_ext ddpkernel")
+        assert not alive(below)
+        assert kernel.run("here").text == "'host'\n"
+
+        kernel.run("%load_ext ddpkernel")
+        below = start()
+        kernel.processes()[0].kill()
+        wait_for(lambda: not alive(below))
+
+
+def test_on_ranks_the_extension_does_nothing(two):
+    assert two.run("%load_ext ddpkernel\nworld_size").text == "2\n"
