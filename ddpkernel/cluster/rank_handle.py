@@ -13,7 +13,7 @@ from ddpkernel.cluster.fleet import Host
 from ddpkernel.protocol import requests
 from ddpkernel.protocol.copy import CHUNK_BYTES, Chunk
 from ddpkernel.protocol.errors import KernelError, RankDied
-from ddpkernel.protocol.events import Aside, AsideEnded, Output, Relay
+from ddpkernel.protocol.events import Aside, AsideEnded, Output
 from ddpkernel.protocol.hosts import Exited, RankSpec
 from ddpkernel.protocol.incidents import Death, Loss
 from ddpkernel.protocol.repair import DropChannels
@@ -68,10 +68,6 @@ class RankHandle:
         if self.death:
             reply.set_exception(RankDied(f"rank {self.rank} died"))
         return reply
-
-    def tell(self, relay: Relay) -> None:
-        """Passes on a message that has no reply."""
-        self._channels.send("mux", self.spec.uid, relay.msg_type, relay.content, relay.buffers)
 
     def _answered(self, reply: asyncio.Future[Message]) -> None:
         del self._unanswered[reply]

@@ -4,11 +4,7 @@ import os
 from typing import Any
 
 from ipykernel.control import ControlThread
-from ipykernel.kernelbase import Kernel
 from zmq.eventloop.zmqstream import ZMQStream
-
-# Before ipykernel 7.4, a widget's message waits until the running cell has ended.
-DELIVERS_COMMS_TO_CELLS = "concurrent" in Kernel.dispatch_shell.__code__.co_varnames
 
 
 def ensure_notebook_defaults(shell: Any) -> None:

@@ -22,12 +22,6 @@ def _installed(module: str) -> Callable[[], bool]:
     return lambda: importlib.util.find_spec(module) is not None
 
 
-def _delivers_comms() -> bool:
-    from ddpkernel.compat.engines import DELIVERS_COMMS_TO_CELLS
-
-    return DELIVERS_COMMS_TO_CELLS
-
-
 ENCRYPTION = Feature(
     "encryption",
     lambda: curve.AVAILABLE,
@@ -46,10 +40,4 @@ NATIVE_BREAKPOINTS = Feature(
     "pygdbmi is not installed, so --gdb can't be used.",
     "Run `pip install pygdbmi`.",
 )
-AWAITING_WIDGETS = Feature(
-    "widgets",
-    _delivers_comms,
-    "With this ipykernel, a widget's change reaches a cell that awaits only once it has ended.",
-    "That needs ipykernel 7.4.",
-)
-FEATURES = (ENCRYPTION, NATIVE_STACKS, NATIVE_BREAKPOINTS, AWAITING_WIDGETS)
+FEATURES = (ENCRYPTION, NATIVE_STACKS, NATIVE_BREAKPOINTS)

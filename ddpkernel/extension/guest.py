@@ -99,15 +99,6 @@ class Guest:
                 exchange.asking.cancel()
         return exchange.reply
 
-    @property
-    def runs_a_cell(self) -> bool:
-        return any(exchange.needs_reply for exchange in self._exchanges.values())
-
-    def tell(self, message: Message) -> None:
-        """Passes on a message whose end nobody waits for."""
-        socket = self._client.shell_channel.socket
-        self._client.session.send(socket, message, buffers=message.get("buffers"))
-
     async def interrupt(self, request_id: str) -> None:
         if exchange := self._exchanges.get(request_id):
             await exchange.begun.wait()  # or it would find nothing to stop

@@ -175,11 +175,8 @@ class Host:
             return
         if message["msg_type"] == "comm_close":
             del self._comms[content["comm_id"]]
-        if guest.runs_a_cell and not message["header"].get("subshell_id"):
-            self._loop.call_soon_threadsafe(guest.tell, message)
-        else:
-            with contextlib.suppress(RankDied):
-                await self._on_main_loop(guest.serve(message))
+        with contextlib.suppress(RankDied):
+            await self._on_main_loop(guest.serve(message))
 
     def _comm_info(self, stream: Any, identities: Any, request: Message) -> None:
         own = {name: comm.target_name for name, comm in self._kernel.comm_manager.comms.items()}

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ddpkernel.cluster.services import Services
-from ddpkernel.compat.features import AWAITING_WIDGETS
 from ddpkernel.config import Settings
 from ddpkernel.front.cell.aside import AsideExecution
 from ddpkernel.front.cell.execution import Execution, Result
@@ -20,7 +19,7 @@ from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
 from ddpkernel.output.units import Message
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.protocol.events import Prompt, Relay, Warned
+from ddpkernel.protocol.events import Prompt, Relay
 from ddpkernel.render.report import Error
 from ddpkernel.render.sources import Sources
 
@@ -45,8 +44,6 @@ class Dispatcher:
         self.running = False  # the main shell is serving an execute_request
         self._began = False  # the user has run a cell
         self._answered = False  # the last hidden request has had output
-        self._told_of_widgets = False
-        self.awaiting = False  # the running cell may be waiting for a widget
         self.about_last_cell: dict[str, Any] = {}  # for `ddpkernel run`
         self._last_result: str | None = None
         self._pending_error: Error | None = None
@@ -57,7 +54,7 @@ class Dispatcher:
             execution.interrupt()
 
     async def execute(self, request: Request) -> Result:
-        self._last_result, self.awaiting = None, "await " in request.code
+        self._last_result = None
         self._saves.notebook.note_cell(request.cell_id)
         self._began |= not request.unseen
         self.running = True
@@ -70,7 +67,6 @@ class Dispatcher:
         else:
             result = await self._serve(request, Execution.run, aside=request.silent)
         self.running = False
-        self.awaiting = False
         self.about_last_cell = {
             "world_size": len(self.session.cluster.members),
             "ranks": sorted(result.ranks),
@@ -113,15 +109,6 @@ class Dispatcher:
         self._asides.remove(execution)
         self._show_error(result, request)
         return result
-
-    def tell_running_cell(self, relay: Relay) -> None:
-        members = self.comms.recipients(relay)
-        for member in members:
-            member.tell(relay)
-        if not (AWAITING_WIDGETS.available() or self._told_of_widgets):
-            self._told_of_widgets = True
-            for member in members:
-                self._publisher.add(member.rank, [Warned("UserWarning", AWAITING_WIDGETS.sentence)])
 
     async def handle_comm(self, relay: Relay, count: int) -> None:
         members = self.comms.recipients(relay)

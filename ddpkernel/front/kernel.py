@@ -137,7 +137,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
 
     def start(self) -> None:
         super().start()
-        self._subshells.main.listen()
+        self.shell_stream.on_recv(self._subshells.receive, copy=False)
         self.io_loop.add_callback(self._subshells.main.serve)
 
     def _abort_queues(self, *_: Any) -> None:
@@ -148,6 +148,7 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         self._reply_later(self._subshells.control(parent), stream, kind, parent, ident)
 
     async def _comm_message(self, stream: Any, ident: Any, message: dict[str, Any]) -> None:
+        await self._subshells.overtaken()  # or an older value of a widget could come last
         await self._dispatcher.handle_comm(relay_of(message), self.execution_count + 1)
 
     async def comm_info_request(self, stream: Any, ident: Any, parent: Any) -> None:

@@ -1,6 +1,6 @@
 """Jupyter's subshells: each has a queue of its own, which is served while a cell runs.
 
-Questions that are sent to the main shell meanwhile, such as completions, go through one too.
+Completions and widgets' messages that a cell holds up in the main shell move to one too.
 """
 
 import asyncio
@@ -10,13 +10,15 @@ from typing import Any
 
 from ddpkernel.front.cell.rank_requests import Request
 from ddpkernel.front.dispatcher import Dispatcher
-from ddpkernel.front.shell_queue import Frames, ShellQueue
+from ddpkernel.front.shell_queue import Frames, ShellQueue, Waiting
 from ddpkernel.front.wire import execute_reply, header_of, relay_of
 from ddpkernel.protocol.events import Relay
 
 Message = dict[str, Any]
 
-_QUESTIONS = ("complete", "inspect", "is_complete", "kernel_info", "comm_info")
+_QUESTIONS = tuple(
+    f"{name}_request" for name in ("complete", "inspect", "is_complete", "kernel_info", "comm_info")
+)
 _COMMS = ("comm_open", "comm_msg", "comm_close")
 _TURN_SECONDS = 0.15  # cells that end sooner are waited for
 
@@ -31,14 +33,15 @@ class _Subshell:
     async def _run(self, serve: Callable[["_Subshell", Any, Message], Any]) -> None:
         while request := await self.waiting.get():
             await serve(self, *request)
+            self.waiting.task_done()
 
 
 class Subshells:
     def __init__(self, kernel: Any, dispatcher: Dispatcher) -> None:
         self._kernel, self._dispatcher = kernel, dispatcher
-        self.main = ShellQueue(kernel, self._overtakes)
+        self.main = ShellQueue(kernel)
         self._subshells: dict[str, _Subshell] = {}
-        self._for_questions = _Subshell(self._serve)
+        self._for_questions, self._for_comms = _Subshell(self._serve), _Subshell(self._serve)
 
     async def control(self, message: Message) -> Message:
         """The reply to a request to create, delete or list them."""
@@ -54,26 +57,48 @@ class Subshells:
         self._subshells.pop(name).waiting.put_nowait(None)
         return {"status": "ok"}
 
-    def _overtakes(self, frames: Frames) -> bool:
-        """Whether the message is served elsewhere than in the main shell's queue."""
+    def receive(self, frames: Frames) -> None:
         session = self._kernel.session
         try:
-            identities, parts = session.feed_identities(frames, copy=False)
-            header = session.unpack(parts[1].bytes)
+            header = session.unpack(session.feed_identities(frames, copy=False)[1][1].bytes)
             kind, name = str(header["msg_type"]), header.get("subshell_id")
-            asks = self.main.busy and kind.removesuffix("_request") in _QUESTIONS
-            awaited = self._dispatcher.awaiting and kind == "comm_msg"
-            if not (name or asks or awaited):
-                return False
-            message = session.deserialize(parts, copy=False)
         except (ValueError, KeyError, TypeError, IndexError):  # ipykernel logs it in its turn
-            return False
-        if awaited and not name:
-            self._dispatcher.tell_running_cell(relay_of(message))
+            kind, name = "", None
+        if name:
+            self._hand_to(self._subshells.get(str(name), self._for_questions), frames)
+        elif self.main.busy and kind in (*_QUESTIONS, *_COMMS):
+            subshell = self._for_comms if kind in _COMMS else self._for_questions
+            self._overtake_soon(self.main.put(frames), subshell)
         else:
-            subshell = self._subshells.get(str(name), self._for_questions)
-            subshell.waiting.put_nowait((identities, message))
-        return True
+            self.main.put(frames)
+
+    def _overtake_soon(self, request: Waiting, subshell: _Subshell) -> None:
+        def overtake() -> None:
+            if request not in self.main.waiting:
+                return
+            if not self._dispatcher.running:
+                self._overtake_soon(request, subshell)
+                return
+            # With all others of its kind, which keeps their order.
+            for alike in [one for one in self.main.waiting if one.overtakes_by is subshell]:
+                self.main.waiting.remove(alike)
+                self._hand_to(subshell, alike.frames)
+
+        request.overtakes_by = subshell
+        asyncio.get_running_loop().call_later(_TURN_SECONDS, overtake)
+
+    async def overtaken(self) -> None:
+        """Until the widgets' messages that have overtaken a cell are served."""
+        await self._for_comms.waiting.join()
+
+    def _hand_to(self, subshell: _Subshell, frames: Frames) -> None:
+        identities, parts = self._kernel.session.feed_identities(frames, copy=False)
+        try:
+            subshell.waiting.put_nowait(
+                (identities, self._kernel.session.deserialize(parts, copy=False))
+            )
+        except ValueError:
+            self._kernel.log.exception("A message could not be read")
 
     async def _serve(self, subshell: _Subshell, identities: Any, message: Message) -> None:
         kernel, kind = self._kernel, message["msg_type"]
@@ -83,14 +108,12 @@ class Subshells:
         try:
             reply: Message | None = None
             if kind in _COMMS:
-                await self._comm(relay_of(message))
+                await self._comm(relay_of(message), bool(name))
             elif name and subshell is self._for_questions:
                 reply = _unknown(name)
             elif kind == "execute_request":
                 reply = {"status": "aborted"} if aborted else await self._execute(subshell, message)
             elif kind in kernel.shell_handlers:
-                if not name:
-                    await self.main.emptied(_TURN_SECONDS)
                 await kernel.shell_handlers[kind](kernel.shell_stream, identities, message)
             if reply:
                 reply_type = kind.replace("_request", "_reply")
@@ -105,12 +128,9 @@ class Subshells:
         content = {"execution_state": status}
         self._kernel.publish(Relay("status", content, parent=header_of(message)))
 
-    async def _comm(self, relay: Relay) -> None:
-        # JupyterLab sends all of widgets' messages through subshells. With no cell in the way,
-        # their callbacks may still communicate.
-        if self._dispatcher.awaiting and relay.msg_type == "comm_msg":
-            self._dispatcher.tell_running_cell(relay)
-        elif await self.main.emptied(_TURN_SECONDS) and not self.main.turn.locked():
+    async def _comm(self, relay: Relay, of_a_subshell: bool) -> None:
+        # With no cell in the way, a callback may still communicate.
+        if of_a_subshell and not self.main.busy:
             async with self.main.turn:
                 await self._dispatcher.handle_comm(relay, self._kernel.execution_count + 1)
         else:

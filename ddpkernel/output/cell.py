@@ -31,7 +31,7 @@ class CellOutput:
         self.note = ""  # shown while the cell runs, and gone when it ends
         self._redraw_at: float | None = None
         self._next_redraw = 0.0
-        self._finished = self._cleared = False
+        self._finished = self._cleared = self._has_foreign = False
         self._note_since: float | None = None
         self.begin(())
 
@@ -91,9 +91,9 @@ class CellOutput:
         self._sections.append(message)
         self._sections_due = True
 
-    def clear_at_next_chance(self) -> None:
+    def clear_at_the_end(self) -> None:
         """The front end has added something of its own, which the settled form has too."""
-        self._cleared = True
+        self._has_foreign = True  # not now: the clearing could overtake a prompt, and remove it
 
     @property
     def waiting(self) -> bool:
@@ -119,6 +119,7 @@ class CellOutput:
 
     def finish(self) -> list[Message]:
         """Puts the settled form on the page. Later output, from threads, is only appended."""
+        self._cleared |= self._has_foreign
         messages = self._replace(self._sections) + self._displays.take_updates()
         self._finished = self.live = True
         self._sections, self._shown, self._sections_due = [], [], False

@@ -132,7 +132,7 @@ class Publisher:
             self.end()  # a conversation reads in the order that it took place
         self._echoed = rank
         self._cell.add(rank, [Write("stdout", text)], time.monotonic(), live=False)
-        self._cell.clear_at_next_chance()
+        self._cell.clear_at_the_end()
 
     async def close(self) -> None:
         self.end()

@@ -31,6 +31,7 @@ from ddpkernel.rank.output.routes import Routes
 class Subshell:
     def __init__(self, shell: RankShell, event_pipe: EventPipe, routes: Routes) -> None:
         self._shell, self._event_pipe, self._routes = shell, event_pipe, routes
+        self._loop = asyncio.get_event_loop()
         self._running: dict[str, int] = {}  # each request's thread
 
     def start(self, request: RunAside) -> None:
@@ -67,6 +68,10 @@ class Subshell:
             return dict(shell.kernel.do_complete(**message.content))
         if message and message.msg_type == "inspect_request":
             return dict(shell.kernel.do_inspect(**message.content))
+        if message and shell.interrupts.task:  # the cell may be awaiting this very message
+            self._loop.call_soon_threadsafe(shell.handle_comm, message, request.parent)
+            return {}
+        asyncio.set_event_loop(self._loop)  # for a callback that puts off its work
         figures = _figures()
         sys.settrace(_refuse_parallel_forwards)
         try:

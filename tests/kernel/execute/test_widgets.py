@@ -1,4 +1,3 @@
-import ipykernel
 import pytest
 from harness import ANSI
 
@@ -50,21 +49,21 @@ def test_widgets_that_differ_by_rank_each_show(two):
     assert len({data[VIEW]["model_id"] for data in cell.data}) == 2
 
 
-def test_a_move_during_a_cell_waits_for_its_end(two, slider):
-    cell = two.submit("time.sleep(0.5); slider.value")
-    moved = move(two, slider, 3)
-    assert two.finish(cell).text == "0\n"
-    two.until(lambda: moved.idle)
-    assert two.run("slider.value").text == "3\n"
+def test_moves_reach_a_running_cell_in_their_order(two, slider):
+    two.run("seen = []; slider.observe(lambda change: seen.append(change.new), 'value')")
+    cell = two.submit("while len(seen) < 5: time.sleep(0.01)")
+    moves = [move(two, slider, value) for value in range(1, 11)]
+    two.until(lambda: cell.idle and all(moved.idle for moved in moves))
+    assert two.run("seen").text == f"{list(range(1, 11))}\n"
 
 
-@pytest.mark.skipif(ipykernel.version_info < (7, 4), reason="ipykernel allows it from 7.4")
 def test_a_cell_can_await_a_widget(two, slider):
     cell = two.submit(
-        "import asyncio; print('waiting')\nwhile not slider.value: await asyncio.sleep(0.01)\nslider.value"
+        "import asyncio; moved = asyncio.Future(); print('waiting')\n"
+        "slider.observe(lambda change: moved.set_result(change.new), 'value')\nawait moved"
     )
     two.until(lambda: "waiting" in cell.text)
-    move(two, slider, 4).idle = True  # as in ipykernel, it gets no status of its own
+    move(two, slider, 4)
     assert two.finish(cell).text == "waiting\n4\n"
 
 

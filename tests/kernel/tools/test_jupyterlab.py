@@ -198,24 +198,12 @@ def test_steady_bars_a_subshell_console_and_errors_in_interact(lab):
     expect(interact).to_contain_text("[rank 1] ZeroDivisionError: division by zero")
     notebook.screenshot("interact")
 
-    notebook.finish(3)
-    running = notebook.run(4)
-    move_slider(3, "7")
-    notebook.command("notebook:create-subshell-console")
-    console = page.locator(".jp-CodeConsole")
-    for code, shows in (("%ddp status", "steps/s"), ("%rank 2 print(i > 0)", "[rank 2] True")):
-        notebook.enter_in_console(code)
-        expect(console).to_contain_text(shows)
-    notebook.screenshot("subshell")
-    notebook.enter_in_console("done = True")
-    expect(running).to_contain_text(re.compile(r"^\[\d\]:\s*7$"))
-
-    page.evaluate("() => window.jupyterapp.shell.currentWidget.close()")
-    notebook.cell(4).locator(".cm-content").click()
     conversation = notebook.run(5)
     for answer in ("p 6 * 7", "c"):
-        conversation.locator(".jp-Stdin-input").fill(answer)
-        conversation.locator(".jp-Stdin-input").press("Enter")
+        prompt = conversation.locator(".jp-Stdin-input").last
+        expect(prompt).to_have_value("")  # the one that was answered lingers
+        prompt.fill(answer)
+        prompt.press("Enter")
         expect(conversation).to_contain_text("42")
     expect(notebook.cell(5).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
     wait_for(lambda: conversation.inner_text().count("p 6 * 7") == 1)
@@ -223,6 +211,22 @@ def test_steady_bars_a_subshell_console_and_errors_in_interact(lab):
     page.keyboard.press("Shift+Tab")
     expect(page.locator(".jp-Tooltip")).to_contain_text("Run a cell, or one statement")
     notebook.screenshot("pdb")
+    page.keyboard.press("Escape")
+
+    notebook.finish(3)
+    running = notebook.run(4)
+    move_slider(3, "7")
+    notebook.command("notebook:create-subshell-console")
+    page.wait_for_function(
+        "() => window.jupyterapp.shell.currentWidget.sessionContext?.session?.kernel?.subshellId"
+    )
+    console = page.locator(".jp-CodeConsole")
+    for code, shows in (("%ddp status", "steps/s"), ("%rank 2 print(i > 0)", "[rank 2] True")):
+        notebook.enter_in_console(code)
+        expect(console).to_contain_text(shows)
+    notebook.screenshot("subshell")
+    notebook.enter_in_console("done = True")
+    expect(running).to_contain_text(re.compile(r"^\[\d\]:\s*7$"))
 
 
 def test_the_extension_in_a_plain_kernel(lab):
