@@ -41,9 +41,8 @@ def subshell():
             cell = kernel.submit(code)
             kernel.until(lambda cell=cell: "go" in cell.text)
             for look in LOOKS:
-                times = sorted(seconds(look) for _ in range(21))
-                print(f"{state}, {look!r}: median {times[10]:.3f} s, slowest {times[-1]:.3f} s")
-            print(kernel.finish(kernel.send("execute_request", {"code": "%ddp status"}, name)).text)
+                times = sorted(seconds(look) for _ in range(11))
+                print(f"{state}, {look!r}: median {times[5]:.3f} s, slowest {times[-1]:.3f} s")
             kernel.interrupt()
             kernel.finish(cell)
 

@@ -3,7 +3,7 @@
 import time
 
 import simulated
-from contenders import COLLECTIVE, IMPORT, Ours
+from contenders import COLLECTIVE, IMPORT, Ours, Plain, torchrun
 from faults import footprint
 from floods import FLOODS, share_of_rate_limits
 from harness import IMPORTS
@@ -38,6 +38,32 @@ def ranks():
         print(f"{size:5} {times} {memory:4.0f}MB {idle:.1%} of a core")
 
 
+SUBGROUPS = """
+import time
+began = time.perf_counter()
+groups = [dist.new_group([0, 1]) for _ in range(COUNT)]
+for group in groups: dist.barrier(group)
+if rank == 0: print(time.perf_counter() - began)
+"""
+OPEN_ON_EACH = (
+    "works = [dist.barrier(g, async_op=True) for g in groups if rank]; 1 / rank; works[0].wait()"
+)
+
+
+def subgroups():
+    for count in (125, 250, 500):
+        code = f"COUNT = {count}{SUBGROUPS}"
+        with Ours(2) as ours:
+            made = float(ours.kernel.run(code).stdout.removeprefix("[rank 0] "))
+            failed = _timed(ours.kernel.fail, OPEN_ON_EACH, "ZeroDivisionError")
+            ours.seconds("for group in groups: dist.barrier(group)")
+        plain = float(torchrun(2, code)[0])
+        print(
+            f"{count} subgroups and a barrier on each: {made:.2f} s, torchrun {plain:.2f} s. "
+            f"A failure with an operation open on each: {failed:.2f} s"
+        )
+
+
 def simulation():
     for scene in simulated.SCENES:
         times = (f"{_timed(scene, size):.2f} s for {size}" for size in (1024, 4096))
@@ -45,13 +71,22 @@ def simulation():
 
 
 def cells():
-    with Ours(2) as ours:
-        for count in range(1, 10_001):
-            ours.seconds(f"x = {count}; print(x, rank); {COLLECTIVE};")
-            if count == 100 or count % 2500 == 0:
-                threads, descriptors, memory = footprint(ours.kernel)
-                held = f"{threads} threads, {descriptors} descriptors, {memory / 1e6:.0f} MB"
-                print(f"{count} cells: {held}")
+    for kind in (Ours, Plain):
+        with kind(2) as notebook:
+            notebook.seconds("rank = globals().get('rank', 0)")
+            collective, held = COLLECTIVE + ";" if kind is Ours else "", []
+            for count in range(1, 10_001):
+                notebook.seconds(f"x = {count}; print(x, rank); {collective}")
+                if count in (1000, 10_000):
+                    processes = notebook.kernel.processes()
+                    held.append({p.pid: p.memory_info().rss for p in processes})
+                    print(
+                        f"{kind.name}, {count} cells:",
+                        *footprint(notebook.kernel)[:2],
+                        "threads, descriptors",
+                    )
+            growth = [(held[1][pid] - held[0][pid]) / 9000 for pid in held[0]]
+            print("  bytes a cell, for each process:", *(f"{size:.0f}" for size in growth))
 
 
 def floods():
@@ -72,4 +107,4 @@ def floods():
             )
 
 
-BENCHMARKS = (ranks, simulation, cells, floods)
+BENCHMARKS = (ranks, subgroups, simulation, cells, floods)

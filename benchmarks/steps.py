@@ -1,61 +1,110 @@
-"""What the kernel adds to a healthy DDP step."""
+"""What the kernel adds to a collective and to a healthy training step."""
 
-from contenders import torchrun
+import json
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+from contenders import ENVIRONMENT, torchrun
 from figures import in_turn, show
 from harness import Kernel
 
+ISSUING = """
+import json, statistics, time, torch, torch.distributed as dist
+one, many = torch.ones(8), torch.ones(16)
+calls = {
+    "all_reduce": lambda: dist.all_reduce(one, async_op=True),
+    "broadcast": lambda: dist.broadcast(one, 0, async_op=True),
+    "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(many, one, async_op=True),
+    "barrier": lambda: dist.barrier(async_op=True),
+}
+def issuing(call):
+    start = time.thread_time(); works = [call() for _ in range(100)]
+    taken = time.thread_time() - start
+    for work in works: work.wait()
+    return taken / 100
+times = {name: statistics.median(issuing(call) for _ in range(15)) for name, call in calls.items()}
+if dist.get_rank() == 0: print(json.dumps(times))
+"""
+# Whole runs vary by more than the kernel adds. So ours and torchrun's ranks all stay alive, and take
+# turns of a few steps, which rank 0 of each passes on through a FIFO.
 STEPS = """
-import statistics, time, torch
-def mean_step(width, depth, steps):
-    net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth)))
-    model = torch.nn.parallel.DistributedDataParallel(net)
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-6), torch.randn(32, width)
-    times = []
-    for _ in range(steps):
-        start = time.perf_counter()
-        optimizer.zero_grad(); model(batch).sum().backward(); optimizer.step()
-        times.append(time.perf_counter() - start)
-    return statistics.mean(times[steps // 10:])
-results = [mean_step(64, 3, 1500), mean_step(1024, 8, 40)]
-if torch.distributed.get_rank() == 0: print(*results)
-"""
-OVERHEAD = """
-import statistics, time, torch
-intercept = get_ipython().kernel._recovery.intercept
-for name, width, depth, steps, rounds in (("small", 64, 3, 20, 400), ("large", 1024, 8, 2, 100)):
-    net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth)))
-    model = torch.nn.parallel.DistributedDataParallel(net)
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-6), torch.randn(32, width)
-    def seconds(on):
-        if not on: intercept.library._destroy()
-        start = time.perf_counter()
-        for _ in range(steps):
+import json, time, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+def fsdp2(net):
+    for layer in net: fully_shard(layer)
+    return fully_shard(net)
+DDP, leads, times = torch.nn.parallel.DistributedDataParallel, dist.get_rank() == 0, {}
+mine, theirs = (open(f"{DIRECTORY}/{side}", "r+b", buffering=0) for side in (SIDE, 1 - SIDE))
+if leads and SIDE == 0: mine.write(b"x")
+for name, wrap, width, depth, steps, turns in (
+    ("DDP, small", DDP, 64, 3, 25, 200), ("DDP, large", DDP, 1024, 8, 2, 80), ("FSDP2, large", fsdp2, 1024, 4, 2, 80)
+):
+    model = wrap(torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth))))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    batch, times[name] = torch.randn(32, width), []
+    for _ in range(turns):
+        if leads: mine.read(1)
+        for step in range(steps + 1):
+            if step == 1: start = time.perf_counter()  # the first has woken the other rank
             optimizer.zero_grad(); model(batch).sum().backward(); optimizer.step()
-        taken = time.perf_counter() - start
-        if not on: intercept.library = intercept.register_kernels()
-        return taken
-    pairs = [{on: seconds(on) for on in (i % 2, 1 - i % 2)} for i in range(rounds)]
-    added = [100 * (pair[1] / pair[0] - 1) for pair in pairs]
-    error = 1.25 * statistics.stdev(added) / rounds ** 0.5
-    if rank == 0: print(f"intercept, {name} model: {statistics.median(added):+.1f}% +- {error:.1f}")
+        times[name].append((time.perf_counter() - start) / steps)
+        if leads: theirs.write(b"x")
+if leads: print(json.dumps(times))
 """
 
 
-def step():
+def issuing():
     def ours():
-        with Kernel(2) as kernel:
-            return kernel.run(STEPS).stdout.split()[-2:]
+        with Kernel(2, **ENVIRONMENT) as kernel:
+            return json.loads(kernel.run(ISSUING).stdout.removeprefix("[rank 0] "))
 
-    results = in_turn(5, ddpkernel=ours, torchrun=lambda: torchrun(2, STEPS)[0].split())
-    for at, size in enumerate(("small", "large")):
-        column = {name: [float(row[at]) for row in rows] for name, rows in results.items()}
-        show(f"A DDP step, {size} model, 2 ranks", column, "ms", 1e3)
-
-
-def overhead():
-    """Runs vary by more than the intercept costs, so this switches it on and off in one kernel."""
-    with Kernel(2) as kernel:
-        print(kernel.finish(kernel.submit(OVERHEAD), 600).stdout.replace("[rank 0] ", ""), end="")
+    results = in_turn(5, ddpkernel=ours, torchrun=lambda: json.loads(torchrun(2, ISSUING)[0]))
+    for call in results["torchrun"][0]:
+        column = {name: [row[call] for row in rows] for name, rows in results.items()}
+        show(f"The calling thread's time to issue {call}, 2 ranks", column, "us", 1e6)
 
 
-BENCHMARKS = (step, overhead)
+def _steps_in_turn(prelude):
+    with tempfile.TemporaryDirectory() as directory, Kernel(2, **ENVIRONMENT) as kernel:
+        code = [f"DIRECTORY, SIDE = {directory!r}, {side}{STEPS}" for side in (0, 1)]
+        for side in "01":
+            os.mkfifo(Path(directory, side))
+        kernel.run(prelude)
+        cell = kernel.submit(code[0])
+        theirs = json.loads(torchrun(2, code[1])[0])
+        return json.loads(kernel.finish(cell).stdout.removeprefix("[rank 0] ")), theirs
+
+
+def step(prelude=""):
+    ours, theirs = _steps_in_turn(prelude)
+    for name in ours:
+        added = [100 * (a / b - 1) for a, b in zip(ours[name], theirs[name], strict=True)]
+        error = 1.25 * statistics.stdev(added) / len(added) ** 0.5
+        print(
+            f"{name}: torchrun {statistics.median(theirs[name]) * 1e3:.1f} ms a step, "
+            f"ours {statistics.median(added):+.1f}% +- {error:.1f}"
+        )
+
+
+def step_parts():
+    """With less and less of the kernel at work."""
+    unwatched = "%ddp start --no-watch\n"
+    unrecorded = unwatched + "get_ipython().kernel._recovery.intercept.library._destroy()\n"
+    only_python = unrecorded + (
+        "import torch; from ddpkernel.rank.compat import c10d\n"
+        "library, below = torch.library.Library('c10d', 'IMPL'), c10d.operator('allreduce_')[1]\n"
+        "library.impl('allreduce_', lambda keys, *args: below(keys & c10d.BELOW_INTERCEPT, *args), "
+        "'BackendSelect', with_keyset=True)"
+    )
+    for title, prelude in (
+        ("With --no-watch", unwatched),
+        ("And a Python kernel in the dispatcher that records nothing", only_python),
+        ("And none at all", unrecorded),
+    ):
+        print(title)
+        step(prelude)
+
+
+BENCHMARKS = (issuing, step, step_parts)

@@ -114,7 +114,6 @@ class Guest:
             await self._manager.shutdown_kernel(now=not await self._manager.is_alive())
         atexit.unregister(self._manager.cleanup_connection_file)
         self._ports.close()
-        self._stderr.close()
 
     async def _unless_it_ends(self, work: Awaitable[Any]) -> Any:
         task = asyncio.ensure_future(work)

@@ -22,7 +22,7 @@ from ddpkernel.render.report import Error, kernel_error
 T = TypeVar("T")
 
 _LOCAL = re.compile(r"(?:\s*#.*\n)*\s*%%local\b[ \t]*(?:#.*)?(?=\r?\n|$)")
-_ABOUT_THE_EXTENSION = re.compile(r"(?m)^\s*%(un|re)?load_ext\s+ddpkernel\s*(#.*)?$")
+_ABOUT_THE_EXTENSION = re.compile(r"(?m)^\s*%(un|re)load_ext\s+ddpkernel\s*(#.*)?$")
 
 _host: "Host | None" = None
 
@@ -34,7 +34,7 @@ def load(shell: Any) -> None:
     if getattr(shell, "kernel", None) is None:
         raise UsageError("ddpkernel needs a Jupyter kernel, and this IPython runs in a terminal.")
     _host = Host(shell)
-    print("The following cells run on ranks. A cell that starts with %%local runs here.")
+    print("From the next cell on, cells run on ranks. One that starts with %%local runs here.")
 
 
 def unload() -> None:

@@ -123,6 +123,8 @@ class _Parser:
             line = self._cell.lines[start].translate(_PASTED).strip()
             if not line or line.startswith("#"):
                 continue
+            # In the extension's host it runs once, outside the ranks. This is the nearest here.
+            line = "%%rank 0" if line == "%%local" else line
             if ours := _OURS.match(line):
                 self._read_ours(ours[1], ours[2], start, stop)
             elif line.startswith("%%") and not self._has_code:

@@ -23,6 +23,7 @@ class RunAside(Struct, frozen=True):
 class Outcome(Struct, frozen=True):
     failure: Failure | None = None
     reply: dict[str, Any] = {}  # the answer to a question, or the user expressions
+    payload: list[dict[str, Any]] = []
 
 
 class StopAside(Struct, frozen=True):

@@ -17,6 +17,7 @@ class Journal:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.run = uuid.uuid4().hex  # names these ranks' training, and that of any who resume it
+        self.incomplete = False  # a subshell has assigned something, which no replay can place
         self.step = 0  # the last that a rank was seen at
         self.replicated = False  # the last training had equal weights and gradients on all ranks
 

@@ -94,7 +94,7 @@ def _statement(text: str, each: bool) -> str:
     name, rest = match[2], match[3].strip()
     runs_code = name == "%debug" and rest
     if (name in _DROPPED and not runs_code) or (
-        name in ("%load_ext", "%reload_ext") and rest == "autoreload"
+        name in ("%load_ext", "%reload_ext") and rest in ("autoreload", "ddpkernel")
     ):
         return dropped
     if name == "%time" and not rest.startswith("-"):

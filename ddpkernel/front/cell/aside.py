@@ -24,9 +24,9 @@ from ddpkernel.render.labels import agree
 from ddpkernel.render.report import cause, kernel_error
 
 _COMMANDS = ("status", "stacks", "warnings", "help")
-# Seconds for the ranks to line up, and then for training to wait. A look must be quick, and a
-# change must be even.
-_LOOK, _CHANGE = (0.3, 1.0), (5.0, 10.0)
+# Seconds for the ranks to line up, and then for training to wait. A look must be quick, a change
+# must be even, and a call may be either.
+_LOOK, _CALL, _CHANGE = (0.25, 1.0), (0.25, 10.0), (5.0, 10.0)
 _SLOW_SECONDS = 0.5
 _UNEVEN = (
     "The ranks were not held at one optimizer step while this ran. If it changed how they train, "
@@ -115,20 +115,22 @@ class AsideExecution:
             return RunAside(token, source(rank), asked.count, asked.parent, shows, expressions)
 
         nodes = [node for text in {source(m.rank) for m in members} for node in _nodes(text)]
-        assigns = any(map(_assigns, nodes))
-        pause = Pause([m for m in members if m.reachable], *(_CHANGE if assigns else _LOOK))
+        assigns, calls = any(map(_assigns, nodes)), any(map(_calls, nodes))
+        seconds = _CHANGE if assigns else _CALL if calls else _LOOK
+        pause = Pause([member for member in members if member.reachable], *seconds)
         async with pause.holding():
-            answering, even = pause.answering, pause.held
+            answering = pause.answering
             absent = _absence(members, answering)
             if absent and (assigns or not answering):
                 others = format_ranks(member.rank for member in answering)
                 remedy = f" Under `%%rank {others}` it runs on the others." if answering else ""
                 raise UsageError(f"{absent}, so nothing was run.{remedy}")
-            await self._run_on(answering, request_for, members)
             if assigns:
-                even = pause.held
+                self._session.used = self._session.journal.incomplete = True
+            await self._run_on(answering, request_for, members)
+            even = pause.held
         self._remark(absent and f"{absent}, so this did not run there.")
-        if not even and (assigns or any(map(_calls, nodes))):
+        if not even and (assigns or calls):
             self._remark(_UNEVEN)
 
     async def _run_on(
@@ -159,11 +161,12 @@ class AsideExecution:
         failures = {}
         for member, outcome in zip(members, outcomes, strict=True):
             if isinstance(outcome, RankDied):
-                raise RankDied(f"{outcome}. The running cell, or else the next, says how.")
+                raise RankDied(f"rank {member.rank} has died, or was ended by a restart.")
             if isinstance(outcome, BaseException):
                 raise outcome
             if outcome.failure:
                 failures[member.rank] = outcome.failure
+            self._result.payload = self._result.payload or outcome.payload
             self._result.user_expressions = self._result.user_expressions or outcome.reply
         if failures:
             self._result.error = cause(Incident(failures=failures), self._context.sources)
@@ -191,5 +194,5 @@ def _assigns(node: ast.AST) -> bool:
 
 
 def _calls(node: ast.AST) -> bool:
-    harmless = ("print", "display", "len")
-    return isinstance(node, ast.Call) and getattr(node.func, "id", "") not in harmless
+    harmless = ("print", "display", "len", "plt")
+    return isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[0] not in harmless

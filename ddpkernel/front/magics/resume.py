@@ -108,6 +108,11 @@ class _Resume:
             raise SaveError(f"the resume did not finish: {how}\n{_how_to_go_on(save)}") from None
         finally:
             context.publisher.note("")
+        if old.incomplete:
+            self._say(
+                "What subshells ran was not replayed, so a variable that one has set may be gone, "
+                "or back at its cell's value."
+            )
         session.journal.replicated = old.replicated and bool(save and save.manifest.run == old.run)
 
     async def _secure(self) -> tuple[Save | None, list[Entry]]:

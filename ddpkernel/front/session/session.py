@@ -26,8 +26,6 @@ from ddpkernel.render.hosts import differences, summary, unreachable
 from ddpkernel.render.labels import alike, at_most
 from ddpkernel.versions import installed_versions
 
-_MOST_STARTUP = 16
-
 
 class Session:
     def __init__(self, services: Services, flags: Sequence[str], publisher: Publisher) -> None:
@@ -201,10 +199,9 @@ class Session:
 
     def add_startup(self, code: str) -> None:
         """The ranks that are running have had it."""
-        if code not in self.startup and len(self.startup) < _MOST_STARTUP:
-            self.startup.append(code)
-            for member in self.cluster.members:
-                member.startup_run = len(self.startup)
+        self.startup = [*(earlier for earlier in self.startup if earlier != code), code]
+        for member in self.cluster.members:
+            member.startup_run = len(self.startup)
 
     async def run_startup(self) -> None:
         asking = []

@@ -1,4 +1,4 @@
-"""Holds the ranks between the same two optimizer steps, while a subshell's code runs on them.
+"""Holds the ranks just before the same optimizer step, while a subshell's code runs on them.
 
 A new learning rate that one rank got a step before another would part their weights for good.
 """
@@ -15,12 +15,12 @@ from ddpkernel.protocol.subshells import PauseSteps
 from ddpkernel.protocol.training import Progress
 
 _POLL_SECONDS = 0.01
-_AFTER_A_STEP_SECONDS = 0.15  # in which a rank does what follows one, such as `step += 1`
 
 
 class Pause:
     def __init__(self, members: list[RankHandle], patience: float, lease: float) -> None:
         """Ranks get `patience` seconds to line up, and then wait for `lease` more at most."""
+        self._patience = patience
         self._members, self._token = members, uuid.uuid4().hex
         self._give_up = time.monotonic() + patience
         self._end = self._give_up + lease
@@ -32,18 +32,22 @@ class Pause:
 
     @property
     def held(self) -> bool:
-        """Whether the ranks that train together are, even now, between the same two steps."""
-        ranks = self._training().values()
-        furthest = max((one.begun for one in ranks), default=0)
-        return len(ranks) < 2 or (
-            time.monotonic() < self._end and all(_is_after(one, furthest) for one in ranks)
-        )
+        """Whether the ranks that train together, even now, all wait before the same step."""
+        places = [(one.begun, one.paused) for one in self._training().values()]
+        level = len(set(places)) == 1 and places[0][1]
+        return len(places) < 2 or (level and time.monotonic() < self._end)
+
+    def _worth_waiting(self) -> bool:
+        # Not for a rank that has taken no step for longer than we would wait.
+        late = (one for one in self._training().values() if not one.paused)
+        stalled = any(one.idle > self._patience for one in late if one.begun)
+        return not (self.held or stalled) and time.monotonic() < self._give_up
 
     @contextlib.asynccontextmanager
     async def holding(self) -> AsyncIterator[None]:
         try:
             await self._ask(self._members, None)
-            while not self.held and time.monotonic() < self._give_up:
+            while self._worth_waiting():
                 await self._ask(self.answering, max(p.begun for p in self._training().values()))
                 await asyncio.sleep(0 if self.held else _POLL_SECONDS)
             yield
@@ -66,8 +70,3 @@ class Pause:
         patience = max(self._give_up - time.monotonic(), _POLL_SECONDS)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(*map(ask, members)), patience)
-
-
-def _is_after(progress: Progress, step: int) -> bool:
-    settled = progress.idle > _AFTER_A_STEP_SECONDS and not progress.scheduler_due
-    return progress.begun == step and not progress.in_step and (progress.paused or settled)

@@ -57,6 +57,9 @@ class Subshell:
             self._running[request.token] = threading.get_ident()
             with self._routes.to(sink):
                 outcome = Outcome(reply=self._answer(request))
+            if request.code and (payload := self._shell.payload_manager.read_payload()):
+                self._shell.payload_manager.clear_payload()
+                outcome = Outcome(None, outcome.reply, payload)
         except BaseException as error:
             outcome = Outcome(self._describe(error))
         self._running.pop(request.token, None)

@@ -99,6 +99,15 @@ def test_a_new_learning_rate_comes_at_one_step_and_the_run_is_as_if_planned(two,
     )
 
 
+def test_a_change_waits_for_a_rank_that_is_slow_between_two_steps(two, subshell):
+    two.run(BUILD)
+    cell = two.submit("while not done:\n    step(); print('go')\n    if rank == 0: time.sleep(0.5)")
+    two.until(lambda: "go" in cell.text)
+    assert subshell.run("done = True").text == ""
+    assert two.finish(cell).reply["status"] == "ok", cell.traceback
+    assert "out" in str(subshell.run("print?").reply["payload"])
+
+
 @pytest.mark.parametrize(
     "code", ["dist.barrier()", "model(torch.ones(4))", "dist.new_group([0, 1])"]
 )

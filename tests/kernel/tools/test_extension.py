@@ -37,6 +37,10 @@ def test_cells_run_on_ranks_under_the_hosts_numbers(host):
     host.check_group()
 
 
+def test_loading_it_again_leaves_the_cell_on_the_ranks(host):
+    assert host.run("%load_ext ddpkernel\nworld_size").text == "3\n"
+
+
 def test_the_hosts_own_requests_stay_with_it(host):
     assert host.run("print(here)", store_history=False).text == "host\n"
     asked = host.run("", silent=True, user_expressions={"x": "here"})
@@ -112,3 +116,4 @@ def test_the_ranks_end_with_their_kernel_the_extension_or_the_host(tmp_path):
 
 def test_on_ranks_the_extension_does_nothing(two):
     assert two.run("%load_ext ddpkernel\nworld_size").text == "2\n"
+    assert two.run("%%local\nprint(rank)").text == "0\n"
