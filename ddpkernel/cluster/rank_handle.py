@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -17,7 +17,7 @@ from ddpkernel.protocol.events import Aside, AsideEnded, Output
 from ddpkernel.protocol.hosts import Exited, RankSpec
 from ddpkernel.protocol.incidents import Death, Loss
 from ddpkernel.protocol.repair import DropChannels
-from ddpkernel.protocol.snapshots import ChannelSummary, Op, Snapshot
+from ddpkernel.protocol.snapshots import ChannelSummary, Op, Snapshot, as_listed, with_members
 from ddpkernel.protocol.subshells import Outcome, RunAside, StopAside
 
 T = TypeVar("T")
@@ -85,12 +85,15 @@ class RankHandle:
             raise RankError(f"on rank {self.rank}, {reply['content']['error']}")
         result = msgspec.convert(reply["content"]["result"], kind)
         snapshot = getattr(result, "snapshot", result)
-        if isinstance(snapshot, Snapshot) and snapshot.serial > self.snapshot.serial:
+        if not isinstance(snapshot, Snapshot):
+            return result
+        snapshot = with_members(snapshot, as_listed)
+        if snapshot.serial > self.snapshot.serial:
             behind = self._dropping and snapshot.generation < self._dropping.generation
             self.snapshot = (
                 self._dropping.applied_to(snapshot) if self._dropping and behind else snapshot
             )
-        return result
+        return cast(T, snapshot) if kind is Snapshot else result
 
     async def drop_channels(self, request: DropChannels) -> None:
         with contextlib.suppress(KernelError):

@@ -6,6 +6,7 @@ import fcntl
 import os
 import socket
 import struct
+import sys
 import termios
 
 import msgspec
@@ -112,7 +113,7 @@ class RankProcess:
 
     def _read_last_op(self) -> LastOp | None:
         record = os.pread(self._last_op, LAST_OP_BYTES, 0)
-        seq = int.from_bytes(record[:LAST_OP_SEQ_BYTES], "little")
+        seq = int.from_bytes(record[:LAST_OP_SEQ_BYTES], sys.byteorder)
         try:
             op = msgspec.json.decode(record[LAST_OP_SEQ_BYTES:].partition(b"\0")[0], type=LastOp)
         except msgspec.DecodeError:

@@ -1,5 +1,7 @@
 """What a rank knows about its own communication at one moment."""
 
+import functools
+from collections.abc import Callable
 from enum import IntEnum
 from hashlib import blake2b
 
@@ -164,3 +166,34 @@ class LastOp(Struct, frozen=True, array_like=True):
 
 LAST_OP_BYTES = 8192
 LAST_OP_SEQ_BYTES = 8  # the record starts with seq; JSON follows, up to a NUL
+
+
+# Each of N ranks would list N members. So evenly spaced ones travel as this mark and a range.
+_RANGE = -1
+
+
+def with_members(snapshot: Snapshot, change: Callable[[Ranks], Ranks]) -> Snapshot:
+    summaries = tuple(
+        replace(one, channel=replace(one.channel, members=change(one.channel.members)))
+        if len(one.channel.members) > 3
+        else one
+        for one in snapshot.summaries
+    )
+    groups = tuple(
+        replace(one, members=change(one.members)) if len(one.members) > 3 else one
+        for one in snapshot.groups
+    )
+    return replace(snapshot, summaries=summaries, groups=groups)
+
+
+@functools.lru_cache(4096)
+def as_range(members: Ranks) -> Ranks:
+    spacing = members[1] - members[0]
+    bounds = (members[0], members[-1] + spacing, spacing)
+    return (_RANGE, *bounds) if spacing and members == tuple(range(*bounds)) else members
+
+
+@functools.lru_cache(4096)
+def as_listed(members: Ranks) -> Ranks:
+    """All ranks' snapshots then share one tuple, which also makes comparing them quick."""
+    return tuple(range(*members[1:])) if members[0] == _RANGE else members

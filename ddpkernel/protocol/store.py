@@ -18,15 +18,21 @@ class Refusal(Struct, frozen=True):
     reason: str
 
 
-Answer = tuple[int, bytes | int | Refusal | None]
+Answer = tuple[int, bytes | int | list[tuple[str, bytes]] | Refusal | None]
+
+
+def group_prefix(key: str) -> str:
+    """The run, the repair and the group that a key begins with."""
+    return "/".join(key.split("/", 3)[:3]) + "/"
 
 
 class Table:
-    # Its verbs mean what they do in torch.distributed.Store.
+    # Its verbs mean what they do in torch.distributed.Store, and `list` gives a group's keys.
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
         self._compared: dict[str, None] = {}
+        self._by_group: dict[str, list[str]] = {}  # the keys that were set, in their order
 
     def answer(self, query: Query) -> Answer:
         try:
@@ -34,7 +40,7 @@ class Table:
         except ValueError:
             return query.number, Refusal(f"The value of {query.keys[0]} is no whole number.")
 
-    def _apply(self, query: Query) -> bytes | int | None:
+    def _apply(self, query: Query) -> bytes | int | list[tuple[str, bytes]] | None:
         values = self._values
         if query.verb == "check":
             return int(all(key in values for key in query.keys))
@@ -43,7 +49,12 @@ class Table:
         [key] = query.keys
         if query.verb == "delete":
             return int(values.pop(key, None) is not None)
+        if query.verb == "list":
+            later = self._by_group.get(key, [])[int(query.value) :]
+            return [(name, values[name]) for name in later if name in values]
         if query.verb == "set":
+            if key not in values:
+                self._by_group.setdefault(group_prefix(key), []).append(key)
             values[key] = query.value
         elif query.verb == "add":
             values[key] = b"%d" % (int(values.get(key, 0)) + int(query.value))

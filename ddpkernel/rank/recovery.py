@@ -36,7 +36,7 @@ from msgspec.structs import replace
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import DropChannels, RepairGroups, default_group_key
-from ddpkernel.protocol.snapshots import Channel, Snapshot
+from ddpkernel.protocol.snapshots import Channel, Snapshot, as_range, with_members
 from ddpkernel.protocol.subshells import PauseSteps
 from ddpkernel.protocol.training import LimitSteps, Progress
 from ddpkernel.rank import frames
@@ -137,7 +137,7 @@ class RankRecovery:
             and c10d.waits_only_for_collectives(top, any(op.backward for op in pending))
             and not frames.native_thread_runs_python()
         )
-        return Snapshot(
+        snapshot = Snapshot(
             serial=serial,
             summaries=summaries,
             groups=self.groups.describe(),
@@ -153,6 +153,7 @@ class RankRecovery:
             per_second=0.0 if on_main else self.steps.recent_rate(),
             training=not on_main and self._interrupts.token is not None and self.steps.begun > 0,
         )
+        return with_members(snapshot, as_range)
 
     def drop_channels(self, request: DropChannels) -> Snapshot:
         self.op_log.drop(request)

@@ -87,7 +87,7 @@ class Watch:
 
     async def _run(self) -> None:
         suspect: Verdict | None = None
-        while True:
+        while not self._timer.cancelled():  # before Python 3.12, wait_for can swallow a cancel
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._hurried.wait(), self._pause)
             self._hurried.clear()

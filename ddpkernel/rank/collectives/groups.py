@@ -5,6 +5,7 @@ work, and the intercept redirects to that. So nothing that holds the handle has 
 """
 
 import gc
+import itertools
 import os
 import threading
 import time
@@ -49,6 +50,10 @@ class Group:
         self.followed_to_the_end = all(
             p.endswith(("gloo", "nccl")) for p in self.backend.split(",")
         )
+
+    @property
+    def only_gloo(self) -> bool:
+        return self.backend == "gloo" and not self.nccl
 
     def refusal(self) -> Exception:
         remedy = (
@@ -105,10 +110,8 @@ class Groups:
     def create(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
         """Stands in for torch's own function, which every new group passes through."""
         members = tuple(arguments["global_ranks_in_group"] or range(arguments["group_size"]))
-        known = {channel.group for channel in list(self._op_log.channel_logs)} | self._by_key.keys()
-        generation = 0
-        while (key := group_key(arguments["group_name"], members, generation)) in known:
-            generation += 1
+        keys = (group_key(arguments["group_name"], members, n) for n in itertools.count())
+        key = next(k for k in keys if k not in self._by_key and not self._op_log.logs_of(k))
         # With a device_id, torch would split groups off in a way that non-members must join.
         group = Group(key, members, {**arguments, "timeout": PATIENCE, "device_id": None})
         if key == default_group_key(self._spec.world_size):
@@ -130,17 +133,18 @@ class Groups:
         return handle, store
 
     def _connect(self, group: Group) -> tuple[Any, Any]:
-        arguments = {**group.arguments, "store": self._rendezvous.store(group.key)}
+        arguments = {**group.arguments, "store": self._rendezvous.store(group.key, group.backend)}
         called_off = threading.Event()
 
         def connect() -> tuple[Any, Any]:
             cuda.prepare_thread(self.device)
-            before = gloo_sockets.open_files()
-            made, store = c10d.create_group(**arguments)
+            free = gloo_sockets.next_descriptors()
+            with self._rendezvous.connecting(group.key):
+                made, store = c10d.create_group(**arguments)
             if called_off.is_set():
                 c10d.unlist(made)
                 return made, store
-            group.loops = gloo_sockets.loops_since(before) if "gloo" in group.backend else []
+            group.loops = gloo_sockets.new_loops(free) if "gloo" in group.backend else []
             group.nccl = c10d.nccl_backends_of(made)
             for backend in group.nccl:
                 # NCCL connects on first use, in a wait that can't be aborted. All are here now.
@@ -165,8 +169,8 @@ class Groups:
         """Returns whether the aborted groups' threads are all free."""
         with self.lock:  # a buffer must not be woken twice, since the first time frees it
             aborted = [group for group in self.live() if group.aborted and group.loops]
-            noticed = [gloo_sockets.wake_stranded(group.loops) for group in aborted]
-        return all(noticed) and not any(self._op_log.has_running(group.key) for group in aborted)
+            noticed = gloo_sockets.wake_stranded([loop for g in aborted for loop in g.loops])
+        return noticed and not any(self._op_log.has_running(group.key) for group in aborted)
 
     def abort(self, groups: Iterable[Group]) -> None:
         with self.lock:
@@ -224,8 +228,8 @@ class Groups:
         self._by_key.pop(group.key, None)
         group.aborted = group.discarded = True
         self._discard_substitute(group)
-        for log in list(self._op_log.channel_logs.values()):
-            while log.channel.group == group.key and len(log.entries) > 1:
+        for log in self._op_log.logs_of(group.key):
+            while len(log.entries) > 1:
                 log.entries.popleft()
 
     def destroy_unreferenced(self) -> None:

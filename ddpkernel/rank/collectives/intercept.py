@@ -1,7 +1,8 @@
 """Sees every collective, send and recv in torch's dispatcher, whether Python or C++ issued it.
 
 That one place serves both backends. It records the operation, refuses it on a halted rank or an
-aborted group, and redirects it to the group's substitute after a repair.
+aborted group, and redirects it to the group's substitute after a repair. The commonest calls from
+Python take a shortcut to the same code.
 """
 
 import contextlib
@@ -25,7 +26,14 @@ from ddpkernel.rank.collectives.groups import Group, Groups
 from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog, OpRecord, Origin
 from ddpkernel.rank.collectives.pending_ops import PendingOps
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
-from ddpkernel.rank.collectives.signatures import OPERATORS, Schema, describe, has_gaps
+from ddpkernel.rank.collectives.signatures import (
+    OPERATORS,
+    SHORTCUTS,
+    MethodSchema,
+    Schema,
+    describe,
+    has_gaps,
+)
 from ddpkernel.rank.compat import c10d, cuda, pipelining
 from ddpkernel.rank.compat.c10d import BELOW_INTERCEPT, unbox_group, unbox_work, untraced
 from ddpkernel.rank.interrupts import Interrupts
@@ -35,7 +43,6 @@ _IN_A_CHILD = (
     "This process is a child of a rank, and can't use the rank's process group. To give it one of "
     "its own, call init_process_group in it."
 )
-_MAIN_THREAD = threading.main_thread
 
 
 class Intercept:
@@ -47,7 +54,7 @@ class Intercept:
         interrupts: Interrupts,
         claims: Claims,
     ) -> None:
-        self._claims = claims
+        self._claims, self._main_thread = claims, threading.get_ident()
         self._groups, self._op_log = groups, op_log
         self._rendezvous, self._interrupts = rendezvous, interrupts
         self.check = self._forbidden = False
@@ -58,7 +65,10 @@ class Intercept:
             patches.wrap(
                 f"torch.distributed:ProcessGroup.{method}", partial(self._redirect, method)
             )
-
+        for name, (operator, of_backend) in SHORTCUTS.items():
+            if issue := c10d.backend_method(of_backend):  # before it is wrapped below
+                shortcut = partial(self._shortcut, MethodSchema(OPERATORS[operator]), issue)
+                patches.wrap(f"torch.distributed:ProcessGroup.{name}", shortcut)
         for target in (t for t in patches.PATCHES if ":Backend." in t):
             patches.wrap(target, self._noting_bypass)
 
@@ -95,9 +105,9 @@ class Intercept:
         @untraced
         def kernel(keys: Any, *args: Any) -> Any:
             keys &= BELOW_INTERCEPT
-            group = by_handle.get(id(unbox_group(args[at])))
+            group = by_handle.get(handle := id(unbox_group(args[at])))
             entry = self._begin(schema, group, args) if group else None
-            if group is None and id(unbox_group(args[at])) in self._groups.inherited:
+            if group is None and handle in self._groups.inherited:
                 raise UsageError(_IN_A_CHILD)
             if group is None or entry is None:
                 return redispatch(keys, *args)
@@ -114,31 +124,62 @@ class Intercept:
                     entry.blocking = False
                 return result
             except BaseException as error:
-                group.faulted = True
-                op_log.note_error(error)
-                if not (group.aborted or self._interrupts.halted):
-                    self._claims.retract(self._key(entry))
-                    op_log.withdraw(entry)
-                    for key in _claims(entry, group, op_log.generation) if self.check else ():
-                        self._rendezvous.retract(key)
+                self._failed(entry, group, error)
                 raise
 
         return kernel
 
+    def _shortcut(self, schema: MethodSchema, issue: Any, real: Any) -> Any:
+        """Wraps a method of ProcessGroup, so that a plain call goes straight to gloo.
+
+        The dispatcher's way into Python and back costs more than all that is done here.
+        """
+        by_handle, op_log = self._groups.by_handle, self._op_log
+
+        @untraced
+        def method(handle: Any, *args: Any, **kwargs: Any) -> Any:
+            group, given = by_handle.get(id(handle)), (*args, *kwargs.values()) if kwargs else args
+            if not (group and group.only_gloo and schema.is_plain(given) and c10d.nobody_listens()):
+                return real(handle, *args, **kwargs)
+            entry = self._begin(schema, group, given)
+            assert entry is not None
+            try:
+                work = issue(c10d.gloo_backend(group.substitute or handle), *given)
+                op_log.attach(entry, work)
+                entry.blocking = False
+                return work
+            except BaseException as error:
+                self._failed(entry, group, error)
+                raise
+
+        method.__name__, method.__doc__ = real.__name__, real.__doc__
+        return method
+
+    def _failed(self, entry: OpRecord, group: Group, error: BaseException) -> None:
+        group.faulted = True
+        self._op_log.note_error(error)
+        if not (group.aborted or self._interrupts.halted):
+            self._claims.retract(self._key(entry))
+            self._op_log.withdraw(entry)
+            for key in _claims(entry, group, self._op_log.generation) if self.check else ():
+                self._rendezvous.retract(key)
+
     def _begin(self, schema: Schema, group: Group, args: Sequence[Any]) -> OpRecord | None:
-        on_main = threading.get_ident() == _MAIN_THREAD().ident
+        on_main = threading.get_ident() == self._main_thread
         background = not on_main and frames.in_user_thread()
-        if self._interrupts.halted and not background:
+        if background:
+            if frames.in_subshell():
+                raise UsageError(NO_COLLECTIVES_ASIDE)
+        elif self._interrupts.halted:
             raise KeyboardInterrupt
-        if background and frames.in_subshell():
-            raise UsageError(NO_COLLECTIVES_ASIDE)
-        if self._forbidden and not background:
+        elif self._forbidden:
             raise UsageError("this communicates. Compute it in a cell, and compare the result.")
         if group.aborted:
             raise group.refusal()
         try:
             facts = schema.facts(args, len(group.members))
-            log = self._channel_log(schema, group, args)
+            known = schema.direct and group.channel_logs.get(False)
+            log = known or self._channel_log(schema, group, args)
         except IndexError:  # an empty list, or a peer out of range: torch has the words for it
             if group.boxed_substitute is not None:
                 raise ValueError(f"{schema.operator.name} got no tensor, or no such rank") from None
@@ -162,7 +203,7 @@ class Intercept:
             elif not (log.on_nccl or handshake):  # NCCL refuses it
                 _warn_of_gaps(call.op, frame)
         if log.unfinished and not (log.on_nccl and cuda.capturing()):
-            self._op_log.prune(log, oldest_only=True)
+            self._op_log.prune_oldest(log)
         entry = self._op_log.begin(log, origin, background)
         if entry.log.ordered and not (log.channel.any_source or group.bypassed):
             if self.check:
@@ -181,12 +222,14 @@ class Intercept:
         return hash((log.salt, entry.seq, log.withdrawn, self._rendezvous.epoch, renumbered))
 
     def _channel_log(self, schema: Schema, group: Group, args: Sequence[Any]) -> ChannelLog | None:
-        tensor: Any = args[0] if isinstance(args[0], torch.Tensor) else args[0] or args[1]
-        while type(tensor) in (list, tuple):
-            tensor = tensor[0]
-        if tensor.is_meta:
-            return None
-        on_nccl = bool(group.nccl) and cuda.holds(tensor)
+        on_nccl = False
+        if not schema.direct:
+            tensor: Any = args[0] if isinstance(args[0], torch.Tensor) else args[0] or args[1]
+            while type(tensor) in (list, tuple):
+                tensor = tensor[0]
+            if tensor.is_meta:
+                return None
+            on_nccl = bool(group.nccl) and cuda.holds(tensor)
         if schema.tag is None and (log := group.channel_logs.get(on_nccl)):
             return log
         members, tag = group.members, None

@@ -1,6 +1,5 @@
 """The record of every operation that this rank has issued on a process group."""
 
-import contextlib
 import mmap
 import threading
 import time
@@ -33,7 +32,7 @@ _REMEMBERED = 4096
 _REMEMBERED_ERRORS = 64
 _REPORTED = 4
 # Torch's own, since the patched ones would take our calls for the user's.
-_poll, _get_future = dist.Work.is_completed, dist.Work.get_future
+_poll, _wait = dist.Work.is_completed, dist.Work.wait
 
 
 class Origin(NamedTuple):
@@ -109,6 +108,7 @@ class OpLog:
 
     def __init__(self, last_op_fd: int) -> None:
         self.channel_logs: dict[Channel, ChannelLog] = {}
+        self._by_group: dict[str, dict[Channel, ChannelLog]] = {}
         self.issued = 0
         self.uses_nccl = False
         self.generation = 0  # of the last DropChannels
@@ -118,16 +118,22 @@ class OpLog:
         self._lock = threading.RLock()
         self._by_work: dict[int, list[OpRecord]] = {}
         self._last_op = mmap.mmap(last_op_fd, LAST_OP_BYTES)
+        self._last_seq = memoryview(self._last_op)[:LAST_OP_SEQ_BYTES].cast("Q")
         self._last_origin: Origin | None = None
 
     def channel_log(self, channel: Channel, on_nccl: bool) -> ChannelLog:
-        logs = self.channel_logs
-        return logs.get(channel) or logs.setdefault(channel, ChannelLog(channel, on_nccl))
+        return self.channel_logs.get(channel) or self._open(ChannelLog(channel, on_nccl))
+
+    def _open(self, log: ChannelLog) -> ChannelLog:
+        with self._lock:
+            log = self.channel_logs.setdefault(log.channel, log)
+            self._by_group.setdefault(log.channel.group, {})[log.channel] = log
+            return log
 
     def begin(self, log: ChannelLog, origin: Origin, background: bool) -> OpRecord:
         with self._lock:
             if not log.entries:  # it may have been dropped since it was looked up
-                log = self.channel_logs.setdefault(log.channel, log)
+                log = self._open(log)
             self.issued += 1
             entry = OpRecord(log, origin, self.issued, background)
             log.unfinished[entry] = None
@@ -137,7 +143,7 @@ class OpLog:
             if origin is not self._last_origin:
                 self._last_origin, end = origin, LAST_OP_SEQ_BYTES + len(origin.last_op)
                 self._last_op[LAST_OP_SEQ_BYTES:end] = origin.last_op
-            self._last_op[:LAST_OP_SEQ_BYTES] = entry.seq.to_bytes(LAST_OP_SEQ_BYTES, "little")
+            self._last_seq[0] = entry.seq
             return entry
 
     def attach(self, entry: OpRecord, work: Any) -> None:
@@ -185,53 +191,61 @@ class OpLog:
     def _drop_if_empty(self, log: ChannelLog) -> None:
         if log.channel.tag is not None and not log.entries:
             self.channel_logs.pop(log.channel, None)
+            self._by_group.get(log.channel.group, {}).pop(log.channel, None)
 
-    def prune(self, log: ChannelLog, oldest_only: bool = False) -> None:
-        for entry in list(log.unfinished):
-            if (work := entry.work) is not None and _is_completed(work):
-                self._note_outcome(entry, work)
-                self.finish(entry)
-            elif oldest_only:
-                return
+    def prune_oldest(self, log: ChannelLog) -> None:
+        try:
+            while log.unfinished and self._finish_if_completed(next(iter(log.unfinished))):
+                pass
+        except (RuntimeError, StopIteration):  # another thread has changed them
+            return
+
+    def _finish_if_completed(self, entry: OpRecord) -> bool:
+        if (work := entry.work) is None or not _is_completed(work):
+            return False
+        self._note_outcome(entry, work)
+        self.finish(entry)
+        return True
 
     def note_error(self, error: BaseException) -> None:
         if isinstance(error, RuntimeError) and (line := str(error).strip().partition("\n")[0]):
             self.errors.append(line)
 
     def _note_outcome(self, entry: OpRecord, work: Any) -> None:
-        """Notes the error of an operation that C++ awaits, as DDP does its own."""
-        if entry.log.on_nccl or entry.log.channel.tag is not None:
-            return
-        with contextlib.suppress(RuntimeError):  # it has no future
-            if (future := _get_future(work)).done():
-                try:
-                    future.value()
-                except RuntimeError as error:
-                    self.note_error(error)
+        """Notes the error of a completed operation that C++ awaits, as DDP does its own."""
+        if not entry.log.on_nccl and entry.log.channel.tag is None:
+            try:
+                _wait(work)
+            except RuntimeError as error:
+                self.note_error(error)
 
     def came_from_an_operation(self, text: str) -> bool:
         """Whether an exception with this text is, or wraps, the error of one in this cell."""
         for entry in _unfinished(self._logs()):
-            if (work := entry.work) is not None:
+            if (work := entry.work) is not None and _is_completed(work):
                 self._note_outcome(entry, work)
         return any(error in text for error in list(self.errors))
 
-    def _logs(self, group: str | None = None) -> list[ChannelLog]:
-        logs = list(self.channel_logs.values())
-        return logs if group is None else [log for log in logs if log.channel.group == group]
+    def _logs(self) -> list[ChannelLog]:
+        return list(self.channel_logs.values())
+
+    def logs_of(self, group: str) -> list[ChannelLog]:
+        return list(self._by_group.get(group, {}).values())
 
     def _pruned(self, logs: list[ChannelLog]) -> list[OpRecord]:
         """What is still unfinished on them."""
-        for log in logs:
-            self.prune(log)
+        for entry in _unfinished(logs):
+            self._finish_if_completed(entry)
         return _unfinished(logs)
 
     def has_unfinished(self, group: str, foreground_only: bool) -> bool:
-        return any(not (foreground_only and e.background) for e in self._pruned(self._logs(group)))
+        return any(
+            not (foreground_only and e.background) for e in self._pruned(self.logs_of(group))
+        )
 
     def has_running(self, group: str) -> bool:
         """Whether gloo's threads are at work on a collective. A message has no thread."""
-        logs = [log for log in self._logs(group) if log.channel.tag is None and not log.on_nccl]
+        logs = [log for log in self.logs_of(group) if log.channel.tag is None and not log.on_nccl]
         works = (entry.work for entry in _unfinished(logs))
         return any(work is not None and not _is_completed(work) for work in works)
 
@@ -248,7 +262,7 @@ class OpLog:
     def abandon(self, group: str) -> None:
         """Marks what is unfinished on a group that is being aborted: it will hold no result."""
         # No pruning: a peer's abort ends operations too.
-        works = (entry.work for entry in _unfinished(self._logs(group)))
+        works = (entry.work for entry in _unfinished(self.logs_of(group)))
         self.abandoned.update(work for work in works if work is not None)
 
     def _erase_last_op(self) -> None:
@@ -258,7 +272,7 @@ class OpLog:
     def forget(self, group: str) -> None:
         with self._lock:
             self._erase_last_op()
-            logs = [self.channel_logs.pop(log.channel) for log in self._logs(group)]
+            logs = [self.channel_logs.pop(channel) for channel in self._by_group.pop(group, ())]
         for entry in _unfinished(logs):
             self.finish(entry)
 

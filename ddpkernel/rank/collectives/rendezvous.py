@@ -1,5 +1,6 @@
 """Where ranks meet to make a group. Every wait here can be called off."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ddpkernel.protocol.hosts import RankSpec
+from ddpkernel.rank.collectives.polled_store import PolledFileStore
 from ddpkernel.rank.collectives.remote_store import RemoteStore
 from ddpkernel.rank.frames import start_service_thread
 
@@ -27,22 +29,28 @@ class Rendezvous:
 
     def __init__(self, spec: RankSpec, file: int, give_up_if_halted: Callable[[], None]) -> None:
         self._run, self._give_up_if_halted = spec.run, give_up_if_halted
-        self._remote = RemoteStore(spec.store) if spec.store else None
-        self._root = self._remote or dist.FileStore(f"/proc/self/fd/{file}", -1)
+        remote = RemoteStore(spec.store) if spec.store else None
+        self._root = remote or dist.FileStore(f"/proc/self/fd/{file}", -1)
+        self._polled = remote or PolledFileStore(self._root)
         self.epoch = -1
         self.enter(0)
 
     def enter(self, epoch: int) -> None:
         """Each repair starts afresh, so that nothing is left of a meeting that failed."""
         if epoch != self.epoch:
-            self.epoch = epoch
-            if self._remote:
-                self._remote.epoch = epoch
+            self.epoch = self._polled.epoch = epoch
             self._store = dist.PrefixStore(f"{self._run}/{epoch}", self._root)
             self._store.set_timeout(PATIENCE)
 
-    def store(self, key: str) -> Any:
-        return dist.PrefixStore(key, self._store)
+    def store(self, key: str, backend: str = "") -> Any:
+        # NCCL's own threads use its store, and had better not need the GIL.
+        root = self._polled if backend == "gloo" else self._root
+        store = dist.PrefixStore(f"{self._run}/{self.epoch}/{key}", root)
+        store.set_timeout(PATIENCE)
+        return store
+
+    def connecting(self, key: str) -> contextlib.AbstractContextManager[None]:
+        return self._polled.connecting(f"{self._run}/{self.epoch}/{key}/")
 
     def meet(self, key: str, size: int) -> None:
         """Waits here, because a rank that waits inside the backend can't be released."""
@@ -57,7 +65,7 @@ class Rendezvous:
         self.wait_until(lambda: store.check([f"met/{key}" for key in sizes]))
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
-        pause = 0.0005
+        pause = 0.0001
         while not condition():
             self._give_up_if_halted()
             time.sleep(pause)

@@ -33,9 +33,16 @@ def contexts_of(address: int) -> set[int]:
 def wake(contexts: Collection[int]) -> None:
     # Only once their connections are closed. Then nothing else can wake or free the buffer.
     for address in _slept_on() if contexts else ():
-        for buffer in (address - address % WORD - offset for offset in _SLEEPS_AT):
-            if _is_a(_BUFFER_TABLE, buffer) and contexts_of(buffer).intersection(contexts):
+        for buffer in _buffers_around(address):
+            if not contexts_of(buffer).isdisjoint(contexts):
                 _fail(buffer)
+
+
+def _buffers_around(address: int) -> Iterator[int]:
+    start, table = address - address % WORD - _SLEEPS_AT[-1], _address(_BUFFER_TABLE)
+    for at, word in enumerate(words_at(start, len(_SLEEPS_AT)) if table and start > 0 else ()):
+        if word == table + 2 * WORD:
+            yield start + at * WORD
 
 
 def _slept_on() -> Iterator[int]:

@@ -14,6 +14,7 @@ import select
 import socket
 import struct
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ _WATCHED = re.compile(r"tfd:\s*(\d+) .* data:\s*([0-9a-f]+) .* ino:([0-9a-f]+)")
 _EPOLL_CTL_MOD = 3
 _EPOLL_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "IQ")
 _CLOSING_SECONDS = 0.2
+_FIRST_DESCRIPTORS = 32  # gloo makes its loops before any connection
+
+_listeners: set[int] = set()  # of the loops that have been found
 
 
 class _Watched(NamedTuple):
@@ -39,26 +43,31 @@ class Loop:
     aborted_at: float = 0.0
 
 
-def open_files() -> set[tuple[int, str]]:
-    files = set()
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            files.add((int(name), os.readlink(f"/proc/self/fd/{name}")))
-    return files
+def next_descriptors() -> list[int]:
+    """The numbers that the next files to be opened will get."""
+    numbers: list[int] = []
+    with contextlib.suppress(OSError):
+        while len(numbers) < _FIRST_DESCRIPTORS:
+            numbers.append(os.open("/", os.O_PATH))
+    for number in numbers:
+        os.close(number)
+    return numbers
 
 
-def loops_since(before: set[tuple[int, str]]) -> list[Loop]:
-    """The loops that listen on a socket opened since then."""
-    now = open_files()
-    new = {int(link[8:-1]) for _, link in now - before if link.startswith("socket:[")}
+def new_loops(likely: list[int]) -> list[Loop]:
+    """Those not found before. It looks at every descriptor only if the `likely` ones have none."""
+    return _unknown_loops(likely) or _unknown_loops(map(int, os.listdir("/proc/self/fd")))
+
+
+def _unknown_loops(descriptors: Iterable[int]) -> list[Loop]:
     loops = []
-    for epoll in (fd for fd, link in now if link == "anon_inode:[eventpoll]"):
+    for epoll in (fd for fd in descriptors if _link(fd) == "anon_inode:[eventpoll]"):
         watched = _watched(epoll)
-        for fd, _, inode in watched:
-            if inode in new and (duplicate := _duplicate(fd, inode)):
-                with duplicate:
-                    if _listens(duplicate) and not _is_pythons(epoll):
-                        loops.append(Loop(epoll, inode, _contexts(watched)))
+        if _listeners.isdisjoint(one.inode for one in watched):
+            listener = next((one.inode for one in sorted(watched) if _listens(one)), None)
+            if listener and not _is_pythons(epoll):
+                _listeners.add(listener)
+                loops.append(Loop(epoll, listener, _contexts(watched)))
     return loops
 
 
@@ -67,7 +76,7 @@ def abort(loops: list[Loop]) -> None:
     duplicates = []
     for loop in loops:
         connections, loop.aborted_at = _connections(loop), time.monotonic()
-        loop.contexts.update(_contexts(connections))  # it may have connected lazily
+        loop.contexts = loop.contexts or _contexts(connections)  # it may have connected lazily
         duplicates += [_duplicate(fd, inode) for fd, _, inode in connections]
     for duplicate in filter(None, duplicates):
         with duplicate, contextlib.suppress(OSError):
@@ -76,13 +85,17 @@ def abort(loops: list[Loop]) -> None:
 
 def wake_stranded(loops: list[Loop]) -> bool:
     """After an abort, and while the group is held. False if gloo has yet to notice it."""
+    closed = []
     for loop in loops:
-        for connection in _connections(loop):
-            if time.monotonic() - loop.aborted_at < _CLOSING_SECONDS:
-                return False
+        if (
+            connections := _connections(loop)
+        ) and loop.aborted_at > time.monotonic() - _CLOSING_SECONDS:
+            continue
+        closed.append(loop)
+        for connection in connections:
             _silence(loop, connection)
-    gloo_buffers.wake({context for loop in loops for context in loop.contexts})
-    return True
+    gloo_buffers.wake({context for loop in closed for context in loop.contexts})
+    return len(closed) == len(loops)
 
 
 def _silence(loop: Loop, connection: _Watched) -> None:
@@ -103,14 +116,19 @@ def _connections(loop: Loop) -> list[_Watched]:
 
 
 def _is_socket(fd: int, inode: int) -> bool:
+    return _link(fd) == f"socket:[{inode}]"
+
+
+def _link(fd: int) -> str:
     try:
-        return os.readlink(f"/proc/self/fd/{fd}") == f"socket:[{inode}]"
+        return os.readlink(f"/proc/self/fd/{fd}")
     except OSError:
-        return False
+        return ""
 
 
 def _contexts(watched: list[_Watched]) -> set[int]:
-    return {context for one in watched for context in gloo_buffers.contexts_of(one.handler)}
+    """A loop's connections all belong to one."""
+    return next(filter(None, (gloo_buffers.contexts_of(one.handler) for one in watched)), set())
 
 
 def _watched(epoll: int) -> list[_Watched]:
@@ -133,9 +151,12 @@ def _duplicate(fd: int, inode: int) -> socket.socket | None:
     return socket.socket(fileno=copy)
 
 
-def _listens(candidate: socket.socket) -> bool:
-    is_tcp = candidate.family in (socket.AF_INET, socket.AF_INET6)
-    return is_tcp and bool(candidate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+def _listens(watched: _Watched) -> bool:
+    if (candidate := _duplicate(watched.fd, watched.inode)) is None:
+        return False
+    with candidate:
+        is_tcp = candidate.family in (socket.AF_INET, socket.AF_INET6)
+        return is_tcp and bool(candidate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
 
 
 def _is_pythons(epoll: int) -> bool:
