@@ -4,13 +4,14 @@ import asyncio
 import codecs
 from collections.abc import Callable
 
+from ddpkernel.protocol.event_buffer import EventReader
 from ddpkernel.protocol.events import (
     Aside,
     AsideEnded,
-    EventReader,
     Logged,
     Mark,
     Observed,
+    Printed,
     Ran,
     RankEvent,
     RawWrite,
@@ -41,7 +42,7 @@ class Feed:
 
     def read(self, emitted: Emitted) -> list[RankEvent]:
         """The events to show, from a piece of its output."""
-        events = self._events.feed(emitted.event_pipe)
+        events = self._events.feed(emitted.events)
         for stream, data in (("stdout", emitted.stdout), ("stderr", emitted.stderr)):
             if data:
                 events.append(RawWrite(stream, self._decoders[stream].decode(data)))
@@ -54,7 +55,9 @@ class Feed:
 
     def _audible(self, events: list[RankEvent]) -> list[RankEvent]:
         texts = (
-            event.text for event in events[-64:] if isinstance(event, Write | Logged | RawWrite)
+            event.text
+            for event in events[-64:]
+            if isinstance(event, Write | Printed | Logged | RawWrite)
         )
         self.last_words = (self.last_words + "".join(texts))[-_LAST_WORDS:]
         return [event for event in events if type(event) is Relay] if self._muted else events

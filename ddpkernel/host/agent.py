@@ -32,6 +32,7 @@ from ddpkernel.workdir import WorkingDirectory
 
 _BUFFER_BYTES = 1 << 17
 _BURST = 8
+_LOOK_MILLISECONDS = 20
 
 
 Greet = Callable[[bytes], tuple[hosts.Bootstrap, hosts.Hello]]
@@ -52,6 +53,8 @@ class Agent:
         self._outputs = select.epoll()
         self._outbox: deque[bytes] = deque()
         self._burst = 0
+        self._awake: set[RankProcess] = set()  # they print without waking us
+        self._next_look = 0.0
         self._shared = _shared_files()
         self._directory = WorkingDirectory()
         self._probes, self._reachability = Probes(), ReachabilityCheck()
@@ -76,7 +79,8 @@ class Agent:
             poller.register(self._link, listening | (zmq.POLLOUT if self._outbox else 0))
             poller.register(self._outputs.fileno(), 0 if self._outbox else zmq.POLLIN)
             waited_from = time.monotonic()
-            ready = dict(poller.poll())
+            looking = self._awake and not self._outbox
+            ready = dict(poller.poll(_LOOK_MILLISECONDS if looking else None))
             self._burst = self._burst + 1 if time.monotonic() - waited_from < 0.001 else 0
             if lifeline is not None and lifeline in ready and not os.read(lifeline, 4096):
                 return
@@ -87,6 +91,10 @@ class Agent:
                 self._obey(msgspec.msgpack.decode(self._link.recv(), type=hosts.Command))
             if self._outputs.fileno() in ready:
                 self._forward_output()
+            if looking and time.monotonic() >= self._next_look:
+                self._next_look = time.monotonic() + _LOOK_MILLISECONDS / 1000
+                for rank in list(self._awake):
+                    self._collect(rank)
             for report in self._probes.read() if probes in ready else ():
                 self._report(report)
             if self._signals in ready:
@@ -202,6 +210,7 @@ class Agent:
 
     def _collect(self, rank: RankProcess) -> bool:
         emitted, waiting = rank.collect()
+        (self._awake.add if rank.awake else self._awake.discard)(rank)
         if emitted:
             self._report(emitted)
         return waiting
@@ -220,6 +229,7 @@ class Agent:
             self._outputs.unregister(descriptor)
             del self._by_descriptor[descriptor]
         del self._ranks[rank.uid]
+        self._awake.discard(rank)
         rank.close()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import mmap
 import os
 import socket
 import struct
@@ -11,6 +12,7 @@ import termios
 
 import msgspec
 
+from ddpkernel.protocol.event_buffer import ASLEEP_AT, BUFFER_BYTES, FIRST_AT, FULL_AT
 from ddpkernel.protocol.events import Warned
 from ddpkernel.protocol.hosts import Emitted, Exited
 from ddpkernel.protocol.snapshots import LAST_OP_BYTES, LAST_OP_SEQ_BYTES, LastOp
@@ -20,6 +22,7 @@ _F_SETPIPE_SZ = 1031
 _MFD_CLOEXEC = 1
 _PIPE_BYTES = 1 << 18
 _MOST_WARNINGS = 100
+_LOOKS_UNTIL_ASLEEP = 2
 
 
 def read_available(fd: int, size: int | None = None) -> bytes:
@@ -50,13 +53,19 @@ class RankProcess:
         self.pid = 0
         self._pipes = [os.pipe() for _ in range(4)]
         self._stdout, self._stderr, self._event_pipe, self._crash = (r for r, _ in self._pipes)
-        for fd in (self._stdout, self._stderr, self._event_pipe):
+        for fd in (self._stdout, self._stderr):
             with contextlib.suppress(OSError):  # past the user's quota, pipes keep their size
                 fcntl.fcntl(fd, _F_SETPIPE_SZ, _PIPE_BYTES)
         os.set_blocking(self._pipes[3][1], False)  # a crashing rank must never wait for us
+        os.set_blocking(self._pipes[2][1], False)
         self._doorbell, self._far_doorbell = socket.socketpair()
         self._last_op = memory_file()
         os.ftruncate(self._last_op, LAST_OP_BYTES)
+        self._events = memory_file()
+        os.ftruncate(self._events, BUFFER_BYTES)
+        self._buffer, self._read_to = mmap.mmap(self._events, BUFFER_BYTES), FIRST_AT
+        self._buffer[ASLEEP_AT] = 1
+        self._idle_looks = _LOOKS_UNTIL_ASLEEP + 1
         self._rung = False
         self._warnings: dict[Warned, None] = {}
 
@@ -72,6 +81,7 @@ class RankProcess:
             doorbell,
             crash,
             self._last_op,
+            self._events,
             self._stdout,
             self._stderr,
             *self._shared,
@@ -85,9 +95,9 @@ class RankProcess:
         """What the rank has written, and whether it was waiting for us to take that."""
         asked = bool(read_available(self._doorbell.fileno()))
         # Sizes first: the rank emits nothing while a descriptor holds text, so whatever is
-        # in the event pipe now was written before these bytes.
+        # in the buffer now was written before these bytes.
         stdout_size, stderr_size = _available(self._stdout), _available(self._stderr)
-        event_pipe = read_available(self._event_pipe)
+        events = self._take_events()
         if stderr_size and not (self._rung or asked):
             # Before the pipe empties, or the rank could miss a warning that is in our hands.
             self._doorbell.sendall(b"\n")
@@ -98,8 +108,25 @@ class RankProcess:
             self._warnings.update(dict.fromkeys(warnings))
         if asked:
             self._answer()
-        emitted = Emitted(self.uid, event_pipe, stdout, stderr)
-        return emitted if event_pipe or stdout or stderr else None, asked
+        emitted = Emitted(self.uid, events, stdout, stderr)
+        return emitted if events or stdout or stderr else None, asked
+
+    @property
+    def awake(self) -> bool:
+        """Whether its buffer needs another look, even if nothing wakes us."""
+        return self._idle_looks <= _LOOKS_UNTIL_ASLEEP
+
+    def _take_events(self) -> bytes:
+        woken, full = read_available(self._event_pipe), self._buffer[FULL_AT]
+        end = self._buffer.find(b"\0", self._read_to) % (BUFFER_BYTES + 1)
+        events, self._read_to = self._buffer[self._read_to : end], end
+        if full:
+            self._buffer[FIRST_AT:end], self._read_to = bytes(end - FIRST_AT), FIRST_AT
+            self._buffer[FULL_AT] = 0
+        self._idle_looks = 0 if events or woken else self._idle_looks + 1
+        # One more look follows, for a write that came before the rank saw this.
+        self._buffer[ASLEEP_AT] = self._idle_looks >= _LOOKS_UNTIL_ASLEEP
+        return events
 
     def _answer(self) -> None:
         # Cut to fit the socket's buffer, so that a stopped rank can't block the agent.
@@ -121,7 +148,8 @@ class RankProcess:
         return msgspec.structs.replace(op, seq=seq)
 
     def close(self) -> None:
-        for fd in (*(end for pipe in self._pipes for end in pipe), self._last_op):
+        for fd in (*(end for pipe in self._pipes for end in pipe), self._last_op, self._events):
             os.close(fd)
+        self._buffer.close()
         self._doorbell.close()
         self._far_doorbell.close()

@@ -1,7 +1,6 @@
 """One cell's output: takes the ranks' events and the clock, and says what to publish."""
 
 from collections.abc import Callable, Iterable
-from itertools import groupby
 
 from ddpkernel.output.areas import Area, Bars, RankLines, clipped
 from ddpkernel.output.displays import Displays
@@ -10,11 +9,13 @@ from ddpkernel.output.page import Page, at_most_outputs
 from ddpkernel.output.settled import Settled, settle
 from ddpkernel.output.transcript import Transcript
 from ddpkernel.output.units import Bar, Message, Text, Unit, is_bar, wire_size
-from ddpkernel.protocol.events import Display, Output, Write
+from ddpkernel.protocol.events import Display, Output, Printed, RawWrite
 from ddpkernel.protocol.ranksets import Ranks
 
 _REDRAWN_BYTES_PER_SECOND = 400_000
 _NOTE_SECONDS = 0.15
+_FLOOD_LINES = 500  # in one piece from one rank
+_AFTER_A_FLOOD = 1.0  # seconds until the page is redrawn
 
 
 class CellOutput:
@@ -40,6 +41,7 @@ class CellOutput:
         self._page = Page(selected, self._count, self._displays)
         self.transcripts: dict[int, Transcript] = {}
         self._appender = Appender(self._page, self.limit // 2)
+        self._calm_at = 0.0  # when a flood will count as over
         self._section += 1
         self._bars, self._rank_lines = Bars(f"{self._name}-bar-{self._section}"), RankLines()
         self._open_since: dict[int, float] = {}  # for the ranks with an unfinished line
@@ -48,13 +50,14 @@ class CellOutput:
         if rank not in self.transcripts:
             self.transcripts[rank] = Transcript(self.limit)
         transcript = self.transcripts[rank]
-        clears, bars = transcript.clears, transcript.bars
-        units: list[Unit] = []
-        for kind, run in groupby(events, type):
-            if kind is Write:
-                units += transcript.add_writes(list(run))  # type: ignore[arg-type]
-            else:
-                units += (unit for event in run for unit in self._record(rank, event))
+        clears, bars, events = transcript.clears, transcript.bars, list(events)
+        floods = self.live and not self._finished and _is_flood(events)
+        if floods and (self._calm_at or not self._appender.full):
+            # Merging it as it comes would cost more than all else. Only its latest lines show.
+            self._appender.overflow(now)
+            self._calm_at = max(now + _AFTER_A_FLOOD, self._next_redraw)
+        transcript.returns_every_line = self.live and not (self._appender.full or self._redraw_at)
+        units = [unit for event in events for unit in self._record(rank, event)]
         if transcript.clears != clears and not self._finished:
             self._sections, self._cleared = [], self.live
             self._redraw_at = self._redraw_at or max(now + HOLD, self._next_redraw)
@@ -99,12 +102,18 @@ class CellOutput:
     def waiting(self) -> bool:
         """Whether a later tick has something to publish."""
         timed = self._redraw_at is not None or self.note != self._note.text
-        timed |= self._bars.waiting or bool(self._open_since and not self._open_lines.text)
+        timed |= (
+            bool(self._calm_at)
+            or self._bars.waiting
+            or bool(self._open_since and not self._open_lines.text)
+        )
         return self._appender.waiting or (self.live and timed)
 
     def tick(self, now: float) -> list[Message]:
         if not self.live:
             return []
+        if 0 < self._calm_at <= now:
+            self._calm_at, self._redraw_at = 0.0, self._redraw_at or now
         if self._redraw_at is not None:
             if now < self._redraw_at:
                 return []
@@ -194,3 +203,8 @@ class CellOutput:
         text = self._rank_lines.text(texts, self._page)
         heading = "[...] The latest output:\n" * self._appender.full
         return self._bars.show(bars, self._page, now) + self._open_lines.show(heading + text)
+
+
+def _is_flood(events: list[Output]) -> bool:
+    texts = (event.text for event in events if isinstance(event, Printed | RawWrite))
+    return len(events) > _FLOOD_LINES or sum(text.count("\n") for text in texts) > _FLOOD_LINES

@@ -1,11 +1,11 @@
 """Keeps the head and tail of one rank's units, and hands over the text in between."""
 
-from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable
 
-from ddpkernel.output.units import Text, Unit
+from ddpkernel.output.units import Lines, Text, Unit
+
+_Part = Unit | Lines
 
 
 class ClippedUnits:
@@ -13,35 +13,39 @@ class ClippedUnits:
 
     def __init__(self, limit: int) -> None:
         self._half = limit // 2
-        self._head: list[Unit] = []
-        self._middle: list[Unit] = []
-        self._tail: deque[Unit] = deque()
+        self._head: list[_Part] = []
+        self._middle: list[_Part] = []
+        self._tail: deque[_Part] = deque()
         self._head_size = self._tail_size = 0
         self._spill: list[str] = []
         self.dropped = False
 
-    def append(self, unit: Unit) -> None:
-        self._add([unit], [len(unit.text) if type(unit) is Text else 0])
+    def add_lines(self, lines: Lines) -> None:
+        """As appending each would."""
+        stream, text = lines
+        if (room := self._half - self._head_size) >= 0:
+            cut = text.find("\n", room) + 1 or len(text)
+            self.append(Lines(stream, text[:cut]))
+            text = text[cut:]
+        if text:
+            self.append(Lines(stream, text))
 
-    def extend(self, units: Sequence[Text]) -> None:
-        self._add(units, [len(text) for _, text in units])
-
-    def _add(self, units: Sequence[Unit], sizes: list[int]) -> None:
+    def append(self, part: _Part) -> None:
+        size = len(part.text) if isinstance(part, Text | Lines) else 0
         if self._head_size <= self._half:
-            before = list(accumulate(sizes, initial=self._head_size))
-            count = min(bisect_right(before, self._half), len(units))
-            self._head += units[:count]
-            self._head_size, units, sizes = before[count], units[count:], sizes[count:]
-        self._tail += units
-        self._tail_size += sum(sizes)
-        if self._tail_size > self._half:
-            self._trim()
+            self._head.append(part)
+            self._head_size += size
+        else:
+            self._tail.append(part)
+            self._tail_size += size
+            if self._tail_size > self._half:
+                self._trim()
 
     def _trim(self) -> None:
         tail, excess, dropped = self._tail, self._tail_size - self._half, []
         while True:
             oldest = tail[0]
-            if type(oldest) is not Text:
+            if not isinstance(oldest, Text | Lines):
                 self._middle.append(oldest)
             elif (size := len(oldest.text)) < excess:
                 dropped.append(oldest.text)
@@ -49,21 +53,24 @@ class ClippedUnits:
             else:
                 break
             tail.popleft()
+        if isinstance(oldest, Lines) and (cut := oldest.text.rfind("\n", 0, excess - 1) + 1):
+            dropped.append(oldest.text[:cut])
+            tail[0], excess = Lines(oldest.stream, oldest.text[cut:]), excess - cut
         self._tail_size = self._half + excess
         if dropped and not self.dropped:
             self.dropped, self._spill = True, _texts(self._head)
         self._spill += dropped
 
-    def kept(self) -> list[Unit]:
+    def parts(self) -> list[_Part]:
         return [*self._head, *self._middle, *self._tail]
 
     def take_spill(self, final: bool) -> str:
         """The next part of the whole text. The final part is whatever is still kept."""
-        parts, self._spill = self._spill, []
+        texts, self._spill = self._spill, []
         if final:
-            parts += _texts(list(self._tail) if self.dropped else self.kept())
-        return "".join(parts)
+            texts += _texts(self._tail if self.dropped else self.parts())
+        return "".join(texts)
 
 
-def _texts(units: list[Unit]) -> list[str]:
-    return [unit.text for unit in units if type(unit) is Text]
+def _texts(parts: Iterable[_Part]) -> list[str]:
+    return [part.text for part in parts if isinstance(part, Text | Lines)]

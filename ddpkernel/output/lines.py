@@ -1,9 +1,12 @@
 """Gathers one stream's writes into units of text."""
 
-from ddpkernel.output.units import Bar, Text, is_bar, texts_of
+import re
+
+from ddpkernel.output.units import Bar, Lines, Text, is_bar
 
 # Longer text is cut, so that one endless line can be clipped like any other output.
 LONGEST_UNIT = 1 << 16
+_LONG_LINE = re.compile(rf"(?m)^[^\n]{{{LONGEST_UNIT}}}")
 
 
 def overwrite(text: str) -> str:
@@ -44,14 +47,15 @@ class Gatherer:
             units += self.close()
         return units
 
-    def write_lines(self, text: str) -> list[Text]:
+    def write_lines(self, text: str) -> list[Text | Lines]:
         # For a descriptor: every line is a unit, wherever the reads happened to end.
-        *lines, rest = text.split("\n")
-        plain = "\r" not in text and max(map(len, lines), default=0) < LONGEST_UNIT
-        slow = 1 if plain else len(lines)  # the first may end a line that is open
-        units = [unit for line in lines[:slow] for unit in self.write(line + "\n")]
-        units += texts_of(self._stream, [line + "\n" for line in lines[slow:]])
-        return units + self.write(rest) if rest else units
+        first, last = text.find("\n") + 1, text.rfind("\n") + 1  # the first may end an open line
+        parts: list[Text | Lines] = [*self.write(text[:first])] if first else []
+        if (whole := text[first:last]) and "\r" not in whole and not _LONG_LINE.search(whole):
+            parts.append(Lines(self._stream, whole))
+        else:
+            parts += (unit for line in whole.split("\n")[:-1] for unit in self.write(line + "\n"))
+        return [*parts, *self.write(text[last:])] if text[last:] else parts
 
     def close(self) -> list[Text]:
         text, redrawn, self.open, self.redrawn = self.shown, self.redrawn, "", False

@@ -56,10 +56,11 @@ class Appender:
             del self._pending[rank][:count], self._arrivals[rank][:count]
         self._budget -= size_of(entries[:due], self._page)
         if over:
-            self._overflow(now)
+            self.overflow(now)
         return [entry for entry in entries[:due] if self._is_news(entry.unit)]
 
-    def _overflow(self, now: float) -> None:
+    def overflow(self, now: float) -> None:
+        """From now on, text is not appended."""
         self.full = True
         pending, self._pending, self._arrivals = self._pending, {}, {}
         for rank, units in pending.items():

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, repeat
+from itertools import chain, repeat, zip_longest
 from typing import NamedTuple
 
 from ddpkernel.output.units import Unit
@@ -27,17 +27,22 @@ class _Cursor:
 def merge(by_rank: Mapping[int, Sequence[Unit]]) -> Iterator[Entry]:
     """Takes one unit from each rank in turn, holding a rank back while others can catch up."""
     sharing: dict[tuple[Unit, ...], list[int]] = {}
-    for rank in sorted(by_rank):
-        if by_rank[rank]:
-            sharing.setdefault(tuple(by_rank[rank]), []).append(rank)
-    if len(sharing) == 1:
-        [(units, ranks)] = sharing.items()
-        everyone = tuple(ranks)
-        return map(tuple.__new__, repeat(Entry), zip(repeat(everyone), units))  # in C, for floods
+    speaking = tuple(rank for rank in sorted(by_rank) if by_rank[rank])
+    first = by_rank[speaking[0]] if speaking else ()
+    if all(by_rank[rank] == first for rank in speaking[1:]):
+        return map(tuple.__new__, repeat(Entry), zip(repeat(speaking), first))  # in C, for floods
+    for rank in speaking:
+        sharing.setdefault(tuple(by_rank[rank]), []).append(rank)
     return _interleave([_Cursor(tuple(ranks), units) for units, ranks in sharing.items()])
 
 
 def _interleave(cursors: list[_Cursor]) -> Iterator[Entry]:
+    if len(set().union(*(cursor.remaining for cursor in cursors))) == sum(
+        len(cursor.remaining) for cursor in cursors
+    ):  # no two have anything in common, so none is ever held back
+        turns = zip_longest(*(zip(repeat(cursor.ranks), cursor.units) for cursor in cursors))
+        yield from map(tuple.__new__, repeat(Entry), filter(None, chain.from_iterable(turns)))
+        return
     remaining = Counter(chain.from_iterable(cursor.units for cursor in cursors))
     while cursors:
         heads: dict[Unit, list[_Cursor]] = {}

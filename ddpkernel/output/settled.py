@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from ddpkernel.output.merge import Entry, merge
 from ddpkernel.output.page import Page
-from ddpkernel.output.transcript import Transcript
-from ddpkernel.output.units import Notice, Text, Unit, wire_size
+from ddpkernel.output.transcript import Transcript, units_of
+from ddpkernel.output.units import Lines, Notice, Text, Unit, wire_size
 
-_BATCH = 64
+_BATCH = 256
+_MOST_AT_EACH_END = 10_000  # of a flood's lines, since very short ones would take seconds
 
 
 class Settled(NamedTuple):
@@ -20,14 +21,17 @@ class Settled(NamedTuple):
 
 
 def settle(transcripts: Mapping[int, Transcript], page: Page, limit: int) -> Settled:
-    units = {rank: transcript.units() for rank, transcript in transcripts.items()}
-    entries, over = take(merge(units), page, limit)
-    if over is None and not any(t.record.dropped for t in transcripts.values()):
+    dropped = any(transcript.record.dropped for transcript in transcripts.values())
+    units, most = _units_by_rank(transcripts, dropped), _MOST_AT_EACH_END if dropped else None
+    entries, over = take(islice(merge(units), most), page, limit // 2 if dropped else limit)
+    if over is None and not dropped:
         return Settled(*_warn_once(entries, []), clipped=False)
     # Working inwards from both ends costs the limit, however much the ranks printed.
-    head, head_cut = take([*entries, *filter(None, [over])], page, limit // 2)
+    head, head_cut = entries, over
+    if not dropped:
+        head, head_cut = take([*entries, *filter(None, [over])], page, limit // 2)
     backwards = {rank: rest[::-1] for rank, rest in _after(units, head).items()}
-    tail, tail_cut = take(merge(backwards), page, limit // 2)
+    tail, tail_cut = take(islice(merge(backwards), most), page, limit // 2)
     middle = {
         rank: [unit for unit in reversed(rest) if type(unit) is not Text]
         for rank, rest in _after(backwards, tail).items()
@@ -35,6 +39,17 @@ def settle(transcripts: Mapping[int, Transcript], page: Page, limit: int) -> Set
     head += _part_of(head_cut, page, limit // 2 - size_of(head, page), from_end=False)
     tail += _part_of(tail_cut, page, limit // 2 - size_of(tail, page), from_end=True)
     return Settled(*_warn_once(head, [*merge(middle), *_in_rank_order(tail)]), clipped=True)
+
+
+def _units_by_rank(transcripts: Mapping[int, Transcript], flood: bool) -> dict[int, list[Unit]]:
+    """Ranks that printed nothing but the same lines share one list, which is made once."""
+    shared: dict[object, list[Unit]] = {}
+    units = {}
+    for rank, transcript in transcripts.items():
+        parts = transcript.parts(_MOST_AT_EACH_END * flood)
+        key = tuple(parts) if all(type(part) is Lines for part in parts) else rank
+        units[rank] = shared[key] = shared.get(key) or units_of(parts)
+    return units
 
 
 def take(entries: Iterable[Entry], page: Page, budget: int) -> tuple[list[Entry], Entry | None]:
@@ -56,7 +71,12 @@ def take(entries: Iterable[Entry], page: Page, budget: int) -> tuple[list[Entry]
 
 
 def size_of(entries: list[Entry], page: Page) -> int:
-    return wire_size("".join([page.text(e) for e in entries if type(e.unit) is Text]))
+    texts = [
+        entry.unit.text if entry.ranks == page.selected else page.text(entry)
+        for entry in entries
+        if type(entry.unit) is Text
+    ]
+    return wire_size("".join(texts))
 
 
 def _after(units: Mapping[int, list[Unit]], entries: list[Entry]) -> dict[int, list[Unit]]:

@@ -1,13 +1,13 @@
 """One rank's output in one cell. It depends on what the rank emitted, and not on timing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby
 
 from ddpkernel.output.clipping import ClippedUnits
-from ddpkernel.output.lines import LONGEST_UNIT, Gatherer
-from ddpkernel.output.units import LogLine, Notice, Rich, Text, Unit, texts_of
-from ddpkernel.protocol.events import Clear, Logged, RawWrite, Warned, Write
+from ddpkernel.output.lines import Gatherer
+from ddpkernel.output.units import Lines, LogLine, Notice, Rich, Text, Unit
+from ddpkernel.protocol.events import Clear, Logged, Printed, RawWrite, Warned, Write
 
 _STREAMS = ("stdout", "stderr")
 _MOST_HELD = 10_000
@@ -25,6 +25,7 @@ class Transcript:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.clears = 0
+        self.returns_every_line = True  # or else only the last of many, which spares a flood
         self._reset()
 
     @property
@@ -47,13 +48,15 @@ class Transcript:
         self._clear_next = False
         self._displays = self._display_bytes = 0
 
-    def add(self, event: Write | Logged | RawWrite | Warned | Clear | Rich) -> list[Unit]:
+    def add(self, event: Write | Printed | Logged | RawWrite | Warned | Clear | Rich) -> list[Unit]:
         """Records the event, and returns the units that it completed."""
         if self._clear_next or (type(event) is Clear and not event.wait):
             self._reset()
             self.clears += 1
         if type(event) is Write:
             return self._write(event)
+        if isinstance(event, Printed):
+            return self._switch(event.stream) + self._add_lines(Lines(event.stream, event.text))
         if isinstance(event, Logged):
             return self._switch(None) + self._commit([Text(event.stream, LogLine(event.text))])
         if isinstance(event, Clear):
@@ -71,30 +74,19 @@ class Transcript:
         if isinstance(event, Warned):
             return self._warn(event if len(self._notices) < _MOST_NOTICES else _TOO_MANY_NOTICES)
         closed = self._switch("raw")
-        lines = self._raw[event.stream].write_lines(event.text)
-        if event.stream == "stderr":
-            return closed + self._hold([*lines])
-        self.record.extend(lines)
-        return [*closed, *lines]
+        for part in self._raw[event.stream].write_lines(event.text):
+            if event.stream == "stderr":
+                closed += self._hold([*part.units()] if isinstance(part, Lines) else [part])
+            elif isinstance(part, Lines):
+                closed += self._add_lines(part)
+            else:
+                self.record.append(part)
+                closed.append(part)
+        return closed
 
-    def add_writes(self, writes: Sequence[Write]) -> list[Unit]:
-        # As `add` would one by one, but whole plain prints to one stream go in together.
-        stream, texts = writes[0].stream, [write.text for write in writes]
-        ends = [at for at, text in enumerate(texts, 1) if text == "\n"]
-        prints = ["".join(texts[start:end]) for start, end in pairwise(ends)]
-        whole = "".join(prints)
-        if (
-            not prints
-            or "\r" in whole
-            or whole.count("\n") > len(prints)
-            or max(map(len, prints)) > LONGEST_UNIT
-            or any(write.stream != stream for write in writes)
-        ):
-            return [unit for write in writes for unit in self.add(write)]
-        # A lone newline leaves nothing open, so the prints after the first start clean.
-        units = [unit for write in writes[: ends[0]] for unit in self.add(write)]
-        self.record.extend(together := texts_of(stream, prints))
-        return [*units, *together, *(u for write in writes[ends[-1] :] for u in self.add(write))]
+    def _add_lines(self, lines: Lines) -> list[Unit]:
+        self.record.add_lines(lines)
+        return [*lines.units()] if self.returns_every_line else [lines.last()]
 
     def update(self, display_id: str, content: Rich) -> None:
         self._updates[display_id] = content
@@ -109,11 +101,28 @@ class Transcript:
         gatherers = (*self._python.items(), *self._raw.items())
         return [Text(stream, gatherer.shown) for stream, gatherer in gatherers if gatherer.open]
 
-    def units(self) -> list[Unit]:
-        units = [*self.record.kept(), *([self._staged] if self._staged else []), *self._held]
-        return [self._current(unit) for unit in units] if self._updates else units
+    def parts(self, ends: int = 0) -> list[Unit | Lines]:
+        """Its units, with each run of plain lines as one part.
 
-    def _current(self, unit: Unit) -> Unit:
+        With `ends`, text that is further than so many lines from either end may be left out.
+        """
+        parts: list[Unit | Lines] = []
+        kept = (*self.record.parts(), *([self._staged] if self._staged else []), *self._held)
+        if 0 < 2 * ends < len(kept):
+            middle = (part for part in kept[ends:-ends] if type(part) not in (Text, Lines))
+            kept = (*kept[:ends], *middle, *kept[-ends:])
+        for stream, run in groupby(kept, _stream_of_plain_lines):
+            if stream:
+                text = "".join([part.text for part in run])  # type: ignore[union-attr]
+                parts.append(Lines(stream, _ends_of(text, ends) if ends else text))
+            else:
+                parts += map(self._current, run)
+        return parts
+
+    def units(self) -> list[Unit]:
+        return units_of(self.parts())
+
+    def _current(self, unit: Unit | Lines) -> Unit | Lines:
         if isinstance(unit, Rich) and (new := self._updates.get(unit.display_id or "")):
             return replace(new, kind=unit.kind)
         return unit
@@ -181,6 +190,27 @@ class Transcript:
         if self._staged:
             self.record.append(self._staged)
         self._staged, self._continuing = None, False
+
+
+def units_of(parts: list[Unit | Lines]) -> list[Unit]:
+    units: list[Unit] = []
+    for part in parts:
+        units += part.units() if isinstance(part, Lines) else [part]
+    return units
+
+
+def _ends_of(text: str, lines: int) -> str:
+    if text.count("\n") <= 2 * lines:
+        return text
+    *head, rest = text.split("\n", lines)
+    return "\n".join([*head, *rest.rsplit("\n", lines + 1)[1:]])
+
+
+def _stream_of_plain_lines(part: Unit | Lines) -> str | None:
+    if type(part) is Text:
+        one_line = type(part.text) is str and part.text.find("\n") == len(part.text) - 1
+        return part.stream if one_line else None
+    return part.stream if isinstance(part, Lines) else None
 
 
 def _is_bulky(unit: Unit) -> bool:

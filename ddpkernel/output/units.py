@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from ddpkernel.protocol.events import Bundle, Display
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _TIMING = re.compile(r"[\d:]+(<[\d:?]+)?, +[\d.?]+ ?(\S*/s|s/\w+)| +$")
 _RATE = re.compile(r"\[\d[\d:]+, +[\d.?]+ ?(\S*/s|s/\w+)")
+_LINE = re.compile(".*\n")
 _CLOCK = re.compile(r"(?<![\d:])\d\d:\d\d:\d\d([.,]\d+)?")
 _encode = msgspec.json.Encoder().encode
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -49,9 +49,24 @@ class Text(NamedTuple):
     text: str
 
 
-def texts_of(stream: str, texts: Iterable[str]) -> list[Text]:
-    # Without a Python call for each, which counts in a flood.
-    return list(map(tuple.__new__, repeat(Text), zip(repeat(stream), texts)))
+class Lines(NamedTuple):
+    """Whole lines, each of which is a Text. Most of a flood is dropped before it is split."""
+
+    stream: str
+    text: str
+
+    def units(self) -> list[Text]:
+        if len(lines := _LINE.findall(self.text)) == 1:
+            return [Text(*self)]
+        # Without a Python call for each, and with one object for lines that are equal.
+        distinct = dict.fromkeys(lines)
+        made = map(tuple.__new__, repeat(Text), zip(repeat(self.stream), distinct))
+        if len(distinct) == len(lines):
+            return list(made)
+        return list(map(dict(zip(distinct, made, strict=True)).__getitem__, lines))
+
+    def last(self) -> Text:
+        return Text(self.stream, self.text[self.text.rfind("\n", 0, -1) + 1 :])
 
 
 @dataclass(frozen=True)

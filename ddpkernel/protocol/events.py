@@ -1,6 +1,5 @@
-"""What a rank emits. Events travel as lines of JSON on a pipe, in the order they happened."""
+"""What a rank emits. Events reach the front in the order that they happened."""
 
-import contextlib
 from typing import Any
 
 import msgspec
@@ -31,6 +30,13 @@ class Write(_Event, frozen=True, tag=0, gc=False):
 
 class Logged(_Event, frozen=True, tag=9):
     """One record that a handler of `logging` wrote."""
+
+    stream: str
+    text: str
+
+
+class Printed(_Event, frozen=True, tag=13):
+    """Stands for a run of plain prints: for each line a Write of its text, and one of its end."""
 
     stream: str
     text: str
@@ -101,7 +107,7 @@ class Observed(_Event, frozen=True, tag=10):
     observation: Observation
 
 
-Output = Write | Logged | RawWrite | Display | Clear | Warned
+Output = Write | Printed | Logged | RawWrite | Display | Clear | Warned
 
 
 class Aside(_Event, frozen=True, tag=11):
@@ -118,7 +124,6 @@ class AsideEnded(_Event, frozen=True, tag=12):
 
 RankEvent = Output | Mark | Relay | Prompt | Ran | Observed | Aside | AsideEnded
 
-_decoder = msgspec.json.Decoder(RankEvent)
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 
 
@@ -130,11 +135,6 @@ def pack(value: Any) -> bytes:
         return _encoder.encode(without_surrogates(msgspec.to_builtins(value, enc_hook=repr)))
 
 
-def encode_event(event: RankEvent) -> bytes:
-    # The first newline ends any line that an interrupt cut short.
-    return b"\n%b\n" % pack(event)
-
-
 def without_surrogates(value: Any) -> Any:
     """Python strings may hold lone surrogates, which UTF-8 can't."""
     if isinstance(value, str):
@@ -144,27 +144,3 @@ def without_surrogates(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [without_surrogates(item) for item in value]
     return value
-
-
-class EventReader:
-    """Reassembles events from chunks that may end anywhere."""
-
-    def __init__(self) -> None:
-        self._partial: list[bytes] = []
-
-    def feed(self, chunk: bytes) -> list[RankEvent]:
-        whole, newline, rest = chunk.rpartition(b"\n")
-        if not newline:
-            if rest:
-                self._partial.append(rest)
-            return []
-        lines = b"".join([*self._partial, whole])
-        self._partial = [rest]
-        try:
-            return _decoder.decode_lines(lines)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            events = []
-            for line in lines.splitlines():
-                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
-                    events.append(_decoder.decode(line))
-            return events

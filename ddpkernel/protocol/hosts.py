@@ -30,10 +30,11 @@ class Descriptors(NamedTuple):
 
     stdout: int
     stderr: int
-    event_pipe: int
+    event_pipe: int  # only wakes the agent
     doorbell: int
     crash: int
     last_op: int
+    events: int  # a file in memory: see event_buffer.py
     stdout_reader: int  # only to see whether the agent has emptied the pipe
     stderr_reader: int
     store: int  # a file in memory, through which ranks on one machine meet
@@ -193,7 +194,7 @@ class Emitted(_Message, frozen=True):
     """What a rank wrote. The event pipe's part came before the descriptors'."""
 
     uid: str
-    event_pipe: bytes
+    events: bytes
     stdout: bytes
     stderr: bytes
 

@@ -93,8 +93,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._running_file = ""
         comparison = Comparison(self.shell.user_ns, self._recovery, self._interrupts)
         self._profiler = Profiler(spec.rank, self._recovery.groups.device)
-        self._widgets = self.shell.widgets = Widgets(self._interrupts)
-        routes = self._routes = Routes(self._event_pipe.send)
+        self._widgets = self.shell.widgets = Widgets(self._interrupts, self._event_pipe.diverting)
+        routes = self._routes = Routes(self._event_pipe)
         self._event_pipe.divert = lambda event: self._widgets.capture(event) or routes.take(event)
         subshell = Subshell(self.shell, self._event_pipe, routes)
         divert_iopub(self, self._event_pipe, self._widgets)

@@ -15,14 +15,13 @@ from ddpkernel.output.merge import merge
 from ddpkernel.output.pacing import Pacer
 from ddpkernel.output.transcript import Transcript
 from ddpkernel.output.units import Message, Text
+from ddpkernel.protocol.event_buffer import TEXT, EventReader, encode_event
 from ddpkernel.protocol.events import (
     Clear,
     Display,
-    EventReader,
     RawWrite,
     Warned,
     Write,
-    encode_event,
 )
 from ddpkernel.protocol.ranksets import parse_ranks
 from ddpkernel.protocol.torch_logs import extract_warnings
@@ -270,7 +269,10 @@ _WRITES = st.builds(
 def test_writes_mean_the_same_together_as_one_by_one(batches, limit):
     together, singly = Transcript(limit), Transcript(limit)
     for batch in batches:
-        assert together.add_writes(batch) == [unit for write in batch for unit in singly.add(write)]
+        records = b"".join(TEXT[write.stream] % write.text.encode() for write in batch)
+        assert [unit for event in EventReader().feed(records) for unit in together.add(event)] == [
+            unit for write in batch for unit in singly.add(write)
+        ]
     assert together.close() == singly.close() and together.units() == singly.units()
     assert together.record.take_spill(final=True) == singly.record.take_spill(final=True)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ddpkernel.protocol.events import Clear, Display, Output, RankEvent, Relay, Warned
 from ddpkernel.protocol.execute import Execute
+from ddpkernel.rank.output.event_pipe import EventPipe
 
 Sink = Callable[[Output | Relay], None]
 
@@ -19,8 +20,8 @@ class _OnThisThread(threading.local):
 
 
 class Routes:
-    def __init__(self, send: Callable[[RankEvent], None]) -> None:
-        self._send = send
+    def __init__(self, event_pipe: EventPipe) -> None:
+        self._send, self._diverting = event_pipe.send, event_pipe.diverting
         self._thread = _OnThisThread()
         # VS Code's requests show a placeholder, and leave a thread to put the answer there.
         self._by_display: OrderedDict[str | None, Sink] = OrderedDict()
@@ -29,10 +30,12 @@ class Routes:
     def to(self, sink: Sink) -> Iterator[None]:
         """Sends this thread's output there."""
         self._thread.sink = sink
+        self._diverting.add(sink)
         try:
             yield
         finally:
             self._thread.sink = None
+            self._diverting.remove(sink)
 
     def past_the_cell(self, request: Execute) -> contextlib.AbstractContextManager[None]:
         """Sends this thread's output to the front end as it is, or nowhere."""

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any
 
+from ddpkernel.protocol.event_buffer import ASLEEP_AT, TEXT
 from ddpkernel.protocol.events import Logged, Write
 from ddpkernel.rank import patches
 from ddpkernel.rank.compat.c10d import untraced
@@ -25,11 +26,34 @@ class EventStream(io.TextIOBase):
         self.name = name
         self._fd = fd
         self._event_pipe = event_pipe
+        self._record, self._mid_line = TEXT[name], False
         self._forked_text = ""
         self.buffer = _SharedFile(fd, "wb", closefd=False)
 
     @untraced
     def write(self, text: str) -> int:
+        pipe, mid_line, self._mid_line = self._event_pipe, self._mid_line, False
+        try:
+            # Most of a flood: plain text, with nothing before it on a descriptor. A line's end is
+            # not checked, which leaves one system call for each print.
+            plain = type(text) is str and "\0" not in text and not pipe.diverting
+            if plain and (
+                (mid_line or not pipe.written.poll(0))
+                if text == "\n"
+                else not (len(text) > _PIECE or text[-1:] == "\n" or pipe.written.poll(0))
+            ):
+                record = self._record % text.encode()
+                if pipe.open:  # no other thread runs between this and the write
+                    pipe.buffer.write(record)
+                    if pipe.buffer[ASLEEP_AT]:
+                        pipe.wake_agent()
+                    self._mid_line = text != "\n"
+                    return len(text)
+        except (ValueError, RuntimeError):  # it is full, the text has surrogates, or a thread polls
+            pass
+        return self._write_as_event(text)
+
+    def _write_as_event(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         if self._event_pipe.forked:
@@ -38,7 +62,7 @@ class EventStream(io.TextIOBase):
             if "\n" in text or "\r" in text:
                 self.flush()
         elif type(text) is str and len(text) <= _PIECE:
-            logged = text[1:] and text[-1] == "\n" and sys._getframe(1).f_code is _HANDLER
+            logged = text[1:] and text[-1] == "\n" and sys._getframe(2).f_code is _HANDLER
             self._event_pipe.emit((Logged if logged else Write)(self.name, text))
         else:
             for start in range(0, len(text), _PIECE):

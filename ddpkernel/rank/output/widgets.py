@@ -70,8 +70,8 @@ class _OnThisThread(threading.local):
 
 
 class Widgets:
-    def __init__(self, interrupts: Interrupts) -> None:
-        self._interrupts = interrupts
+    def __init__(self, interrupts: Interrupts, diverting: set[object]) -> None:
+        self._interrupts, self._diverting = interrupts, diverting
         self._naming: _Naming = ("", Counter())
         self._thread = _OnThisThread()
         for target in ("comm:create_comm", "ipykernel.comm:Comm.__init__"):
@@ -133,9 +133,11 @@ class Widgets:
         captures = self._thread.captures
         for capture in [capture for capture in captures if capture.widget is widget]:
             captures.remove(capture)
+            self._diverting.remove(capture)
             capture.flush()
         if state["msg_id"]:
             captures.append(_Capture(widget))
+            self._diverting.add(captures[-1])
         return True
 
     def capture(self, event: RankEvent) -> bool:
