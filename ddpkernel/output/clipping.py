@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from ddpkernel.output.units import Lines, Text, Unit
 
 _Part = Unit | Lines
+# Each change of stream is an output of its own, and a cell shows far fewer.
+_MOST_STREAM_CHANGES = 20_000
 
 
 class ClippedUnits:
@@ -19,6 +21,11 @@ class ClippedUnits:
         self._head_size = self._tail_size = 0
         self._spill: list[str] = []
         self.dropped = False
+        self._stream, self._stream_changes = "", 0
+
+    @property
+    def is_flood(self) -> bool:
+        return self.dropped or self._stream_changes > _MOST_STREAM_CHANGES
 
     def add_lines(self, lines: Lines) -> None:
         """As appending each would."""
@@ -31,7 +38,10 @@ class ClippedUnits:
             self.append(Lines(stream, text))
 
     def append(self, part: _Part) -> None:
-        size = len(part.text) if isinstance(part, Text | Lines) else 0
+        size = 0
+        if isinstance(part, Text | Lines):
+            self._stream_changes += part.stream != self._stream
+            self._stream, size = part.stream, len(part.text)
         if self._head_size <= self._half:
             self._head.append(part)
             self._head_size += size

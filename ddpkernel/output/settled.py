@@ -21,14 +21,14 @@ class Settled(NamedTuple):
 
 
 def settle(transcripts: Mapping[int, Transcript], page: Page, limit: int) -> Settled:
-    dropped = any(transcript.record.dropped for transcript in transcripts.values())
-    units, most = _units_by_rank(transcripts, dropped), _MOST_AT_EACH_END if dropped else None
-    entries, over = take(islice(merge(units), most), page, limit // 2 if dropped else limit)
-    if over is None and not dropped:
+    flood = any(transcript.record.is_flood for transcript in transcripts.values())
+    units, most = _units_by_rank(transcripts, flood), _MOST_AT_EACH_END if flood else None
+    entries, over = take(islice(merge(units), most), page, limit // 2 if flood else limit)
+    if over is None and not flood:
         return Settled(*_warn_once(entries, []), clipped=False)
     # Working inwards from both ends costs the limit, however much the ranks printed.
     head, head_cut = entries, over
-    if not dropped:
+    if not flood:
         head, head_cut = take([*entries, *filter(None, [over])], page, limit // 2)
     backwards = {rank: rest[::-1] for rank, rest in _after(units, head).items()}
     tail, tail_cut = take(islice(merge(backwards), most), page, limit // 2)

@@ -230,6 +230,14 @@ def test_the_limit_keeps_head_tail_and_displays_and_spills_everything(size):
     assert run.spilled == {r: "".join(f"{r}:{i}\n" for i in range(1000)) for r in range(size)}
 
 
+def test_streams_that_take_turns_without_end_keep_both_ends_and_spill_everything():
+    run, numbers = Run(1, live=False), [str(n) for n in range(20_002)]
+    run.add(0, [e for n in numbers for e in printed(n, stream=("stdout", "stderr")[int(n) % 2])])
+    shown = run.finish().text.split()
+    assert sorted(shown) == sorted([*numbers[:10_000], "[gap]", *numbers[-10_000:]])
+    assert run.spilled[0].split() == numbers
+
+
 def test_one_huge_line_is_clipped_too():
     page = settled(printed("<" + "\u00e9" * 300_000 + ">"), limit=10_000)
     assert 9900 < len(page.stdout.encode()) <= 10_000
