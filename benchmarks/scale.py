@@ -68,6 +68,9 @@ def simulation():
     for scene in simulated.SCENES:
         times = (f"{_timed(scene, size):.2f} s for {size}" for size in (1024, 4096))
         print(f"{scene.__name__}: {', '.join(times)} simulated ranks")
+    for size in (1024, 4096):
+        looked, queries = simulated.bytes_of_a_look(size), simulated.queries_of_a_repair(size)
+        print(f"{size} simulated ranks: {looked} bytes a look, {queries} queries to make a group")
 
 
 def cells():

@@ -1,11 +1,13 @@
 """Thousands of ranks without processes, through the merger, the diagnosis and the renderers."""
 
+import msgspec
+
 from ddpkernel.analysis.compare_report import report as compare_report
 from ddpkernel.analysis.comparison import find_suspects
 from ddpkernel.analysis.profile_report import profile_bundle
 from ddpkernel.output.cell import CellOutput
 from ddpkernel.output.displays import Displays
-from ddpkernel.protocol.events import Display, Warned, Write
+from ddpkernel.protocol.events import Display, Warned, Write, pack
 from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.insights import Gap, Leaf, Profile
@@ -17,9 +19,15 @@ from ddpkernel.protocol.snapshots import (
     Op,
     Site,
     Snapshot,
+    as_listed,
+    as_range,
+    with_members,
 )
 from ddpkernel.protocol.stacks import Frame, Thread
+from ddpkernel.protocol.store import Query, Table
 from ddpkernel.protocol.verdicts import Activity
+from ddpkernel.rank.collectives.polled_store import PolledStore
+from ddpkernel.rank.collectives.remote_store import RemoteStore
 from ddpkernel.recovery.diagnosis import diagnose
 from ddpkernel.render.report import report
 from ddpkernel.render.sources import Sources
@@ -43,14 +51,42 @@ def merging(size):
     return "".join(c.get("text") or c.get("data", {}).get("text/plain", "") for c in contents)
 
 
-def _world(size, op_of):
-    """Each rank's snapshot has its own copy of the members, as after decoding."""
-    snapshots, everyone = {}, list(range(size))
-    for rank in range(size):
-        members, op = tuple(everyone), op_of(rank)
+def _sent(size, op_of):
+    """Each rank's snapshot, as it travels."""
+    members = tuple(range(size))
+    for op in map(op_of, members):
         summaries = (ChannelSummary(Channel("0", members), (op,)),) if op else ()
-        snapshots[rank] = Snapshot(1, summaries, (GroupStatus("0", members, "gloo"),))
-    return snapshots
+        snapshot = Snapshot(1, summaries, (GroupStatus("0", members, "gloo"),))
+        yield pack(with_members(snapshot, as_range))
+
+
+def _world(size, op_of):
+    received = (msgspec.json.decode(data, type=Snapshot) for data in _sent(size, op_of))
+    return {rank: with_members(snapshot, as_listed) for rank, snapshot in enumerate(received)}
+
+
+def bytes_of_a_look(size):
+    return sum(map(len, _sent(size, lambda rank: _waiting())))
+
+
+def queries_of_a_repair(size):
+    """Each rank publishes its address, and reads all others' as gloo does, once all are there."""
+    table, queries, prefix = Table(), [], "run/1/0/"
+
+    class Connected(RemoteStore):
+        __init__ = PolledStore.__init__
+
+        def _ask(self, verb, keys, *values):
+            queries.append(verb)
+            return table.answer(Query(0, verb, tuple(keys), *map(str.encode, values)))[1]
+
+    store, keys = Connected(), [f"{prefix}0/rank_{rank}" for rank in range(size)]
+    for key in keys:
+        store.set(key, "address")
+    for _ in range(size):
+        with store.connecting(prefix):
+            assert {store.get(key) for key in keys} == {b"address"}
+    return len(queries)
 
 
 def _explained(snapshots, left=(), failures=None):

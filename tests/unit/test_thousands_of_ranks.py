@@ -25,3 +25,11 @@ def test_merging():
     text = simulated.merging(SIZE)
     assert text.count("epoch 9\n") == text.count("[ranks 0-4095] W: w") == 1
     assert "[rank 4095] loss 4095.8\nepoch 9\n" in text
+
+
+def test_a_look_at_all_ranks_is_linear():
+    assert simulated.bytes_of_a_look(SIZE) < 4.1 * simulated.bytes_of_a_look(SIZE // 4)
+
+
+def test_making_a_group_takes_two_queries_a_rank():
+    assert simulated.queries_of_a_repair(256) == 2 * 256
