@@ -16,7 +16,7 @@ from ddpkernel.protocol.incidents import Incident
 from ddpkernel.render.sources import Sources
 
 T = TypeVar("T")
-Run = Callable[[], Awaitable[None]]
+Run = Callable[[], Awaitable[object]]
 
 
 class Interrupted(Exception):
@@ -28,7 +28,7 @@ class Supervision(Protocol):
 
     async def interruptible(self, work: Awaitable[T]) -> T: ...
     async def supervise(self, job: Job, keep_going: bool = False) -> Incident: ...
-    async def check_ranks(self) -> None: ...
+    async def check_ranks(self) -> bool: ...
 
 
 @dataclass

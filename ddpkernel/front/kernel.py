@@ -23,6 +23,7 @@ from ddpkernel.protocol.events import Relay, pack
 
 class FrontKernel(Kernel):  # type: ignore[misc]
     execution_count: int
+    one_thread = True  # as a debugger's client: see debug/router.py
     implementation = "ddpkernel"
     implementation_version = __version__
     banner = f"ddpkernel {__version__}: cells run on N PyTorch ranks. Try %ddp help."
@@ -76,8 +77,6 @@ class FrontKernel(Kernel):  # type: ignore[misc]
     async def debug_request(self, stream: Any, ident: Any, parent: Any) -> None:
         response = self._dispatcher.debugging.router.handle(self, parent["content"])
         self._reply_later(response, stream, "debug_reply", parent, ident)
-
-    one_thread = True
 
     async def _ask(self, prompt: str, password: bool) -> str:
         return await stdin.ask(self, self.current_request, prompt, password)

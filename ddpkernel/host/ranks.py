@@ -43,7 +43,7 @@ def memory_file() -> int:
 
 
 class RankProcess:
-    """The rank's side of this protocol is in rank/output/event_pipe.py.
+    """The rank's side of this protocol is in rank/output/event_writer.py.
 
     The agent keeps both ends of each pipe, so none ever reports end of file.
     """
@@ -52,7 +52,7 @@ class RankProcess:
         self.uid, self._shared = uid, shared
         self.pid = 0
         self._pipes = [os.pipe() for _ in range(4)]
-        self._stdout, self._stderr, self._event_pipe, self._crash = (r for r, _ in self._pipes)
+        self._stdout, self._stderr, self._wakeup, self._crash = (r for r, _ in self._pipes)
         for fd in (self._stdout, self._stderr):
             with contextlib.suppress(OSError):  # past the user's quota, pipes keep their size
                 fcntl.fcntl(fd, _F_SETPIPE_SZ, _PIPE_BYTES)
@@ -72,12 +72,12 @@ class RankProcess:
     @property
     def far_ends(self) -> list[int]:
         # In the order of protocol.hosts.Descriptors.
-        stdout, stderr, event_pipe, crash = (w for _, w in self._pipes)
+        stdout, stderr, wakeup, crash = (w for _, w in self._pipes)
         doorbell = self._far_doorbell.fileno()
         return [
             stdout,
             stderr,
-            event_pipe,
+            wakeup,
             doorbell,
             crash,
             self._last_op,
@@ -89,7 +89,7 @@ class RankProcess:
 
     @property
     def watched(self) -> list[int]:
-        return [self._stdout, self._stderr, self._event_pipe, self._doorbell.fileno()]
+        return [self._stdout, self._stderr, self._wakeup, self._doorbell.fileno()]
 
     def collect(self) -> tuple[Emitted | None, bool]:
         """What the rank has written, and whether it was waiting for us to take that."""
@@ -117,7 +117,7 @@ class RankProcess:
         return self._idle_looks <= _LOOKS_UNTIL_ASLEEP
 
     def _take_events(self) -> bytes:
-        woken, full = read_available(self._event_pipe), self._buffer[FULL_AT]
+        woken, full = read_available(self._wakeup), self._buffer[FULL_AT]
         end = self._buffer.find(b"\0", self._read_to) % (BUFFER_BYTES + 1)
         events, self._read_to = self._buffer[self._read_to : end], end
         if full:

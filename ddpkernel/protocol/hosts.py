@@ -30,7 +30,7 @@ class Descriptors(NamedTuple):
 
     stdout: int
     stderr: int
-    event_pipe: int  # only wakes the agent
+    wakeup: int  # a pipe that tells the agent to read `events`
     doorbell: int
     crash: int
     last_op: int
@@ -191,7 +191,7 @@ class Started(_Message, frozen=True):
 
 
 class Emitted(_Message, frozen=True):
-    """What a rank wrote. The event pipe's part came before the descriptors'."""
+    """What a rank wrote. The events came before the descriptors' text."""
 
     uid: str
     events: bytes

@@ -24,7 +24,7 @@ from ddpkernel.protocol.repair import CheckGroups, DropChannels, GetSnapshot, Ha
 from ddpkernel.protocol.subshells import PauseSteps, RunAside, StopAside
 from ddpkernel.protocol.training import GetTrainingState, LimitSteps, ResetModels
 from ddpkernel.rank import frames
-from ddpkernel.rank.compat import cuda, support
+from ddpkernel.rank.compat import cuda, pathlib, support
 from ddpkernel.rank.copy.handlers import CopyHandlers
 from ddpkernel.rank.debug.debugpy_session import Debugger
 from ddpkernel.rank.debug.pdb_and_input import RankPdb, RankPrompts
@@ -41,7 +41,7 @@ from ddpkernel.rank.ipython.shell import RankShell
 from ddpkernel.rank.ipython.shell_and_timeit import ShellAndTimeit
 from ddpkernel.rank.ipython.spawn_pickling import send_definitions_by_value
 from ddpkernel.rank.ipython.subshell import Subshell
-from ddpkernel.rank.output.event_pipe import EventPipe
+from ddpkernel.rank.output.event_writer import EventWriter
 from ddpkernel.rank.output.iopub import divert_iopub
 from ddpkernel.rank.output.routes import Routes
 from ddpkernel.rank.output.streams import capture_streams, restore_streams
@@ -68,40 +68,41 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     def become(self, spec: RankSpec, descriptors: Descriptors) -> None:
         self.session.pack = pack
         self.log.setLevel(logging.ERROR)
-        self._event_pipe = EventPipe(descriptors)
+        self._event_writer = EventWriter(descriptors)
         self._interrupts = Interrupts()
         self._interrupts.install()
         self._recovery = RankRecovery(spec, descriptors, self._interrupts, self.shell.user_ns)
         self._copy = CopyHandlers(self.shell.user_ns, self._recovery, spec)
         self._saves = self.shell.saves = SaveHandlers(
-            self.shell.user_ns, self._recovery, spec, self._event_pipe.emit
+            self.shell.user_ns, self._recovery, spec, self._event_writer.emit
         )
         self._environment = self.shell.environment = Environment(spec)
-        reporter = Reporter(spec, self._event_pipe.emit, self._describe_file)
+        reporter = Reporter(spec, self._event_writer.emit, self._describe_file)
         self._watcher = Watcher(self.shell.user_ns, self._recovery, reporter)
-        capture_streams(self._event_pipe)
+        capture_streams(self._event_writer)
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts
         self.shell.from_op = self._recovery.op_log.came_from_an_operation
         self.shell.after_statement = WarningCapture(
-            self._event_pipe, self._describe_file
+            self._event_writer, self._describe_file
         ).raise_pending
         self._debugger = Debugger(self._interrupts, self._push)
-        self._prompts = RankPrompts(self._event_pipe, self._debugger)
+        self._prompts = RankPrompts(self._event_writer, self._debugger)
         self.shell.InteractiveTB.debugger_cls = RankPdb
         register_magics(self.shell)
         self._running_file = ""
         comparison = Comparison(self.shell.user_ns, self._recovery, self._interrupts)
         self._profiler = Profiler(spec.rank, self._recovery.groups.device)
-        self._widgets = self.shell.widgets = Widgets(self._interrupts, self._event_pipe.diverting)
-        routes = self._routes = Routes(self._event_pipe)
-        self._event_pipe.divert = lambda event: self._widgets.capture(event) or routes.take(event)
-        subshell = Subshell(self.shell, self._event_pipe, routes)
-        divert_iopub(self, self._event_pipe, self._widgets)
+        self._widgets = self.shell.widgets = Widgets(self._interrupts, self._event_writer.diverting)
+        routes = self._routes = Routes(self._event_writer)
+        self._event_writer.divert = lambda event: self._widgets.capture(event) or routes.take(event)
+        subshell = Subshell(self.shell, self._event_writer, routes)
+        divert_iopub(self, self._event_writer, self._widgets)
         self._shell_and_timeit = ShellAndTimeit(self._recovery, spec.local_rank, self._environment)
         self._launchers = Launchers(spec, self._recovery, self._environment)
         send_definitions_by_value()
         find_classes_in_cells()
+        pathlib.bind_late()
         self.shell.own_variables = {
             "rank": spec.rank,
             "local_rank": spec.local_rank,
@@ -168,7 +169,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     def announce(self) -> None:
         frames.note_service_threads()
         self._environment.changes()  # those of IPython's start-up files
-        self._event_pipe.emit(Mark("ready"))
+        self._event_writer.emit(Mark("ready"))
 
     def pre_handler_hook(self) -> None:
         """The handler is put back after each request, in case a cell has changed it."""
@@ -199,12 +200,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         return serve
 
     async def _execute(self, request: Execute) -> Executed:
-        self._event_pipe.flush_descriptors()
-        self._event_pipe.emit(Mark("begin", request.token))
+        self._event_writer.flush_descriptors()
+        self._event_writer.emit(Mark("begin", request.token))
         if request.replay:
-            self._event_pipe.emit(Mark("mute"))
+            self._event_writer.emit(Mark("mute"))
         while self._notices and not (request.silent or request.hidden or request.replay):
-            self._event_pipe.emit(Warned("UserWarning", self._notices.pop(0)))
+            self._event_writer.emit(Warned("UserWarning", self._notices.pop(0)))
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
         with self._interrupts.serving(request.token):
@@ -240,8 +241,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         payload = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()
         restore_streams(self._streams)
-        self._event_pipe.flush_descriptors()
-        self._event_pipe.emit(Mark("end", request.token))
+        self._event_writer.flush_descriptors()
+        self._event_writer.emit(Mark("end", request.token))
         failure = failed[1] if failed else None
         if failed and failure:
             names = parameter_names.explain(failed[0], self._recovery.training.ddp.models())
@@ -270,12 +271,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:
         """What torch prints for the kernel's own work is no cell's output."""
-        self._event_pipe.emit(Mark("mute"))
+        self._event_writer.emit(Mark("mute"))
         try:
             yield
         finally:
-            self._event_pipe.flush_descriptors()
-            self._event_pipe.emit(Mark("unmute"))
+            self._event_writer.flush_descriptors()
+            self._event_writer.emit(Mark("unmute"))
 
     def _repairing(self, handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def serve(request: Any) -> Any:

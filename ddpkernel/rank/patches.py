@@ -27,6 +27,14 @@ def _each(targets: str, reason: str, lost: str, required: bool = False) -> list[
     return [Patch(t, reason, lost, required) for t in (first, *(stem + name for name in others))]
 
 
+# Each name under which the built-in `open` is called.
+OPENS = (
+    "builtins:open",
+    "io:open",
+    "IPython.core.interactiveshell:io_open",
+    "tarfile:bltn_open",
+    "bz2:_builtin_open",
+)
 _OVERWRITES = "`%ddp resume` may overwrite a file"
 
 _ROWS = [
@@ -220,6 +228,13 @@ _ROWS = [
     *_each("builtins:open", "Notes a write, or diverts it.", _OVERWRITES),
     *_each("io:open", "Likewise.", _OVERWRITES),
     *_each("IPython.core.interactiveshell:io_open", "Likewise, for `open` in a cell.", ""),
+    *_each("tarfile:bltn_open", "Likewise, under the name that it imported.", ""),
+    *_each("bz2:_builtin_open", "Likewise.", ""),
+    *_each(
+        "pathlib:_NormalAccessor.open unlink rmdir rename replace mkdir",
+        "Python 3.10 binds these once, so they would miss the patches of `io` and `os`.",
+        "",
+    ),
     *_each("os:open remove unlink rmdir rename replace mkdir", "Likewise.", _OVERWRITES),
     *_each("torch.serialization:_open_zipfile_writer", "It opens the file in C++.", _OVERWRITES),
     *_each("torch.jit:RecursiveScriptModule.save", "Likewise.", ""),
@@ -227,7 +242,7 @@ _ROWS = [
     # Output
     *_each(
         "sys:stdout stderr",
-        "Sends text down the event pipe, in order with all other output.",
+        "Sends text as events, in order with all other output.",
         "nothing can be printed",
         required=True,
     ),

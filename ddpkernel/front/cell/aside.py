@@ -46,7 +46,7 @@ class AsideExecution:
             self._task.cancel()
 
     async def run(self) -> Result:
-        return await self._see_through(self._run_cell())
+        return await self._interruptibly(self._run_cell())
 
     async def run_comm(self, relay: Relay, members: list[RankHandle]) -> Result:
         request = RunAside(uuid.uuid4().hex, parent=relay.parent, message=relay)
@@ -59,9 +59,9 @@ class AsideExecution:
                 await self._run_on(members, lambda _: request)
                 self._remark("" if pause.held else _UNEVEN)
 
-        return await self._see_through(run())
+        return await self._interruptibly(run())
 
-    async def _see_through(self, work: Awaitable[None]) -> Result:
+    async def _interruptibly(self, work: Awaitable[None]) -> Result:
         self._task = asyncio.ensure_future(work)
         try:
             await self._task

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ddpkernel.debug.native import NativeBreakpoint
 from ddpkernel.front.cell.advice import Advice
 from ddpkernel.front.cell.environment import heed_changes
-from ddpkernel.front.cell.rank_requests import Request, requests_for
+from ddpkernel.front.cell.rank_requests import Request, request_for_comm, requests_for
 from ddpkernel.front.cell.recording import Recording
 from ddpkernel.front.context import Context, Interrupted, Run
 from ddpkernel.front.magics import commands, require
@@ -22,7 +22,7 @@ from ddpkernel.front.supervise.supervisor import Supervisor, UserHooks
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import SUMMARY_STREAM, Relay, Warned
-from ddpkernel.protocol.execute import CheckSyntax, Execute, Failure
+from ddpkernel.protocol.execute import CheckSyntax, Failure
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.ranksets import Ranks
@@ -32,10 +32,6 @@ from ddpkernel.render.report import Error, culprit, kernel_error, report
 T = TypeVar("T")
 
 _SYNTAX_SECONDS = 10.0
-
-
-class _Reported(Exception):
-    """The cell's error is set."""
 
 
 @dataclass
@@ -96,29 +92,14 @@ class Execution:
             self._result.error = self._result.error or kernel_error(
                 type(error).__name__, str(error)
             )
-        except _Reported:
-            pass
         except Interrupted:
             self._result.error = kernel_error("KeyboardInterrupt", "")
         return self._result
 
     async def run_comm(self, relay: Relay, ranks: Ranks) -> Result:
         # A widget's callbacks may communicate, fail or hang, so they are watched like a cell.
-        request, cluster, token = self._request, self._session.cluster, uuid.uuid4().hex
-        named, check = cluster.groups_named, self._session.settings().check
-        execute = Execute(
-            token,
-            "",
-            "",
-            (0, 1),
-            "",
-            request.count,
-            named,
-            self._mark,
-            check=check,
-            parent=request.parent,
-            comm=relay,
-        )
+        cluster, token = self._session.cluster, uuid.uuid4().hex
+        execute = request_for_comm(self._context, relay, token, self._mark)
         self._publisher.begin(ranks)
         incident = await self.supervise(Job(cluster, token, dict.fromkeys(ranks, execute)), False)
         if incident.failed:
@@ -130,7 +111,7 @@ class Execution:
         if self._session.cluster.failure:
             resumes = any(isinstance(s, Command) and s.name == "resume" for s in cell.steps[:1])
             if self._session.used and not resumes:
-                return [self._check_ranks]
+                return [self.check_ranks]
             self._session.stop()
         if not self._session.started and cell.steps:
             self._publisher.note("Starting ranks...")
@@ -144,13 +125,13 @@ class Execution:
         for step in cell.steps:
             if isinstance(step, Command):
                 run, definition = await commands.prepare(step, self._context)
-                steps += [self._check_ranks] if definition.needs_ranks else []
+                steps += [self.check_ranks] if definition.needs_ranks else []
                 steps.append(partial(self._run_command, run, definition.interruptible))
             else:
                 await require.check_ranks(self._context, needs)
                 selected = cell.selected(await self._context.world_size())
                 needed = () if self._request.hidden else selected
-                steps += [partial(self._check_ranks, needed), partial(self._run_code, cell, step)]
+                steps += [partial(self.check_ranks, needed), partial(self._run_code, cell, step)]
         await require.check_ranks(self._context, needs)
         if cell.spec is not None:
             cell.selected(await self._context.world_size())
@@ -201,13 +182,8 @@ class Execution:
         await asyncio.wait([task])
         raise Interrupted
 
-    async def check_ranks(self) -> None:
-        await self._check_ranks()
-        if self._result.error:
-            raise _Reported
-
-    async def _check_ranks(self, needed: Ranks | None = None) -> None:
-        """Starts or reconnects the ranks if need be, and owns up to any that have died."""
+    async def check_ranks(self, needed: Ranks | None = None) -> bool:
+        """Starts or reconnects the ranks. If any has died, it fails the cell and returns False."""
         if not self._session.started:
             await self.interruptible(self._session.start({}))
         self._publisher.note("")
@@ -229,6 +205,7 @@ class Execution:
                 self._warn(about_models(incident))
         if self._session.startup and not self._result.error:
             await self.interruptible(self._session.run_startup())
+        return not self._result.error
 
     def _warn(self, lines: list[str]) -> None:
         # Of what a repair did, where no error says so.

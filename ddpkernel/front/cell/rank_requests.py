@@ -6,6 +6,7 @@ from typing import Any
 from ddpkernel.front.context import Context
 from ddpkernel.front.session.debugging import Stops
 from ddpkernel.front.syntax import Cell, Code, normalise
+from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.ranksets import Ranks
 
@@ -79,3 +80,20 @@ def requests_for(
         )
         for rank in selected
     }
+
+
+def request_for_comm(context: Context, relay: Relay, token: str, mark: str) -> Execute:
+    """A widget's message, as a cell with no code."""
+    return Execute(
+        token=token,
+        mark=mark,
+        typed="",
+        source="",
+        lines=(0, 1),
+        file="",
+        count=context.count,
+        groups_named=context.session.cluster.groups_named,
+        check=context.session.settings().check,
+        parent=relay.parent,
+        comm=relay,
+    )

@@ -57,11 +57,8 @@ async def prepare_resume(context: Context, command: Command) -> Run:
 class _Resume:
     def __init__(self, context: Context, name: str, layer: config.Layer) -> None:
         self._context, self._name, self._layer = context, name, layer
-        self._session, self._saves, self._say = (
-            context.session,
-            context.saves,
-            context.publisher.print,
-        )
+        self._session, self._saves = context.session, context.saves
+        self._say = context.publisher.print
 
     async def _source(self) -> tuple[int | None, Save | None]:
         """The live state's step if that is whole, and the save to use instead of it, if any."""

@@ -75,7 +75,8 @@ async def prepare_load(context: Context, command: Command) -> Run:
     async def run() -> None:
         await context.saves.settle()
         save = context.saves.find(name) if name else newest(context)
-        await context.cell.check_ranks()
+        if not await context.cell.check_ranks():
+            return
         try:
             await context.cell.interruptible(asyncio.to_thread(verify, save))
             lines = await load(context, save, replayed=False)

@@ -177,9 +177,8 @@ class Supervisor:
         if not self._repairing and not self._busy() and self._job.output_arrived():
             yield from self._all_back()
         if self._user.take_interrupt() or self._quit():
-            self._incident.interrupted |= (
-                not self._job.ranks
-            )  # the cell is yet to run, and must not
+            # A job with no ranks comes before its cell, which must then not run.
+            self._incident.interrupted |= not self._job.ranks
             yield Event.INTERRUPT
         if self._levelling and self._levelling.task.done():
             yield Event.UNANSWERED if self._levelling.unanswered else Event.LEVELLED

@@ -275,9 +275,8 @@ class Intercept:
             group.batch.append(entry)
         else:
             boxed = result[1] if type(result) is tuple else result
-            self._pending_ops.follow_on_nccl(
-                [entry], unbox_work(boxed)
-            )  # None for most synchronous calls
+            work = unbox_work(boxed)  # None for most synchronous calls
+            self._pending_ops.follow_on_nccl([entry], work)
         return result
 
     def _meet_before_connecting(self, group: Group, entries: list[OpRecord]) -> None:

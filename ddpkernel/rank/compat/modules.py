@@ -60,6 +60,12 @@ def starts_training(frame: FrameType) -> bool:
     return frame.f_code is _BACKWARD
 
 
+def is_start_of_training(entry: TracebackType) -> bool:
+    """Whether it is such a frame, ended before its first statement: where Stop stops a rank."""
+    code = entry.tb_frame.f_code
+    return code in (_FORWARD, _BACKWARD) and entry.tb_lineno == code.co_firstlineno
+
+
 def is_parallel_forward(code: CodeType) -> bool:
     """Whether it is where DDP or FSDP begins a forward."""
     return code.co_name in ("forward", "_pre_forward") and code.co_filename.endswith(

@@ -17,7 +17,7 @@ from ddpkernel.protocol.events import Prompt, Warned
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.debug.debugpy_session import Debugger
-from ddpkernel.rank.output.event_pipe import EventPipe
+from ddpkernel.rank.output.event_writer import EventWriter
 
 
 class RankPdb(InterruptiblePdb):  # type: ignore[misc]
@@ -74,8 +74,8 @@ def _is_statement(frame: FrameType) -> bool:
 
 
 class RankPrompts:
-    def __init__(self, event_pipe: EventPipe, debugger: Debugger) -> None:
-        self._event_pipe, self._debugger = event_pipe, debugger
+    def __init__(self, event_writer: EventWriter, debugger: Debugger) -> None:
+        self._event_writer, self._debugger = event_writer, debugger
         self._request: Execute | None = None
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._count = 0
@@ -97,13 +97,13 @@ class RankPrompts:
         self._answers.put(answer)
 
     def ask(self, text: str, password: bool) -> str:
-        if self._event_pipe.forked or self._request is None or frames.in_subshell():
+        if self._event_writer.forked or self._request is None or frames.in_subshell():
             raise EOFError("Only a running cell can ask for input.")
         stack = list(frames.walk(sys._getframe()))
         debugging = any(frame.f_code.co_name == "cmdloop" for frame in stack)
         self._count += 1
         number, site = self._count, frames.site_of(frames.cell_frame(stack[0]))
-        self._event_pipe.emit(Prompt(number, text, password, debugging, site))
+        self._event_writer.emit(Prompt(number, text, password, debugging, site))
         while (answer := self._answers.get()).number != number:
             pass
         if answer.text == "\x04":
@@ -122,7 +122,7 @@ class RankPrompts:
                 "A breakpoint was passed over, since this rank is not chosen for debugging. "
                 "`%ddp debug all` stops every rank."
             )
-            self._event_pipe.emit(Warned("Note", text))
+            self._event_writer.emit(Warned("Note", text))
 
     def _distributed_breakpoint(self, rank: int = 0, skip: int = 0, timeout_s: Any = None) -> None:
         site = frames.site_of(sys._getframe(1))
@@ -137,7 +137,7 @@ class RankPrompts:
             raise UsageError("A subshell can't stop at a breakpoint. Run this in a cell.")
         if self._debugger.tracing:
             self._debugger.stop_here()
-        elif self._request and self._request.allow_stdin and not self._event_pipe.forked:
+        elif self._request and self._request.allow_stdin and not self._event_writer.forked:
             _stop_now(header)
         else:
             raise UsageError(

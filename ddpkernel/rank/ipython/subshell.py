@@ -24,13 +24,13 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda, modules
 from ddpkernel.rank.ipython import tracebacks
 from ddpkernel.rank.ipython.shell import RankShell
-from ddpkernel.rank.output.event_pipe import EventPipe
+from ddpkernel.rank.output.event_writer import EventWriter
 from ddpkernel.rank.output.routes import Routes
 
 
 class Subshell:
-    def __init__(self, shell: RankShell, event_pipe: EventPipe, routes: Routes) -> None:
-        self._shell, self._event_pipe, self._routes = shell, event_pipe, routes
+    def __init__(self, shell: RankShell, event_writer: EventWriter, routes: Routes) -> None:
+        self._shell, self._event_writer, self._routes = shell, event_writer, routes
         self._loop = asyncio.get_event_loop()
         self._running: dict[str, int] = {}  # each request's thread
 
@@ -43,7 +43,7 @@ class Subshell:
             raise_in(ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt))
 
     def _serve(self, request: RunAside) -> None:
-        send = self._event_pipe.send
+        send = self._event_writer.send
 
         def sink(event: Output | Relay) -> None:
             if isinstance(event, Relay):
@@ -102,7 +102,7 @@ class Subshell:
         if value is not None and request.show_result and not code.rstrip().endswith(";"):
             data, metadata = self._shell.display_formatter.format(value)
             if data:
-                self._event_pipe.emit(Display("execute_result", data, metadata))
+                self._event_writer.emit(Display("execute_result", data, metadata))
 
     def _evaluate(self, tree: ast.Module | ast.Expression, file: str, mode: str) -> Any:
         code = compile(tree, file, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)

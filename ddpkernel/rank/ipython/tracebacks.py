@@ -13,6 +13,7 @@ from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.rank import frames
+from ddpkernel.rank.compat import modules
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MOST_FRAMES, _FRAMES_AT_EACH_END = 200, 20
@@ -24,6 +25,12 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next
 
 
 def let_go_of_previous(error: BaseException) -> None:
@@ -43,13 +50,11 @@ def let_go_of_previous(error: BaseException) -> None:
 def hide_kernel_frames(error: BaseException) -> None:
     for link in chain_of(error):
         first = kept = None
-        entry: TracebackType | None = link.__traceback__
-        while entry is not None:
+        for entry in list(_entries(link.__traceback__)):
             if not (frames.is_kernels(entry.tb_frame) or frames.is_debuggers(entry.tb_frame)):
                 if kept is not None:
                     kept.tb_next = entry
                 first, kept = first or entry, entry
-            entry = entry.tb_next
         if kept is not None:
             kept.tb_next = None
         link.__traceback__ = first
@@ -65,9 +70,7 @@ def from_the_script(error: BaseException) -> BaseException:
 
 def shortened(first: TracebackType) -> tuple[TracebackType | None, tuple[str, ...]]:
     """IPython takes seconds over a runaway recursion. Also gives a line on what is gone."""
-    entries = [first]
-    while entries[-1].tb_next:
-        entries.append(entries[-1].tb_next)
+    entries = list(_entries(first))
     if len(entries) <= _MOST_FRAMES:
         return first, ()
     copy = entries[-_FRAMES_AT_EACH_END]
@@ -101,6 +104,8 @@ def describe(error: BaseException, halted: bool, from_op: Callable[[str], bool])
     effects = [*knock_on, *(link for link in chain if isinstance(link, KernelError))]
     handling = chain[-1] if effects and chain[-1] not in effects else None
     library = [entry for entry in stack[-8:] if entry.filename not in frames.cell_files]
+    if halted and any(map(modules.is_start_of_training, _entries(origin.__traceback__))):
+        library = []  # the kernel chose that place, so it tells the user nothing
     return Failure(
         ename=type(error).__name__,
         evalue=_text(error),

@@ -8,7 +8,7 @@ from typing import Any
 
 from ddpkernel.protocol.events import Clear, Display, Output, RankEvent, Relay, Warned
 from ddpkernel.protocol.execute import Execute
-from ddpkernel.rank.output.event_pipe import EventPipe
+from ddpkernel.rank.output.event_writer import EventWriter
 
 Sink = Callable[[Output | Relay], None]
 
@@ -20,8 +20,8 @@ class _OnThisThread(threading.local):
 
 
 class Routes:
-    def __init__(self, event_pipe: EventPipe) -> None:
-        self._send, self._diverting = event_pipe.send, event_pipe.diverting
+    def __init__(self, event_writer: EventWriter) -> None:
+        self._send, self._diverting = event_writer.send, event_writer.diverting
         self._thread = _OnThisThread()
         # VS Code's requests show a placeholder, and leave a thread to put the answer there.
         self._by_display: OrderedDict[str | None, Sink] = OrderedDict()

@@ -11,24 +11,24 @@ from typing import Any, TextIO
 from ddpkernel.protocol.events import Warned
 from ddpkernel.rank import patches
 from ddpkernel.rank.compat.c10d import untraced
-from ddpkernel.rank.output.event_pipe import EventPipe
+from ddpkernel.rank.output.event_writer import EventWriter
 from ddpkernel.rank.output.streams import EventStream
 
 
 class WarningCapture:
-    def __init__(self, event_pipe: EventPipe, describe_file: Callable[[str], str]) -> None:
-        self._event_pipe = event_pipe
+    def __init__(self, event_writer: EventWriter, describe_file: Callable[[str], str]) -> None:
+        self._event_writer = event_writer
         self._describe_file = describe_file
         self._native: Warned | None = None
         # A C++ warning has no Python frame to raise in, so `error` takes effect a little later.
         self._errors: list[Warning] = []
-        event_pipe.on_native_warning = self._filter_native
+        event_writer.on_native_warning = self._filter_native
         patches.replace("warnings:showwarning", self._show)
         self._catch_up_before_filters_change()
 
     def raise_pending(self, since: int = 0) -> None:
         """Raises the first C++ warning that a filter turned into an error."""
-        self._event_pipe.catch_up()
+        self._event_writer.catch_up()
         errors, self._errors[since:] = self._errors[since:], []
         if errors:
             raise errors[0].with_traceback(None)
@@ -54,15 +54,15 @@ class WarningCapture:
         line: str | None = None,
     ) -> None:
         stream = file or sys.stderr
-        if self._event_pipe.forked or not isinstance(stream, EventStream):
+        if self._event_writer.forked or not isinstance(stream, EventStream):
             if stream is not None:
                 stream.write(warnings.formatwarning(message, category, filename, lineno, line))
         elif self._native and self._native.message == str(message):
-            self._event_pipe.emit(self._native)
+            self._event_writer.emit(self._native)
         else:
             code = (line or linecache.getline(filename, lineno)).strip()
             location = f"{self._describe_file(filename)}line {lineno}" + (code and f": {code}")
-            self._event_pipe.emit(Warned(category.__name__, str(message), location))
+            self._event_writer.emit(Warned(category.__name__, str(message), location))
 
     def _catch_up_before_filters_change(self) -> None:
         """A C++ warning must meet the filters that were in force when it was written."""
@@ -71,14 +71,14 @@ class WarningCapture:
 
         @untraced
         def __enter__(block: Any) -> Any:
-            self._event_pipe.catch_up()
+            self._event_writer.catch_up()
             block._errors_before = len(self._errors)
             return enter(block)
 
         @untraced
         def __exit__(block: Any, *error: Any) -> None:
             try:
-                self._event_pipe.catch_up()
+                self._event_writer.catch_up()
             finally:
                 leave(block, *error)
             if not any(error) and threading.current_thread() is threading.main_thread():
@@ -93,7 +93,7 @@ class WarningCapture:
         @functools.wraps(function)
         @untraced
         def wrapper(*args: Any, **kwargs: Any) -> None:
-            self._event_pipe.catch_up()
+            self._event_writer.catch_up()
             function(*args, **kwargs)
 
         return wrapper

@@ -15,8 +15,6 @@ from typing import Any
 
 from ddpkernel.rank import patches
 
-_OPENS = ("builtins:open", "io:open", "IPython.core.interactiveshell:io_open")
-
 
 class FileGuard:
     def __init__(self) -> None:
@@ -30,7 +28,7 @@ class FileGuard:
             tempfile.TemporaryDirectory(prefix="ddpkernel-replay-")
         )
         wrappers: dict[str, Callable[..., Any]] = {
-            **dict.fromkeys(_OPENS, self._open),
+            **dict.fromkeys(patches.OPENS, self._open),
             **dict.fromkeys(("os:remove", "os:unlink", "os:rmdir"), self._remove),
             **dict.fromkeys(("os:rename", "os:replace"), self._rename),
             "os:open": self._open_descriptor,

@@ -69,9 +69,8 @@ class Steps:
         self._profile: Any = None  # the user's, while ours is in its place
         self.begin("")
         signal.signal(_LOOK_AHEAD_SIGNAL, lambda *_: self._look_ahead())
-        os.register_at_fork(
-            after_in_child=lambda: setattr(self, "_entered", True)
-        )  # so it counts none
+        # So that a child counts no step.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_entered", True))
         patches.wrap("torch.optim:Optimizer.profile_hook_step", _inside_the_hooks)
         patches.wrap("torch.amp:GradScaler.step", _around_a_scaled_step)
 

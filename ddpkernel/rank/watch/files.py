@@ -19,7 +19,7 @@ class Files:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self.seen: set[str] = set()
-        for target in ("builtins:open", "io:open", "IPython.core.interactiveshell:io_open"):
+        for target in patches.OPENS:
             patches.wrap(target, lambda real: _Open(real, self._opened))
         patches.wrap("torch.serialization:_open_zipfile_writer", functools.partial(self._saving, 0))
         patches.wrap_on_import(

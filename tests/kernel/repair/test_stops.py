@@ -49,6 +49,12 @@ def stopped(kernel, code):
     return cell
 
 
+def test_a_stop_at_the_next_forward_shows_none_of_torchs_frames(kernel):
+    cell = stopped(kernel, "run(model, optimizer, 10**9, lambda: step == 3 and print('now'))")
+    assert "All ranks stopped after step" in kernel.failed(cell, "KeyboardInterrupt").traceback
+    assert "def _call_impl" not in cell.traceback
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("kind", stops.KINDS)
 def test_seeded_stops_and_failures_leave_an_undisturbed_run(two, kind):

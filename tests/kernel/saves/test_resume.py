@@ -102,12 +102,15 @@ def test_a_replay_changes_no_file(kernel, tmp_path):
     kernel.run(
         DDP
         + """
-import pathlib, shutil, numpy, safetensors.torch
+import bz2, pathlib, shutil, tarfile, numpy, safetensors.torch
 def checkpoint():
     if rank: return
     weights = net.state_dict(); torch.save(weights, 'w.pt'); safetensors.torch.save_file(weights, 'w.st')
     torch.save(weights, 'tmp.pt'); os.replace('tmp.pt', 'out/best.pt'); numpy.save('w.npy', losses)
     pathlib.Path('out/step').write_text(str(step)); torch.save(weights, f'out/{step}.pt')
+    with tarfile.open('w.tar', 'w') as archive: archive.add('w.pt')
+    with bz2.open('step.bz2', 'wt') as packed: packed.write(str(step))
+    pathlib.Path('w.npy').replace('out/w.npy')
 if rank == 0: shutil.rmtree('out', ignore_errors=True); os.mkdir('out'); log = open('log', 'w')
 checkpoint()"""
     )

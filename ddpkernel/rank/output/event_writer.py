@@ -25,9 +25,9 @@ from ddpkernel.rank.frames import start_service_thread
 _libc = ctypes.CDLL(None)
 
 
-class EventPipe:
+class EventWriter:
     def __init__(self, descriptors: Descriptors) -> None:
-        self._pipe = descriptors.event_pipe
+        self._wakeup = descriptors.wakeup
         self.buffer = mmap.mmap(descriptors.events, BUFFER_BYTES)
         self.buffer.seek(FIRST_AT)
         self.open = True  # whether text may go straight into it
@@ -71,7 +71,7 @@ class EventPipe:
     def wake_agent(self) -> None:
         self.buffer[ASLEEP_AT] = 0
         with contextlib.suppress(BlockingIOError):  # it has been woken often enough
-            os.write(self._pipe, b".")
+            os.write(self._wakeup, b".")
 
     def _rewind(self) -> None:
         # If this is interrupted, the buffer stays full and the next event does it again.
