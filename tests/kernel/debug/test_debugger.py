@@ -159,7 +159,7 @@ def test_breakpoint_stops_in_the_visual_debugger_when_that_is_on(kernel, debugge
     cell = debugger.run("def f():\n    breakpoint()\n    return 1\nf()")
     assert places(debugger.stopped())[0][0] == "[rank 1] f"
     debugger.go("continue")
-    assert kernel.finish(cell).stdout == "1\n"
+    assert kernel.finish(cell).data == [{"text/plain": "1"}]
     assert cell.stderr.startswith("[rank 0] Note: A breakpoint was passed over")
 
 

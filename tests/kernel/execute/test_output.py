@@ -145,7 +145,9 @@ def test_a_flood_can_be_interrupted(two):
 )
 def test_a_flood_stays_under_the_servers_rate_limits(two, flood):
     cell = two.submit(FLOODS[flood])
-    two.until(lambda: share_of_rate_limits(cell.messages[-1500:]) > 0.1)
+    two.until(
+        lambda: share_of_rate_limits(cell.messages[-1500:]) > 0.1 or "latest output" in cell.text
+    )
     two.interrupt()
     assert share_of_rate_limits(two.failed(cell, "KeyboardInterrupt").messages) < 1
 

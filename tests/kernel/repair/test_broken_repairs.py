@@ -5,15 +5,27 @@ import shutil
 
 import psutil
 import pytest
-from harness import IMPORTS, Kernel
+from harness import IMPORTS, PRELOADED, Kernel
 from training import SETUP
 
 FAILURE = "1 / rank; dist.barrier()"
 RENDEZVOUS = "%%rank 1\nmeeting = get_ipython().kernel._recovery.rendezvous\n"
 
 
+@pytest.fixture(scope="module")
+def shared():
+    with Kernel(2, PYTHONPATH=PRELOADED) as kernel:
+        yield kernel
+
+
 @pytest.fixture
-def kernel(tmp_path):
+def kernel(shared):
+    shared.run(f"%ddp restart\n{IMPORTS}\nkept = rank")
+    return shared
+
+
+@pytest.fixture
+def in_own_directories(tmp_path):
     for name in ("work", "tmp"):
         (tmp_path / name).mkdir()
     with Kernel(2, cwd=tmp_path / "work", TMPDIR=str(tmp_path / "tmp")) as kernel:
@@ -102,7 +114,8 @@ def test_an_interrupt_ends_a_repair_that_hangs_and_costs_no_variable(kernel):
     kernel.check_group()
 
 
-def test_nothing_needs_the_temporary_directory(kernel, tmp_path):
+def test_nothing_needs_the_temporary_directory(in_own_directories, tmp_path):
+    kernel = in_own_directories
     shutil.rmtree(tmp_path / "tmp")
     kernel.run("dist.barrier(dist.new_group())")
     kernel.fail(FAILURE, "ZeroDivisionError")
@@ -116,7 +129,8 @@ def test_nothing_needs_the_temporary_directory(kernel, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_ranks_start_although_the_working_directory_is_gone(kernel, tmp_path, method):
+def test_ranks_start_although_the_working_directory_is_gone(in_own_directories, tmp_path, method):
+    kernel = in_own_directories
     kernel.run(f"%ddp restart --start-method {method}\n{IMPORTS}")
     (tmp_path / "work").rmdir()
     kernel.fail(FAILURE, "ZeroDivisionError")

@@ -31,9 +31,9 @@ def run(directory, *arguments):
     ("fault", "status", "words"),
     [
         ("sharded", 0, "the same at 1, 2 ranks"),
-        ("sum", 1, "cell 4 (total = "),
+        pytest.param("sum", 1, "cell 4 (total = ", marks=pytest.mark.extended),
         ("scale", 1, "0.weight differs between 1 and 2 ranks"),
-        ("dropped", 1, "after cell 3"),
+        pytest.param("dropped", 1, "after cell 3", marks=pytest.mark.extended),
     ],
 )
 def test_same_names_where_sizes_part(tmp_path, fault, status, words):
