@@ -33,6 +33,8 @@ _HOUSEKEEPING = (
     ("zmq/utils/garbage.py", "run"),  # starts with the first large message
 )
 
+_MAIN_THREAD = threading.main_thread().ident
+
 SUBSHELL = "subshell"  # the name of its service threads
 
 cell_files: dict[str, None] = {}  # in the order that they last ran
@@ -94,6 +96,8 @@ def main_frame() -> FrameType | None:
 
 def in_user_thread() -> bool:
     """False also on C++ threads, such as autograd's, which work for the main one."""
+    if threading.get_ident() == _MAIN_THREAD:  # asked at each step and each wait
+        return False
     thread = threading.current_thread()
     return thread is not threading.main_thread() and type(thread).__name__ != "_DummyThread"
 

@@ -78,6 +78,7 @@ def test_cuda_takes_our_calls(monkeypatch):
         "set_device": None,
         "current_stream": "side",
         "default_stream": "default",
+        "is_initialized": True,
         "is_current_stream_capturing": True,
         "memory_allocated": 1,
         "max_memory_allocated": 2,

@@ -36,7 +36,7 @@ def holds(tensor: torch.Tensor) -> bool:
 
 
 def capturing() -> bool:
-    return bool(torch.cuda.is_current_stream_capturing())
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def on_default_stream() -> bool:

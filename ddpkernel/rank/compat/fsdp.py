@@ -126,6 +126,10 @@ def sharded_by_gathered() -> dict[int, Any]:
     }
 
 
+def is_sharded(module: Any) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
 def is_root_state(state: Any) -> bool:
     return bool(state._is_root)
 

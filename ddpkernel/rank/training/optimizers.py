@@ -43,14 +43,16 @@ class Optimizers:
 
     def begin_cell(self) -> None:
         self._stepped: weakref.WeakKeyDictionary[Any, _InThisCell] = weakref.WeakKeyDictionary()
+        self._stepped_last: Callable[[], Any] = lambda: None  # quicker to ask than those
         self._schedulers: list[tuple[weakref.ref[Any], int]] = []  # each with its count at first
 
     def step_begins(self, optimizer: Any, number: int) -> None:
         self._counters.note(number)
-        if optimizer not in self._stepped:
+        if (self._stepped_last() is not optimizer) and optimizer not in self._stepped:
             if not self._stepped:
                 self._schedulers = _schedulers_in(self._namespace)
             self._stepped[optimizer] = _InThisCell(steps_of(optimizer), _sample(optimizer))
+        self._stepped_last = weakref.ref(optimizer)
 
     def step_ends(self, optimizer: Any, whole: bool) -> None:
         self.last, self.last_step = weakref.ref(optimizer), steps_of(optimizer) + whole
@@ -148,8 +150,7 @@ def is_torn(optimizer: Any) -> bool:
 
 def sample_of(optimizer: Any) -> str:
     # It waits for the device, unless a graph is being captured.
-    capturing = torch.cuda.is_initialized() and cuda.capturing()
-    return "" if capturing else repr([part.tolist() for part in _sample(optimizer)])
+    return "" if cuda.capturing() else repr([part.tolist() for part in _sample(optimizer)])
 
 
 def _optimizer_of(scheduler: Any) -> Any:

@@ -61,7 +61,8 @@ class Steps:
         self._interrupts, self._observer = interrupts, observer
         self._await_collectives = await_collectives
         self.listeners: list[Listener] = []
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._order: LimitSteps | None = None
         self._entered = False  # some step() is on the stack, though it may not have begun to update
         self._pauses: dict[str, tuple[int, float]] = {}  # each with its limit and its end
@@ -75,7 +76,7 @@ class Steps:
         patches.wrap("torch.amp:GradScaler.step", _around_a_scaled_step)
 
     def begin(self, token: str) -> None:
-        with self._changed:
+        with self._lock:
             self._token, self.begun, self._in_step = token, 0, False
             self._iteration: dict[int, None] = {}  # the optimizers stepped in it, by id
             self._per_iteration = 0  # how many the last one had
@@ -94,7 +95,7 @@ class Steps:
 
     def limit(self, order: LimitSteps) -> Progress:
         # From the control thread.
-        with self._changed:
+        with self._lock:
             news, self._order = order != self._order, order
             self._changed.notify_all()
             if not self._stopping:
@@ -105,7 +106,7 @@ class Steps:
 
     def pause(self, order: PauseSteps) -> Progress:
         # From the control thread.
-        with self._changed:
+        with self._lock:
             limit, now = self.begun if order.limit is None else order.limit, time.monotonic()
             pauses = {**self._pauses, order.token: (limit, now + order.seconds)}
             self._pauses = {token: pause for token, pause in pauses.items() if pause[1] > now}
@@ -141,7 +142,7 @@ class Steps:
 
     def recent_rate(self) -> float:
         """Iterations a second. It falls while the next one is overdue."""
-        with self._changed:
+        with self._lock:
             times = [began for began in self._beginnings if began > -math.inf]
         if len(times) < 2:
             return 0.0
@@ -181,12 +182,12 @@ class Steps:
             return
         for listener in self.listeners:
             listener.step_begins(optimizer)
-        with self._changed:
+        with self._lock:
+            comes_round = self.comes_round(optimizer)
             if self._order or self._pauses:
                 self._wait_at_the_gate()
-            comes_round = self.comes_round(optimizer)
-            if self._past_the_limit() and comes_round and not self._interrupts.halted:
-                self._interrupts.raise_now()
+                if self._past_the_limit() and comes_round and not self._interrupts.halted:
+                    self._interrupts.raise_now()
             if comes_round:
                 now, self._per_iteration = time.monotonic(), len(self._iteration)
                 self._pace = now - self._beginnings[-1]
@@ -229,10 +230,10 @@ def _step(function: Any, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str
         return function(*args, **kwargs)
     whole = False
     try:
-        if (gated := _with_gated_closure(steps, function, args, kwargs)) is None:
-            steps.begin_update(optimizer)
-        else:
+        if (kwargs or args[1:]) and (gated := _with_gated_closure(steps, function, args, kwargs)):
             args, kwargs = gated
+        else:
+            steps.begin_update(optimizer)
         result = function(*args, **kwargs)
         whole = True
         return result

@@ -1,11 +1,10 @@
 """Observes the training forwards of data-parallel models: their batches, and any NaN in them."""
 
-import contextlib
 import functools
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,13 +20,11 @@ from ddpkernel.rank.compat.c10d import not_inlined, untraced
 from ddpkernel.rank.watch.reporter import Reporter
 
 _REMEMBERED, _COMPARED_STEPS, _MOST_TENSORS, _SAMPLED = 2048, 4, 4, 64
+_MOST_SUMS = 1000  # in one step
 _INPUT, _OUTPUT, _GRADIENT = range(3)
 
 
-@dataclass
-class _Step:
-    sums: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # each with its stage
-    number: int = 0
+_Sums = list[tuple[int, torch.Tensor]]  # of one step, each with its stage
 
 
 @dataclass
@@ -63,8 +60,10 @@ class Forwards:
     def begin(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        self.models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
-        self._steps: deque[_Step] = deque([_Step()], maxlen=_REMEMBERED)
+        self.models: dict[weakref.ref[Any], _Model] = {}
+        self._unsettled: dict[weakref.ref[Any], _Model] = {}  # the step's end has work for these
+        self._sums: _Sums = []
+        self._steps: deque[tuple[int, _Sums]] = deque(maxlen=_REMEMBERED)  # each with its number
         self._compared = 0
 
     def _around_forward(self, real: Any) -> Any:
@@ -73,12 +72,7 @@ class Forwards:
         def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             output = real(model, *args, **kwargs)
             if self._reporter.watching and vars(model).get("_is_root", True):
-                self._note(
-                    model,
-                    lambda: dist.get_process_group_ranks(model.process_group),
-                    (args, kwargs),
-                    output,
-                )
+                self._note(model, (args, kwargs) if kwargs else args, output)
             return output
 
         return forward
@@ -89,36 +83,36 @@ class Forwards:
         def _post_forward(state: Any, module: Any, inputs: Any, output: Any) -> Any:
             output = real(state, module, inputs, output)
             if self._reporter.watching and fsdp.is_root_state(state):
-                self._note(module, lambda: fsdp.data_parallel_ranks(module), inputs, output)
+                self._note(module, inputs, output)
             return output
 
         return _post_forward
 
     @untraced
-    def _note(self, model: Any, ranks: Callable[[], Any], inputs: Any, output: Any) -> None:
-        step = self._steps[-1]
-        if (
-            not torch.is_grad_enabled()
-            or len(step.sums) > 1000
-            or (torch.cuda.is_initialized() and cuda.capturing())
-        ):
+    def _note(self, model: Any, inputs: Any, output: Any) -> None:
+        """It runs at each forward, so it makes as few calls as it can."""
+        sums = self._sums
+        if not torch.is_grad_enabled() or len(sums) > _MOST_SUMS or cuda.capturing():
             return
-        with contextlib.suppress(Exception):  # of some unusual kind of tensor
-            if (record := self.models.get(model)) is None:
-                record = self.models[model] = _Model(tuple(sorted(ranks())))
+        try:
+            if (record := self.models.get(key := weakref.ref(model))) is None:
+                record = self.models[key] = _Model(_data_parallel_ranks(model))
                 self._hook_a_gradient(model)
-            record.synced = getattr(model, "require_backward_grad_sync", True)
-            given, made = list(_tensors(inputs)), list(_tensors(output))
+            record.synced = vars(model).get("require_backward_grad_sync", True)
+            given, made = _tensors(inputs), _tensors(output)[:1]
             if given and record.pending is None and len(record.batches) < _COMPARED_STEPS:
-                record.pending = torch.cat(
-                    [sample(tensor, _SAMPLED).to(given[0].device) for tensor in given]
-                )
-            for stage, tensors in ((_INPUT, given), (_OUTPUT, made[:1])):
-                step.sums += [
-                    (stage, _sum(tensor)) for tensor in tensors if tensor.is_floating_point()
-                ]
-            if made and made[0].requires_grad and not hasattr(model, "reducer"):
+                parts = [sample(tensor, _SAMPLED).to(given[0].device) for tensor in given]
+                record.pending = torch.cat(parts)
+            if record.pending is not None or not record.synced:
+                self._unsettled[key] = record
+            for stage, tensors in ((_INPUT, given), (_OUTPUT, made)):
+                for tensor in tensors:
+                    if tensor.dtype.is_floating_point:
+                        sums.append((stage, _sum(tensor)))
+            if "reducer" not in vars(model) and made and made[0].requires_grad:
                 made[0].register_hook(self._note_gradient())
+        except Exception:  # of some unusual kind of tensor
+            return
 
     def _hook_a_gradient(self, model: Any) -> None:
         """A NaN anywhere in the backward reaches the first layer, before DDP spreads it."""
@@ -128,22 +122,22 @@ class Forwards:
 
     def _note_gradient(self) -> Any:
         @untraced
-        def hook(gradient: torch.Tensor | None) -> None:
-            if (
-                gradient is not None
-                and gradient.layout is torch.strided
-                and len(self._steps[-1].sums) < 1000
-            ):
-                self._steps[-1].sums.append((_GRADIENT, _sum(gradient)))
+        def hook(gradient: Any) -> None:
+            dense = gradient is not None and gradient.layout is torch.strided
+            if dense and len(self._sums) < _MOST_SUMS:
+                self._sums.append((_GRADIENT, _sum(gradient)))
 
         return unserializable_hook(hook)
 
     def step_ends(self, number: int) -> None:
         if not self.models:
             return
-        self._steps[-1].number = number
-        self._steps.append(_Step())
-        for model, record in list(self.models.items()):
+        self._steps.append((number, self._sums))
+        self._sums = []
+        while self._unsettled:
+            key, record = self._unsettled.popitem()
+            if (model := key()) is None:
+                continue
             if not record.synced:
                 self.stepped_locally.add(model)
             if record.pending is not None:
@@ -163,31 +157,39 @@ class Forwards:
     def first_nan(self) -> tuple[int | None, int]:
         """The step and stage where the last unbroken run began. It waits for the device."""
         found: tuple[int | None, int] = None, 0
-        for step in reversed([step for step in self._steps if step.number and step.sums]):
-            stages = [
-                stage for stage, total in step.sums if total.isnan() or (stage and total.isinf())
-            ]
+        for number, sums in reversed([step for step in self._steps if step[1]]):
+            stages = [stage for stage, total in sums if total.isnan() or (stage and total.isinf())]
             if stages:
-                found = step.number, min(stages)
-            elif found[0] is not None or step is not self._steps[-2]:
+                found = number, min(stages)
+            elif found[0] is not None or sums is not self._steps[-1][1]:
                 return found
         return found if len(self._steps) < _REMEMBERED else (None, 0)
 
 
+def _data_parallel_ranks(model: Any) -> Ranks:
+    """DDP and FSDP1 wrap a model, and FSDP2 changes it in place."""
+    if fsdp.is_sharded(model):
+        return tuple(sorted(fsdp.data_parallel_ranks(model)))
+    return tuple(sorted(dist.get_process_group_ranks(model.process_group)))
+
+
 def _sum(tensor: torch.Tensor) -> torch.Tensor:
     # Of at most a few million elements, so that it costs little beside the step.
-    local = c10d.local_part(tensor).detach()
-    local = (
-        local
-        if local.numel() < 1 << 22 or not local.is_contiguous()
-        else local.view(-1)[:: local.numel() >> 21 | 1]
-    )
-    return local.sum(dtype=torch.float32)
+    if type(tensor) is not torch.Tensor:
+        tensor = c10d.local_part(tensor)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if (size := tensor.numel()) >= 1 << 22 and tensor.is_contiguous():
+        tensor = tensor.view(-1)[:: size >> 21 | 1]
+    return tensor.sum(dtype=torch.float32)
 
 
-def _tensors(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
+def _tensors(value: Any, depth: int = 3) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield from [value] * (value.layout is torch.strided and value.numel() > 0)
-    elif depth and isinstance(value, Mapping | list | tuple):
-        for item in list(value.values() if isinstance(value, Mapping) else value)[:_MOST_TENSORS]:
-            yield from _tensors(item, depth - 1)
+        return [value] if value.layout is torch.strided and value.numel() else []
+    found = []
+    if depth and isinstance(value, (tuple, list, Mapping)):
+        items = value if isinstance(value, (tuple, list)) else list(value.values())
+        for item in items[:_MOST_TENSORS]:
+            found += _tensors(item, depth - 1)
+    return found

@@ -32,7 +32,7 @@ class Watcher:
         self._namespace, self._recovery, self._reporter = namespace, recovery, reporter
         self._files, self._data = Files(reporter), Data(reporter)
         self._forwards = Forwards(reporter, lambda model: self._name(model, "the model"))
-        self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._counts: dict[weakref.ref[Any], int] = {}  # of each optimizer's steps in this cell
         self.begin_cell(False)
         recovery.steps.listeners.append(self)
 
@@ -58,21 +58,24 @@ class Watcher:
         self._forwards.begin()
 
     def step_begins(self, optimizer: Any) -> None:
-        if self._reporter.watching and optimizer not in self._counts:
-            self._counts[optimizer] = 0
+        if self._reporter.watching and (key := weakref.ref(optimizer)) not in self._counts:
+            self._counts[key] = 0
             with contextlib.suppress(Exception):  # watching must never end the training
                 self._check_parameters_are_used(optimizer)
 
     def step_ends(self, optimizer: Any) -> None:
-        if not self._reporter.watching or (torch.cuda.is_initialized() and cuda.capturing()):
+        if not self._reporter.watching or cuda.capturing():
             return
-        with contextlib.suppress(Exception):
-            count = self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
+        try:
+            key = weakref.ref(optimizer)
+            count = self._counts[key] = self._counts.get(key, 0) + 1
             self._data.step_ends(optimizer)
             self._forwards.step_ends(steps_of(optimizer))
             if self._is_sampled(count):
                 self._sample(optimizer, f"{self._recovery.steps.begun}", self._reporter.place())
             self._reporter.send_ready()
+        except Exception:  # not `suppress`, whose three calls show in a step of a few ms
+            return
 
     def _is_sampled(self, count: int) -> bool:
         # Always at a power of two, so that ranks which judge their pace differently still meet.
@@ -105,7 +108,7 @@ class Watcher:
 
     def _describe(self, model: Any, optimizer: Any) -> Callable[[dict[str, int]], Weights] | None:
         # None where replicas differ by design: in local SGD, and under join().
-        record, mark = self._forwards.models.get(model), ddp.backward_mark(model)
+        record, mark = self._forwards.models.get(weakref.ref(model)), ddp.backward_mark(model)
         before, self._marks[id(model)] = self._marks.get(id(model)), mark
         if (
             ddp.may_differ_by_design(model)
