@@ -264,9 +264,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
             self._record(error, msgspec.structs.replace(failure, traceback=()))
         elif failure.halted:
             self._record(error, failure)
-        elif any(
-            type(link).__name__.endswith("ExceptionGroup") for link in tracebacks.chain_of(error)
-        ):
+        elif tracebacks.is_for_python_to_format(error, failure):
             lines = "".join(traceback.format_exception(error)).splitlines()
             self._record(error, msgspec.structs.replace(failure, traceback=tuple(lines)))
         else:

@@ -80,6 +80,12 @@ def shortened(first: TracebackType) -> tuple[TracebackType | None, tuple[str, ..
     return copy, (f"({left_out} frames from the middle are left out.)",)
 
 
+def is_for_python_to_format(error: BaseException, failure: Failure) -> bool:
+    """IPython can't show a group. And it takes long over a lost peer, which is seldom shown."""
+    lost_a_peer = failure.op_failed and "gloo/transport" in failure.evalue
+    return lost_a_peer or any(type(e).__name__.endswith("ExceptionGroup") for e in chain_of(error))
+
+
 def _text(error: BaseException) -> str:
     try:
         return str(error)

@@ -18,6 +18,7 @@ from ddpkernel.rank.training.find_objects import attributes, is_a, parameter_gro
 _DEEPEST, _MOST_FIELDS, _MOST_PARTS = 3, 64, 1000
 _MOST_NOTED, _NOTED_STEPS = 64, 4
 _TRAINING = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
+_CODE = (types.ModuleType, types.FunctionType, types.MethodType, type)
 _WRAPPED = ("module", "_orig_mod")  # where DDP and torch.compile keep the user's model
 
 _Reading = tuple[CounterKind, str, str]  # its kind, its variable and its value
@@ -59,7 +60,8 @@ class Counters:
         # By the expression for each. A scaler's state waits for the device.
         found: dict[str, _Reading] = {}
         seen: set[int] = set()
-        level = [(name, name, value) for name, value in variables(self._namespace).items()]
+        named = variables(self._namespace).items()
+        level = [(name, name, value) for name, value in named if type(value) not in _CODE]
         for _ in range(_DEEPEST):  # outermost first, so that each gets its shortest name
             parts, level = level, []
             for name, path, value in parts:

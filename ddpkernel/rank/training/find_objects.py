@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 _DEEPEST, _WIDEST, _MOST_FOLLOWED, _MOST_ENTERED = 4, 2000, 100, 2000
 _SCALARS = (type(None), bool, int, float, str, bytes)
+_IPYTHONS = ("In", "Out", "exit", "quit")
 _OPAQUE = (torch.Tensor, InteractiveShell)  # the shell keeps whatever a cell displayed
 
 
@@ -31,10 +32,12 @@ def attributes(value: Any) -> Mapping[str, Any]:
 
 
 def variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's own."""
-    hidden = ("In", "Out", "exit", "quit")
-    named = ((str(name), value) for name, value in list(namespace.items()))
-    return {name: value for name, value in named if name[:1] != "_" and name not in hidden}
+    """The user's own. IPython adds a name for each cell, so this must be quick."""
+    return {
+        name: value
+        for name, value in dict(namespace).items()
+        if type(name) is str and name[:1] != "_" and name not in _IPYTHONS
+    }
 
 
 def is_parameter(value: Any) -> bool:
