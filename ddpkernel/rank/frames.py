@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from traceback import walk_tb
 from types import FrameType
 
 import torch
@@ -60,6 +61,19 @@ def users_stack(frame: FrameType | None) -> list[FrameType]:
     while stack and stack[-1].f_code.co_filename not in cell_files:
         stack.pop()
     return stack
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def passed_by(error: BaseException) -> list[FrameType]:
+    """The frames of the error and then of its causes, one of which may be where it all began."""
+    return [frame for link in chain_of(error) for frame, _ in walk_tb(link.__traceback__)]
 
 
 def is_kernels(frame: FrameType) -> bool:

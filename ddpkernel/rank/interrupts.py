@@ -108,7 +108,9 @@ class Interrupts:
             sys.setprofile(None)
         elif _in_user_code(frame) and not any(map(frames.is_kernels, frames.users_stack(frame))):
             method = _context_manager_method(frame)
-            if method is None or (method is frame and (event, frame.f_code.co_name) == _EXITED):
+            exited = method is frame and (event, frame.f_code.co_name) == _EXITED
+            # Any other return may be an error's unwinding, and raising would erase that error.
+            if exited or (method is None and event not in ("return", "c_exception")):
                 self.raise_pending()
 
     @untraced

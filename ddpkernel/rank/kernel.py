@@ -236,7 +236,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         seconds = time.perf_counter() - started
         self._profiler.note_time()
         if failed:
-            self._recovery.training.note_failure(failed[0].__traceback__)
+            self._recovery.training.note_failure(frames.passed_by(failed[0]))
         expressions = {} if failed else self.shell.user_expressions(request.user_expressions)
         payload = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()

@@ -2,10 +2,9 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from traceback import walk_tb
-from types import TracebackType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -72,10 +71,10 @@ def backward_mark(model: Any) -> Any:
     return model.reducer.get_backward_stats()
 
 
-def models_on(traceback: TracebackType | None) -> dict[Any, bool]:
+def models_on(passed: Sequence[FrameType]) -> dict[Any, bool]:
     """The DDP models that an error passed through, and whether it arose in the user's module."""
     models = {}
-    for frame, _ in walk_tb(traceback):
+    for frame in passed:
         if frame.f_code.co_filename.endswith("nn/parallel/distributed.py"):
             model = frame.f_locals.get("self")
             if isinstance(model, DistributedDataParallel):

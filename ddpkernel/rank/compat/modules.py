@@ -1,7 +1,6 @@
 """The private names of modules, tensors, storages and GradScaler that the kernel uses."""
 
-from collections.abc import Iterator
-from traceback import walk_tb
+from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
@@ -73,8 +72,8 @@ def is_parallel_forward(code: CodeType) -> bool:
     )
 
 
-def outermost_module_on(traceback: TracebackType | None) -> Any:
-    forwards = (frame for frame, _ in walk_tb(traceback) if frame.f_code is _FORWARD)
+def outermost_module_on(passed: Sequence[FrameType]) -> Any:
+    forwards = (frame for frame in passed if frame.f_code is _FORWARD)
     return next((frame.f_locals.get("self") for frame in forwards), None)
 
 

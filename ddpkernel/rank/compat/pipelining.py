@@ -3,8 +3,9 @@
 import gc
 import itertools
 import sys
-from traceback import walk_stack, walk_tb
-from types import FrameType, TracebackType
+from collections.abc import Sequence
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 _MODULE = "torch.distributed.pipelining.schedules"
@@ -24,8 +25,8 @@ def schedules() -> list[Any]:
     return [one for one in gc.get_objects() if issubclass(type(one), base)] if base else []
 
 
-def schedules_on(traceback: TracebackType | None) -> list[Any]:
-    frames = (f for f, _ in walk_tb(traceback) if f.f_globals.get("__name__") == _MODULE)
+def schedules_on(passed: Sequence[FrameType]) -> list[Any]:
+    frames = (f for f in passed if f.f_globals.get("__name__") == _MODULE)
     return [one for frame in frames if isinstance(one := frame.f_locals.get("self"), _base())]
 
 

@@ -19,14 +19,6 @@ _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GE
 _MOST_FRAMES, _FRAMES_AT_EACH_END = 200, 20
 
 
-def chain_of(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
-
-
 def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
     while entry is not None:
         yield entry
@@ -36,8 +28,8 @@ def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
 def let_go_of_previous(error: BaseException) -> None:
     """Clears the frames of the exception before this one."""
     # They are in a cycle, and hold tensors and an aborted group's threads until it is collected.
-    current = list(chain_of(error))
-    for link in chain_of(getattr(sys, "last_value", None)):
+    current = list(frames.chain_of(error))
+    for link in frames.chain_of(getattr(sys, "last_value", None)):
         if not any(link is other for other in current):
             for frame, _ in traceback.walk_tb(link.__traceback__):
                 # Clearing a generator's frame would close the generator.
@@ -48,7 +40,7 @@ def let_go_of_previous(error: BaseException) -> None:
 
 
 def hide_kernel_frames(error: BaseException) -> None:
-    for link in chain_of(error):
+    for link in frames.chain_of(error):
         first = kept = None
         for entry in list(_entries(link.__traceback__)):
             if not (frames.is_kernels(entry.tb_frame) or frames.is_debuggers(entry.tb_frame)):
@@ -83,7 +75,9 @@ def shortened(first: TracebackType) -> tuple[TracebackType | None, tuple[str, ..
 def is_for_python_to_format(error: BaseException, failure: Failure) -> bool:
     """IPython can't show a group. And it takes long over a lost peer, which is seldom shown."""
     lost_a_peer = failure.op_failed and "gloo/transport" in failure.evalue
-    return lost_a_peer or any(type(e).__name__.endswith("ExceptionGroup") for e in chain_of(error))
+    return lost_a_peer or any(
+        type(e).__name__.endswith("ExceptionGroup") for e in frames.chain_of(error)
+    )
 
 
 def _text(error: BaseException) -> str:
@@ -95,7 +89,7 @@ def _text(error: BaseException) -> str:
 
 def describe(error: BaseException, halted: bool, from_op: Callable[[str], bool]) -> Failure:
     """Everything but IPython's traceback, which is slow to make and is often not needed."""
-    chain = list(chain_of(error))
+    chain = list(frames.chain_of(error))
     stops = [e for e in chain if isinstance(e, KeyboardInterrupt | asyncio.CancelledError)]
     broken = [e for e in chain if isinstance(e, RuntimeError) and from_op(_text(e))]
     knock_on = (stops if halted else []) + broken

@@ -4,10 +4,10 @@ import sys
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from types import TracebackType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -110,8 +110,8 @@ class DdpHandler:
         self._records[model] = _Record(stamp.key, stamp.reduced)
         ddp.renew_reducer(model, stamp.reduced, stamp.builtin_hook)
 
-    def note_failure(self, traceback: TracebackType | None) -> None:
-        for model, in_module in ddp.models_on(traceback).items():
+    def note_failure(self, passed: Sequence[FrameType]) -> None:
+        for model, in_module in ddp.models_on(passed).items():
             if record := self._records.get(model):
                 # An error in the user's own forward leaves the reducer as it was.
                 record.forward_raised = True

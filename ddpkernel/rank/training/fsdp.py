@@ -2,8 +2,8 @@
 
 import weakref
 import zlib
-from traceback import walk_tb
-from types import TracebackType
+from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from ddpkernel.protocol.training import GetTrainingState, ModelState
@@ -28,9 +28,9 @@ class FsdpHandler:
         self._failed_in_a_module = False
         self._at_start[model] = _progress(model)
 
-    def note_failure(self, traceback: TracebackType | None) -> None:
+    def note_failure(self, passed: Sequence[FrameType]) -> None:
         """FSDP works through hooks, so a failed forward shows only the module's own frames."""
-        files = (frame.f_code.co_filename for frame, _ in walk_tb(traceback))
+        files = (frame.f_code.co_filename for frame in passed)
         inside = ("/torch/nn/modules/", "/torch/autograd/")
         self._failed_in_a_module = any(part in file for file in files for part in inside)
 

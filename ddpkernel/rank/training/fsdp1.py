@@ -1,7 +1,8 @@
 """The handler for FullyShardedDataParallel models."""
 
 import weakref
-from types import TracebackType
+from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -36,7 +37,7 @@ class Fsdp1Handler:
     def begin_cell(self, model: Any) -> None:
         self._at_start[model] = fsdp1.progress(model)
 
-    def note_failure(self, traceback: TracebackType | None) -> None:
+    def note_failure(self, passed: Sequence[FrameType]) -> None:
         pass
 
     def state(self, model: Any, request: GetTrainingState, in_cell: bool) -> ModelState:

@@ -9,7 +9,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from types import TracebackType
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -37,8 +37,8 @@ class Handler(Protocol):
     def begin_cell(self, model: Any) -> None:
         """Notes how it stands, so that `state` can tell what the cell changed."""
 
-    def note_failure(self, traceback: TracebackType | None) -> None:
-        """Sees where the cell's error passed."""
+    def note_failure(self, passed: Sequence[FrameType]) -> None:
+        """Sees the frames that the cell's error passed, and then those of its causes."""
 
     def state(self, model: Any, request: GetTrainingState, in_cell: bool) -> ModelState:
         """`in_cell` is false on a rank that sat the cell out."""
@@ -62,10 +62,10 @@ class Models:
             with contextlib.suppress(Exception):  # a repair will name it
                 handler.begin_cell(model)
 
-    def note_failure(self, where: TracebackType | None) -> None:
+    def note_failure(self, passed: Sequence[FrameType]) -> None:
         for handler in self._handlers:
             with contextlib.suppress(Exception):
-                handler.note_failure(where)
+                handler.note_failure(passed)
 
     def states(
         self, request: GetTrainingState, in_cell: bool

@@ -1,6 +1,7 @@
 """The handler for the schedules of torch.distributed.pipelining."""
 
-from types import TracebackType
+from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from ddpkernel.protocol.training import GetTrainingState, ModelState
@@ -23,8 +24,8 @@ class PipelineHandler:
     def begin_cell(self, model: Any) -> None:
         pass
 
-    def note_failure(self, traceback: TracebackType | None) -> None:
-        self._cut = set(map(id, pipelining.schedules_on(traceback)))
+    def note_failure(self, passed: Sequence[FrameType]) -> None:
+        self._cut = set(map(id, pipelining.schedules_on(passed)))
 
     def state(self, model: Any, request: GetTrainingState, in_cell: bool) -> ModelState:
         cut = (in_cell and id(model) in self._cut) or pipelining.has_leftovers(model)

@@ -2,8 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping
-from types import TracebackType
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from ddpkernel.protocol.training import Counter, GetTrainingState, OptimizerState, TrainingState
@@ -43,9 +43,9 @@ class Training:
             self.optimizers.begin_cell()
             self._counters.begin_cell()
 
-    def note_failure(self, traceback: TracebackType | None) -> None:
-        self.models.note_failure(traceback)
-        if (module := modules.outermost_module_on(traceback)) is not None:
+    def note_failure(self, passed: Sequence[FrameType]) -> None:
+        self.models.note_failure(passed)
+        if (module := modules.outermost_module_on(passed)) is not None:
             self._failed_in = weakref.ref(module)
 
     def before_load(self, untrained: bool) -> None:

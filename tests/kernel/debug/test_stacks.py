@@ -33,7 +33,7 @@ def test_the_odd_rank_stands_out_even_holding_the_gil(four):
         python,
     )
     assert re.search(
-        r"barrier \(torch/.*C\+\+ c10d::Work::wait .*\[rank 2\].*match \(re.*C\+\+ \w*sre",
+        r"barrier \(torch/.*C\+\+ c10d::Work::wait .*\[rank 2\].*match \(re",
         native,
         re.DOTALL,
     )

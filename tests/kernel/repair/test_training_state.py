@@ -58,6 +58,22 @@ def test_a_backward_that_is_cut_in_a_later_cell_is_said_to_be_discarded(kernel):
     kernel.run("train(model, sgd(model)); train(twin, sgd(twin)); assert_alike(model, twin)")
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "loss_of(model)",
+        "with model.no_sync(): loss_of(model)",
+        "try: loss_of(model)\nexcept BaseException as error: raise SystemExit(1) from error",
+    ],
+)
+def test_a_cut_forward_is_found_behind_whatever_is_raised_next(kernel, forward):
+    # The second forward communicates, to lay out the buckets.
+    kernel.run("model = DDP(mlp()); loss_of(model).backward(); model.zero_grad()")
+    cell = kernel.fail(f"1 / rank\n{forward}", "ZeroDivisionError")
+    assert f"{DISCARDED} was discarded" in cell.traceback and "not reset" not in cell.traceback
+    kernel.run("train(model, sgd(model)); train(twin, sgd(twin)); assert_alike(model, twin)")
+
+
 def test_fsdp_keeps_accumulated_gradients_or_says_that_it_did_not(kernel):
     kernel.run("""
 from torch.distributed.fsdp import fully_shard
