@@ -1,5 +1,6 @@
 """Drives a real kernel, and keeps each cell's outputs as a front end would."""
 
+import contextlib
 import os
 import queue
 import re
@@ -235,9 +236,13 @@ class Kernel:
 
     def prompt(self):
         """Waits for the kernel to ask, and returns its question."""
+
+        def question():
+            with contextlib.suppress(queue.Empty):
+                return self.client.get_stdin_msg(timeout=0.01)
+
         while True:
-            self.until(self.client.stdin_channel.msg_ready)
-            asked = self.client.get_stdin_msg()
+            asked = self.until(question)
             cell = self.cells.get(asked["parent_header"]["msg_id"])
             if cell and not cell.idle:  # or it was left unanswered by a cell that has ended
                 return asked["content"]

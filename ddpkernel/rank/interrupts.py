@@ -76,6 +76,12 @@ class Interrupts:
             self._note_raised()
             raise KeyboardInterrupt
 
+    def drop_pending(self) -> None:
+        """For a cell that an error has ended first. The halt would hit a callback of IPython's."""
+        if self.halted and self._pending:
+            self._pending = False
+            self._note_raised()
+
     def raise_now(self) -> NoReturn:
         """Halts the request from its own thread, at a place that the kernel has chosen."""
         self.halted = True

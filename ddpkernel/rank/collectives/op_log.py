@@ -32,7 +32,7 @@ _REMEMBERED = 4096
 _REMEMBERED_ERRORS = 64
 _REPORTED = 4
 # Torch's own, since the patched ones would take our calls for the user's.
-_poll, _wait = dist.Work.is_completed, dist.Work.wait
+_poll, _wait, _future_of = dist.Work.is_completed, dist.Work.wait, dist.Work.get_future
 
 
 class Origin(NamedTuple):
@@ -219,11 +219,27 @@ class OpLog:
             except RuntimeError as error:
                 self.note_error(error)
 
+    def _note_early_error(self, work: Any) -> None:
+        """Gloo fails the future, which DDP waits on, a moment before the Work."""
+        try:
+            future = _future_of(work)
+        except RuntimeError:  # a send or a receive has none
+            return
+        if future.done():
+            try:
+                future.value()
+            except RuntimeError as error:
+                self.note_error(error)
+
     def came_from_an_operation(self, text: str) -> bool:
         """Whether an exception with this text is, or wraps, the error of one in this cell."""
         for entry in _unfinished(self._logs()):
-            if (work := entry.work) is not None and _is_completed(work):
+            if (work := entry.work) is None:
+                continue
+            if _is_completed(work):
                 self._note_outcome(entry, work)
+            elif not entry.log.on_nccl:
+                self._note_early_error(work)
         return any(error in text for error in list(self.errors))
 
     def _logs(self) -> list[ChannelLog]:

@@ -229,6 +229,8 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
                     running.failed = failed
         finally:
             self._nodes = nodes
+        if failed:
+            self.interrupts.drop_pending()
         return failed
 
     async def _run_statement(self, code_obj: Any, result: Any, async_: bool) -> bool:
@@ -256,7 +258,8 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
             return
         tracebacks.hide_kernel_frames(error)
         exc_tuple = (type(error), error, error.__traceback__)
-        tracebacks.let_go_of_previous(error)
+        if not self._shown:  # a repair reads the frames of this cell's errors
+            tracebacks.let_go_of_previous(error)
         sys.last_type, sys.last_value, sys.last_traceback = exc_tuple
         vars(sys)["last_exc"] = error
         failure = self._describe(error)

@@ -90,6 +90,20 @@ def test_ddp_trains_on_after_a_failure_before_backward(two, options, steps_befor
     two.run(TRAINS)
 
 
+def test_a_released_backward_is_never_shown_as_a_ranks_own_error(two):
+    # A callback on each bucket's future keeps gloo from marking its Work as failed.
+    two.run(
+        DDP_MODEL.format("") + "def hook(state, bucket):\n"
+        "    done = dist.all_reduce(bucket.buffer(), async_op=True).get_future()\n"
+        "    result = done.then(lambda done: done.value()[0])\n"
+        "    done.then(lambda _: time.sleep(0.3))\n"
+        "    return result\n"
+        "model.register_comm_hook(None, hook)"
+    )
+    cell = two.fail("step(lambda: 1 / rank)", "ZeroDivisionError")
+    assert "[rank 1] was waiting" in cell.traceback and "RuntimeError" not in cell.traceback
+
+
 def test_ddp_trains_on_after_a_failure_inside_backward_and_keeps_its_hook(two):
     two.run(
         DDP_MODEL.format("bucket_cap_mb=1e-5")
