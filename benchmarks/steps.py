@@ -39,7 +39,7 @@ DDP, leads, times = torch.nn.parallel.DistributedDataParallel, dist.get_rank() =
 mine, theirs = (open(f"{DIRECTORY}/{side}", "r+b", buffering=0) for side in (SIDE, 1 - SIDE))
 if leads and SIDE == 0: mine.write(b"x")
 for name, wrap, width, depth, steps, turns in (
-    ("DDP, small", DDP, 64, 3, 25, 200), ("DDP, large", DDP, 1024, 8, 2, 80), ("FSDP2, large", fsdp2, 1024, 4, 2, 80)
+    ("DDP, small", DDP, 64, 3, 25, 50), ("DDP, large", DDP, 1024, 8, 2, 16), ("FSDP2, large", fsdp2, 1024, 4, 2, 16)
 ):
     model = wrap(torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth))))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
@@ -77,14 +77,19 @@ def _steps_in_turn(prelude):
         return json.loads(kernel.finish(cell).stdout.removeprefix("[rank 0] ")), theirs
 
 
+def _added(ours, theirs):
+    return statistics.median(100 * (a / b - 1) for a, b in zip(ours, theirs, strict=True))
+
+
 def step(prelude=""):
-    ours, theirs = _steps_in_turn(prelude)
-    for name in ours:
-        added = [100 * (a / b - 1) for a, b in zip(ours[name], theirs[name], strict=True)]
-        error = 1.25 * statistics.stdev(added) / len(added) ** 0.5
+    # A launch keeps its luck with the scheduler and the allocator for all its turns.
+    launches = [_steps_in_turn(prelude) for _ in range(7)]
+    for name in launches[0][0]:
+        added = [_added(ours[name], theirs[name]) for ours, theirs in launches]
+        seconds = statistics.median(time for _, theirs in launches for time in theirs[name])
         print(
-            f"{name}: torchrun {statistics.median(theirs[name]) * 1e3:.1f} ms a step, "
-            f"ours {statistics.median(added):+.1f}% +- {error:.1f}"
+            f"{name}: torchrun {seconds * 1e3:.1f} ms a step, "
+            f"ours {statistics.median(added):+.1f}% ({min(added):+.1f} to {max(added):+.1f})"
         )
 
 
