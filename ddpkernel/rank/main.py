@@ -34,7 +34,9 @@ def die_with(parent: int) -> None:
 
 def become_rank(spec: RankSpec, descriptors: Descriptors, agent: int) -> NoReturn:
     try:
-        os.setpgid(0, 0)  # so that its children can be signalled with it
+        # Its children can then be signalled with it. And Linux shares out the CPU by session, so
+        # ranks in one session would take longer over a step than torchrun's.
+        os.setsid()
         die_with(agent)
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(agent), 0, 0, 0)
         _take_descriptors(descriptors)

@@ -48,6 +48,10 @@ def test_ranks_draw_their_own_numbers(restartable, method):
     assert restartable.run("'zygote' in sys.orig_argv[2]").text == f"{method == 'fork'}\n"
 
 
+def test_each_rank_leads_a_session_as_under_torchrun(restartable):
+    assert restartable.run("import os; os.getsid(0) == os.getpid()").text == "True\n"
+
+
 def test_a_lone_rank_keeps_its_threads(restartable):
     restartable.run(f"%ddp restart -n 1 --start-method fork\n{IMPORTS}")
     assert restartable.run("world_size, 'OMP_NUM_THREADS' in os.environ").text == "(1, False)\n"
