@@ -5,17 +5,23 @@ import shutil
 import sys
 
 import pytest
+import torch
 from harness import Kernel
 from notebook_runs import ROOT, attempt, torchrun
 
 from ddpkernel import config
 
 SETTINGS = "print(world_size, __import__('torch').distributed.get_backend())"
+RELEASES = ROOT / "tests/releases"
 
 
-@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/releases").iterdir()))
+def releases_with(name):
+    return sorted(path.parent.name for path in RELEASES.glob(f"*/{name}"))
+
+
+@pytest.fixture(params=releases_with("kernel.json"))
 def release(request, tmp_path):
-    return shutil.copytree(ROOT / "tests/releases" / request.param, tmp_path / "release")
+    return shutil.copytree(RELEASES / request.param, tmp_path / "release")
 
 
 def test_notebooks_match_their_baselines(release):
@@ -61,3 +67,20 @@ def test_the_kernelspec_starts_its_ranks(release, tmp_path, monkeypatch):
 
 def test_the_exported_script_runs(release):
     assert torchrun(2, release / "exported.py", cwd=release) == "3 2\n"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the saves were written by torch 2.13")
+@pytest.mark.parametrize("release", releases_with("save"), indirect=True)
+def test_a_save_resumes_as_an_undisturbed_run_goes_on(release):
+    def all_losses(kernel):
+        code = "train(8); losses_by_rank = [None] * 2\n"
+        code += "torch.distributed.all_gather_object(losses_by_rank, losses); print(sum(losses_by_rank, []))"
+        return json.loads(kernel.run(code).stdout)
+
+    with Kernel(cwd=release) as kernel:
+        assert "on 2 ranks" in kernel.run("%ddp resume ./save").text
+        assert kernel.run("len(losses), scheduler.last_epoch").text == "(3, 3)\n"
+        resumed = all_losses(kernel)
+        kernel.run("%ddp restart\n" + (release / "saved_cell.py").read_text())
+        # Not bit for bit, since the save's three steps were taken on another processor.
+        assert resumed == pytest.approx(all_losses(kernel), rel=1e-4)
