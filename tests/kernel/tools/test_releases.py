@@ -82,5 +82,5 @@ def test_a_save_resumes_as_an_undisturbed_run_goes_on(release):
         assert kernel.run("len(losses), scheduler.last_epoch").text == "(3, 3)\n"
         resumed = all_losses(kernel)
         kernel.run("%ddp restart\n" + (release / "saved_cell.py").read_text())
-        # Not bit for bit, since the save's three steps were taken on another processor.
+        # Not bit for bit, since the save's three steps may be from another kind of processor.
         assert resumed == pytest.approx(all_losses(kernel), rel=1e-4)
