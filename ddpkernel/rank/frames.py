@@ -84,8 +84,15 @@ def is_debuggers(frame: FrameType) -> bool:
     return "pydevd" in frame.f_code.co_filename
 
 
-def python_stacks() -> tuple[Thread, ...]:
+def _other_threads_frames() -> dict[int, FrameType]:
+    # With the caller's own they would be a cycle, which keeps the tensors of finished functions.
     tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return tops
+
+
+def python_stacks() -> tuple[Thread, ...]:
+    tops = _other_threads_frames()
     return tuple(
         Thread(
             thread.name, _frames_of(tops.get(thread.ident or 0)), thread is threading.main_thread()
@@ -146,7 +153,7 @@ def user_threads(communicators: set[int]) -> Threads:
         and not thread.name.startswith(("ddpkernel-", "pydevd", "debugpy"))
         and type(thread).__name__ != "_DummyThread"
     ]
-    tops = sys._current_frames() if threads else {}
+    tops = _other_threads_frames() if threads else {}
     communicators &= {thread.ident for thread in threads}
     states = (_state(t, tops.get(t.ident or 0), t.ident in communicators) for t in threads)
     return max(states, default=Threads.IDLE)
@@ -189,7 +196,7 @@ def main_asleep_in_torch() -> FrameType | None:
 def native_thread_runs_python() -> bool:
     """Whether one of autograd's or gloo's threads is in a hook, for which the main one may wait."""
     pythons = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
-    tops = sys._current_frames().items()
+    tops = _other_threads_frames().items()
     return any(ident not in pythons and not _awaits(top) for ident, top in tops)
 
 

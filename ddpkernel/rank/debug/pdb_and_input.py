@@ -99,10 +99,9 @@ class RankPrompts:
     def ask(self, text: str, password: bool) -> str:
         if self._event_writer.forked or self._request is None or frames.in_subshell():
             raise EOFError("Only a running cell can ask for input.")
-        stack = list(frames.walk(sys._getframe()))
-        debugging = any(frame.f_code.co_name == "cmdloop" for frame in stack)
+        debugging = any(frame.f_code.co_name == "cmdloop" for frame in frames.walk(sys._getframe()))
         self._count += 1
-        number, site = self._count, frames.site_of(frames.cell_frame(stack[0]))
+        number, site = self._count, frames.site_of(frames.cell_frame(sys._getframe()))
         self._event_writer.emit(Prompt(number, text, password, debugging, site))
         while (answer := self._answers.get()).number != number:
             pass

@@ -101,3 +101,12 @@ def test_a_breakpoint_on_a_rank_that_is_not_chosen_gets_a_note(two):
         )
     finally:
         two.run("%ddp debug all")
+
+
+def test_a_function_that_asked_frees_its_variables_as_it_returns(two):
+    cell = two.submit("""%%rank 0
+import gc, weakref
+def work(): activations = torch.ones(1); input(); return weakref.ref(activations)
+gc.disable(); print(work()()); gc.enable()""")
+    two.answer("")
+    assert two.finish(cell).stdout == "None\n"
