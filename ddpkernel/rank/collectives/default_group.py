@@ -30,9 +30,14 @@ class DefaultGroup:
         self._stand_in("destroy_process_group", self._destroy)
         self._stand_in("_new_process_group_helper", self._create)
         port = spec.environment["MASTER_PORT"]
-        patches.replace(
+        patches.wrap(
             "torch.distributed.rendezvous:_torchelastic_use_agent_store",
-            lambda: os.environ.get("MASTER_PORT") == port,
+            # A forked child may have an agent of its own, such as notebook_launcher's.
+            lambda real: (
+                lambda: (
+                    os.environ.get("MASTER_PORT") == port or (os.getpid() != self._pid and real())
+                )
+            ),
         )
         # The device is chosen already, and passing device_id would change nothing.
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")

@@ -40,6 +40,7 @@ class Launchers:
         self._launching = False
         self._inherited: list[Any] = []
         self._for_children = False
+        self._gate: tuple[int, int] | None = None  # a pipe, which closes to let children begin
         os.register_at_fork(after_in_child=self._in_child)
         stand_ins = {
             "start_processes": self._start_processes,
@@ -59,10 +60,14 @@ class Launchers:
 
         @functools.wraps(real)
         def launcher(*args: Any, **kwargs: Any) -> Any:
-            if os.getpid() != self._pid or self._for_children:
+            if os.getpid() != self._pid:
                 return real(*args, **kwargs)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
+            if self._for_children:  # one launcher calls another
+                only_starts = not bound.arguments.get("join", True)
+                with self._children_held() if only_starts else contextlib.nullcontext():
+                    return real(*args, **kwargs)
             return ours(lambda: real(*bound.args, **bound.kwargs), bound.arguments)
 
         return launcher
@@ -108,8 +113,26 @@ class Launchers:
         finally:
             self._for_children = False
 
+    @contextlib.contextmanager
+    def _children_held(self) -> Iterator[None]:
+        """Children that are forked meanwhile wait until the end."""
+        # The agent's store looks up each child that connects, under a lock of libc's. A child
+        # that is forked just then has that lock held for ever, and hangs as it connects.
+        gate = self._gate = os.pipe()
+        try:
+            yield
+        finally:
+            self._gate = None
+            for end in gate:
+                os.close(end)
+
     def _in_child(self) -> None:
-        """A DataLoader's worker keeps the group, as under torchrun, to ask it for its rank."""
+        if self._gate is not None:
+            (reading, writing), self._gate = self._gate, None
+            os.close(writing)
+            os.read(reading, 1)
+            os.close(reading)
+        # A DataLoader's worker keeps the group, as under torchrun, to ask it for its rank.
         if self._for_children:
             self._inherited = c10d.unlist_all()  # freeing them would wait for threads that it lacks
 

@@ -78,6 +78,18 @@ def test_on_one_rank_children_make_their_own_group(kernel, method):
     kernel.check_group()
 
 
+def test_an_agents_children_begin_once_all_are_forked(kernel):
+    """One that connects to the agent's store sooner can leave the next with libc's locks held."""
+    cell = kernel.run("""%%rank 0
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+forks, slowly = [], True
+os.register_at_fork(before=lambda: slowly and (time.sleep(0.2), forks.append(time.monotonic())))
+config = LaunchConfig(1, 1, 3, rdzv_backend='static', rdzv_endpoint=f'127.0.0.1:{free_port()}', rdzv_configs={'rank': 0}, start_method='fork')
+began = elastic_launch(config, lambda: time.monotonic())(); slowly = False
+print(len(forks), min(began.values()) > max(forks))""")
+    assert cell.stdout == "3 True\n"
+
+
 def test_a_forked_child_that_uses_the_ranks_group_is_told(kernel):
     cell = kernel.run(
         "child = mp.get_context('fork').Process(target=dist.barrier); child.start(); child.join()"
