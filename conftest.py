@@ -57,7 +57,8 @@ def has_gpu():
 
 
 def shared_kernel(ranks):
-    @pytest.fixture(scope="session")
+    # Not wider: which files share a worker is chance, and cells leave filters and imports behind.
+    @pytest.fixture(scope="module")
     def kernel(tmp_path_factory):
         directory = tmp_path_factory.mktemp("nb")
         with Kernel(ranks, cwd=directory, TMPDIR=str(directory)) as running:
