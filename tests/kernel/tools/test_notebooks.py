@@ -102,9 +102,15 @@ def test_the_mistakes_notebook_is_warned_in_its_tagged_cells_alone(tmp_path):
 
 
 @pytest.mark.extended
+def test_the_inspecting_notebook_is_warned_of_its_drift_alone(tmp_path):
+    outputs = str(execute(NOTEBOOKS / "inspecting.ipynb", tmp_path))
+    assert outputs.count("TrainingWarning") == 1 and "(rank 0 / ranks 1-3)" in outputs
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "name",
-    ["inspecting", "resuming", *(f"libraries/{p.stem}" for p in NOTEBOOKS.glob("lib*/*.ipynb"))],
+    ["resuming", *(f"libraries/{p.stem}" for p in NOTEBOOKS.glob("lib*/*.ipynb"))],
 )
 def test_a_healthy_notebook_earns_no_training_warning(tmp_path, name):
     outputs = execute(NOTEBOOKS / f"{name}.ipynb", tmp_path)
