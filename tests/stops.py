@@ -13,7 +13,8 @@ from textwrap import dedent
 import pytest
 from harness import IMPORTS, NCCL
 
-PIPELINES = ["GPipe", "OneForwardOneBackward"]
+PIPELINES = ["GPipe", "OneForwardOneBackward", "Interleaved"]
+SCHEDULED = [*PIPELINES, "InterleavedFsdp2"]
 KINDS = [
     "Run",
     "Fsdp2",
@@ -71,7 +72,7 @@ class Trial:
     """One run, which goes on through all its stops and failures for as long as it can."""
 
     def __init__(self, kernel, kind, size):
-        if kind in PIPELINES and metadata.version("torch").startswith("2.9.") and not NCCL:
+        if kind in SCHEDULED and metadata.version("torch").startswith("2.9.") and not NCCL:
             pytest.skip("torch 2.9's pipelines crash on gloo, also under torchrun")
         self.kernel, self.kind, self.size = kernel, kind, size
         kernel.run(SETUP + f"twin = training_runs.Twin(training_runs.{kind}, device)")

@@ -238,6 +238,42 @@ class OneForwardOneBackward(GPipe):
     schedule_class = "Schedule1F1B"
 
 
+class Interleaved(GPipe):
+    """Two stages on each rank of a pipeline of two. Further ranks make further pipelines."""
+
+    def wrap(self, net):
+        from torch.distributed import pipelining
+
+        shape, names = (2, dist.get_world_size() // 2), ("pipeline", "data")
+        self.mesh = dist.device_mesh.init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+        group, self.position = self.mesh.get_group("pipeline"), self.mesh.get_local_rank("pipeline")
+        own = net[self.position :: 2]
+        if self.position:
+            own[1].register_forward_pre_hook(in_forward)
+        stages = [
+            pipelining.PipelineStage(self.stage(part), index, 4, self.device, group=group)
+            for part, index in zip(own, range(self.position, 4, 2), strict=True)
+        ]
+        self.schedule = pipelining.ScheduleInterleaved1F1B(stages, 4, nn.functional.mse_loss)
+        return own
+
+    def stage(self, part):
+        return part
+
+    def backward(self):
+        if self.position:
+            self.schedule.step(target=self.batch(), losses=[])
+        else:
+            self.schedule.step(self.batch())
+
+
+class InterleavedFsdp2(Interleaved):
+    def stage(self, part):
+        from torch.distributed.fsdp import fully_shard
+
+        return fully_shard(part, mesh=self.mesh["data"])
+
+
 class Twin:
     """An undisturbed run, and the state that it had after each step."""
 

@@ -88,6 +88,18 @@ def reset(root: Any) -> None:
         shard.grad = gradient
 
 
+def reset_stage(module: Any) -> None:
+    """Also undoes what a pipeline's schedule does ahead of the stage's forward."""
+    if module in roots():
+        reset(module)
+    for part in filter(is_sharded, module.modules()):
+        for group in _groups_of(part._get_fsdp_state()):
+            group._all_gather_result = None  # the next forward would take it for finished
+            group._to_sharded()
+    if hasattr(module, "set_manual_backward_finalization"):
+        module.set_manual_backward_finalization(False)
+
+
 def _reset_iteration(root: Any) -> None:
     """Stands in for FSDPModule.reset_iter_state, which torch has from 2.13."""
     state = root._get_fsdp_state()

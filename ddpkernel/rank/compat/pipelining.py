@@ -8,9 +8,14 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
+from ddpkernel.rank.compat import fsdp
+
 _MODULE = "torch.distributed.pipelining.schedules"
 # What a step fills, and empties only at its end.
-_OF_A_SCHEDULE = ("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "backward_counter")
+_OF_A_SCHEDULE = (
+    *("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "backward_counter"),
+    *("unshard_ops", "unsharded_stages", "_deferred_stages", "_finalized_stages"),  # with FSDP2
+)
 _OF_A_STAGE = ("bwd_cache", "backward_state", "dw_runner")
 _SHAPES = ("inputs_meta", "_outputs_meta")  # an older stage infers these only while it has none
 
@@ -64,12 +69,29 @@ def _known_shapes(stage: Any) -> list[bool]:
 
 
 def has_leftovers(schedule: Any) -> bool:
-    return bool(schedule._internal_losses)
+    held = (one.buffer is not None for stage in _stages(schedule) for one in _receives(stage))
+    return bool(schedule._internal_losses) or any(held)
+
+
+def _receives(stage: Any) -> list[Any]:
+    """Those that have a buffer only during a step. An older stage keeps its buffers for good."""
+    by_microbatch = (*stage.args_recv_info.values(), *stage.grad_recv_info.values())
+    return [one for many in by_microbatch for one in many if hasattr(one, "take_buffer")]
+
+
+def _reset_stage(stage: Any) -> None:
+    if "_gradient_reduction_handle" in vars(stage):
+        stage._gradient_reduction_handle = None  # clearing the stage would wait for it
+    stage.clear_runtime_states()
+    for receive in _receives(stage):
+        receive.buffer = None
+    if fsdp.is_sharded(stage.submod):
+        fsdp.reset_stage(stage.submod)
 
 
 def reset(schedule: Any, set_up_again: bool) -> None:
     for stage in _stages(schedule):
-        stage.clear_runtime_states()
+        _reset_stage(stage)
     owners = [(schedule, _OF_A_SCHEDULE), *((stage, _OF_A_STAGE) for stage in _stages(schedule))]
     for owner, names in owners:
         for name in (name for name in names if name in vars(owner)):

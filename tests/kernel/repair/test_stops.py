@@ -61,6 +61,10 @@ def test_seeded_stops_and_failures_leave_an_undisturbed_run(two, kind):
     assert len(stops.disturb(two, kind, 2, 8)) == 4
 
 
+def test_an_interleaved_pipeline_of_sharded_stages_is_left_undisturbed(four):
+    assert len(stops.disturb(four, "InterleavedFsdp2", 4, 8)) == 4
+
+
 def held_inside_a_step(kernel, gate):
     kernel.run(
         f"{SLOW_OPTIMIZER}\ndef hold():\n    print('now')\n    {until_exists(gate)}\n"
@@ -163,7 +167,7 @@ def test_a_wrapper_that_no_handler_knows_is_said_not_to_be_reset(two):
     assert "A step of `own` was cut" in cell.traceback and "it was not reset" in cell.traceback
 
 
-@pytest.mark.parametrize("kind", ["GPipe", "OneForwardOneBackward"])
+@pytest.mark.parametrize("kind", stops.SCHEDULED)
 def test_a_pipeline_that_fails_in_its_first_step_trains_on(two, kind):
     trial = stops.Trial(two, kind, 2)
     cell = two.fail("%rank 1 once_at('forward', 0, fail)\nrun.train()", "ValueError")
