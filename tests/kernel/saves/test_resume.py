@@ -117,7 +117,10 @@ checkpoint()"""
     kernel.run(
         "try: train(4, checkpoint)\nfinally: checkpoint()\n%rank 0 print('old', file=log, flush=True)"
     )
-    kernel.run("%rank 0 torch.jit.save(torch.jit.script(net), 'jit.pt')\n!echo once >> shell")
+    kernel.run(  # torch 2.16 has no torch.jit.save
+        "%rank 0 hasattr(torch.jit, 'save') and torch.jit.save(torch.jit.script(net), 'jit.pt')\n"
+        "!echo once >> shell"
+    )
 
     def files():
         found = (
