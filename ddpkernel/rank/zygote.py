@@ -96,8 +96,12 @@ def _keep_store(listener: int, die_with_agent: Callable[[], None]) -> NoReturn:
     die_with_agent()
     with socket.socket(fileno=os.dup(listener)) as bound:
         host, port = bound.getsockname()
-    _store = dist.TCPStore(
-        host, port, None, True, wait_for_workers=False, master_listen_fd=listener
+    serve = partial(
+        dist.TCPStore, host, port, None, True, wait_for_workers=False, master_listen_fd=listener
     )
+    try:
+        _store = serve()
+    except NotImplementedError:  # torch 2.7's libuv server can't take a socket
+        _store = serve(use_libuv=False)
     while True:
         signal.pause()
