@@ -60,6 +60,7 @@ class Blockers:
         return ""
 
 
+@frames.looks_at_main_thread
 def _cause() -> _Cause | None:
     stack = frames.users_stack(frames.main_frame())
     with contextlib.suppress(Exception):  # the main thread runs on while its objects are read

@@ -1,5 +1,7 @@
 """Reads stacks: where the user's code is, and what the user's threads are doing."""
 
+import ctypes
+import functools
 import os
 import sys
 import threading
@@ -7,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from traceback import walk_tb
 from types import FrameType
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -40,6 +43,49 @@ SUBSHELL = "subshell"  # the name of its service threads
 
 cell_files: dict[str, None] = {}  # in the order that they last ran
 _service_threads: set[threading.Thread] = set()
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Look(threading.local):
+    tops: list[FrameType] | None = None  # the main thread's, while this thread looks at it
+
+
+_look = _Look()
+_handed_back: set[FrameType | None] = set()  # None says that the main thread is due to empty it
+
+
+def looks_at_main_thread(function: Callable[P, R]) -> Callable[P, R]:
+    """Leaves it to the main thread to free those of its frames that the function has read.
+
+    A frame that returns meanwhile takes its variables to whoever holds it last. Some may be
+    freed only on their own thread: TorchScript's call stack crashes the process otherwise.
+    """
+
+    @functools.wraps(function)
+    def look(*args: P.args, **kwargs: P.kwargs) -> R:
+        if _look.tops is not None or threading.get_ident() == _MAIN_THREAD:
+            return function(*args, **kwargs)
+        tops = _look.tops = []
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _look.tops = None
+            _hand_back(tops)
+
+    return look
+
+
+def _hand_back(tops: list[FrameType]) -> None:
+    while tops:
+        _handed_back.add(tops.pop())
+    if _handed_back and None not in _handed_back:
+        _handed_back.add(None)
+        # Between two of its instructions, and in C, so that no tracer or interrupt meets it.
+        api = ctypes.pythonapi
+        if api.Py_AddPendingCall(api.PySet_Clear, ctypes.py_object(_handed_back)):
+            _handed_back.discard(None)  # Python's queue is full, so the next look asks again
 
 
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
@@ -88,9 +134,12 @@ def _other_threads_frames() -> dict[int, FrameType]:
     # With the caller's own they would be a cycle, which keeps the tensors of finished functions.
     tops = sys._current_frames()
     del tops[threading.get_ident()]
+    if _look.tops is not None and _MAIN_THREAD in tops:
+        _look.tops.append(tops[_MAIN_THREAD])
     return tops
 
 
+@looks_at_main_thread
 def python_stacks() -> tuple[Thread, ...]:
     tops = _other_threads_frames()
     return tuple(
@@ -112,7 +161,9 @@ def site_of(frame: FrameType | None) -> Site | None:
 
 
 def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    if threading.current_thread() is threading.main_thread():
+        return sys._getframe(1)
+    return _other_threads_frames().get(threading.main_thread().ident or 0)
 
 
 def in_user_thread() -> bool:

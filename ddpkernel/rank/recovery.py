@@ -121,6 +121,7 @@ class RankRecovery:
         # Torch names groups by a counter, which a cell on some ranks leaves uneven.
         c10d.set_groups_named(max(groups_named, c10d.groups_named()))
 
+    @frames.looks_at_main_thread
     def snapshot(self, deep: bool = False) -> Snapshot:
         on_main = threading.current_thread() is threading.main_thread()
         if not on_main:

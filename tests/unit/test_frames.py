@@ -3,6 +3,7 @@ import threading
 import weakref
 
 import pytest
+from harness import wait_for
 
 from ddpkernel.rank import frames
 
@@ -32,3 +33,26 @@ def test_looking_at_a_function_does_not_keep_its_variables(look):
         assert work()() is None
     finally:
         gc.enable()
+
+
+def test_a_function_that_returns_during_a_look_has_its_variables_freed_on_its_own_thread():
+    seen, returned, freed_on = threading.Event(), threading.Event(), []
+
+    @frames.looks_at_main_thread
+    def look():
+        top = frames.main_frame()
+        seen.set()
+        return returned.wait(10) and top.f_lineno
+
+    def work():
+        activations = Activations()
+        weakref.finalize(activations, lambda: freed_on.append(threading.current_thread()))
+        looking.start()
+        assert seen.wait(10)
+
+    looking = threading.Thread(target=look)
+    work()
+    returned.set()
+    looking.join()
+    wait_for(lambda: freed_on)
+    assert freed_on == [threading.main_thread()]
