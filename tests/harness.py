@@ -27,9 +27,6 @@ IMPORTS = (
 
 
 PRELOADED = os.path.join(os.path.dirname(__file__), "preloaded")
-NEEDS_AVG = pytest.mark.skipif(
-    metadata.version("torch").startswith("2.7."), reason="torch 2.7 can't run HSDP on gloo"
-)
 FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 ON_ONE_GPU = {
     "CUDA_VISIBLE_DEVICES": FIRST_GPU,
@@ -39,6 +36,8 @@ ON_ONE_GPU = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # so that two runs agree bit for bit
 }
 NCCL = bool(os.environ.get("TEST_ON_NCCL"))  # then every kernel's ranks are ON_ONE_GPU
+CANNOT_AVERAGE = metadata.version("torch").startswith(("2.7.", "2.8.")) and not NCCL
+NEEDS_AVG = pytest.mark.skipif(CANNOT_AVERAGE, reason="this torch's gloo can't average")
 if NCCL:
     IMPORTS += "; torch.set_default_device(device)"
 

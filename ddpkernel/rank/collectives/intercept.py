@@ -39,6 +39,15 @@ from ddpkernel.rank.compat.c10d import BELOW_INTERCEPT, unbox_group, unbox_work,
 from ddpkernel.rank.interrupts import Interrupts
 
 _MOST_ORIGINS = 1000
+_SUM = torch.distributed.ReduceOp.SUM.value
+_GAPS = (
+    "{} got a view whose elements are not next to each other. Gloo reads and writes the wrong "
+    "ones without complaint: pass tensor.contiguous(), and copy the result back."
+)
+_SUMMED_INSTEAD = (
+    "On gloo, this torch's reduce_scatter_tensor sums, whichever reduction is asked for. So FSDP2 "
+    "adds the ranks' gradients where it should average them. Torch 2.9 does it right."
+)
 _IN_A_CHILD = (
     "This process is a child of a rank, and can't use the rank's process group. To give it one of "
     "its own, call init_process_group in it."
@@ -201,7 +210,9 @@ class Intercept:
             if not (has_gaps(facts) or handshake):
                 log.origins[key] = origin
             elif not (log.on_nccl or handshake):  # NCCL refuses it
-                _warn_of_gaps(call.op, frame)
+                _warn(_GAPS.format(call.op), frame)
+            if _is_summed_instead(call.op, facts[1], group, log):
+                _warn(_SUMMED_INSTEAD, frame)
         if log.unfinished and not (log.on_nccl and cuda.capturing()):
             self._op_log.prune_oldest(log)
         entry = self._op_log.begin(log, origin, background)
@@ -326,12 +337,13 @@ def _connection_for(entry: OpRecord, batched: bool) -> tuple[str, int] | None:
     return None
 
 
-def _warn_of_gaps(op: str, frame: FrameType | None) -> None:
+def _is_summed_instead(op: str, reduction: int | None, group: Group, log: ChannelLog) -> bool:
+    affected = c10d.GLOO_SCATTERS_ONLY_SUMS and not log.on_nccl and len(group.members) > 1
+    return affected and op == "reduce_scatter_tensor" and reduction not in (None, _SUM)
+
+
+def _warn(text: str, frame: FrameType | None) -> None:
     site = frames.site_of(frame) or Site("", 0)
-    text = (
-        f"{op} got a view whose elements are not next to each other. Gloo reads and writes the "
-        "wrong ones without complaint: pass tensor.contiguous(), and copy the result back."
-    )
     warnings.warn_explicit(text, UserWarning, site.file or "<unknown>", site.line)
 
 

@@ -17,6 +17,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 c10d: Any = getattr(dist, "distributed_c10d", None)
 
+# Whichever reduction is asked for. No probe can show that without a second rank.
+GLOO_SCATTERS_ONLY_SUMS = str(torch.__version__).startswith(("2.7.", "2.8."))
+
 _NEEDED = {
     "distributed.distributed_c10d._update_default_pg": "init_process_group can't be repeated",
     "distributed.distributed_c10d._world.pg_map": "process groups can't be rebuilt",

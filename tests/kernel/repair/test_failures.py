@@ -457,3 +457,11 @@ def test_a_slow_rank_gets_a_note_and_is_waited_for(two, tmp_path):
     flag.touch()
     assert two.finish(cell).reply["status"] == "ok"
     assert cell.outputs == []
+
+
+@pytest.mark.core
+def test_a_sum_in_place_of_an_average_gets_a_warning(two):
+    cell = two.run("""mean = torch.zeros(1, device=device)
+scatter = getattr(dist, 'reduce_scatter_single', None) or dist.reduce_scatter_tensor
+scatter(mean, torch.ones(2, device=device), op=dist.ReduceOp.AVG); print(mean.item())""")
+    assert (cell.stdout, "sums" in cell.stderr) in [("1.0\n", False), ("2.0\n", True)]
