@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lab test test-all test-core test-gpu lint bench versions
+.PHONY: setup lab test test-all test-core test-nccl test-nccl-core test-gpu lint bench versions
 
 setup: $(READY)
 
@@ -60,4 +60,29 @@ test-core: $(VENV)/colab/.ready
 	$(VENV)/colab/bin/$(PYTEST) -m "core and not extended" $(ARGS)
 
 test-gpu: $(VENV)/gpu/.ready
-	TEST_ON_NCCL=1 $(VENV)/gpu/bin/pytest tests/kernel/repair $(ARGS)
+	TEST_ON_NCCL=1 $(VENV)/gpu/bin/pytest tests/kernel/repair tests/kernel/gpu $(ARGS)
+
+# The CUDA build of torch, on simulated GPUs: see tests/gpusim/README.md.
+NCCL := $(VENV)/nccl
+SIMULATED := TEST_ON_NCCL=1 SIM_GPUS=4 tests/gpusim/run $(NCCL)
+DEVICE_TESTS := tests/gpusim tests/kernel/repair tests/kernel/gpu tests/kernel/saves \
+	tests/kernel/copy tests/kernel/watch tests/kernel/execute/test_launchers.py \
+	tests/kernel/execute/test_torchrun_code.py tests/kernel/tools/test_inspecting.py \
+	tests/kernel/tools/test_notebooks.py tests/unit/test_torch_bindings.py
+
+$(NCCL)/.ready: tests/environments/nccl.txt pyproject.toml
+	test -x $(NCCL)/bin/python || $(PYTHON) -m venv $(NCCL)
+	$(NCCL)/bin/pip install --quiet --upgrade pip
+	$(NCCL)/bin/pip install --quiet $(PIP_FLAGS) --requirement $<
+	$(NCCL)/bin/pip install --quiet $(PIP_FLAGS) --editable ".[lab,dev]"
+	touch $@
+
+$(NCCL)/.built: $(NCCL)/.ready $(wildcard tests/gpusim/*.cpp tests/gpusim/*.h) tests/gpusim/build.py
+	$(NCCL)/bin/python tests/gpusim/build.py
+	touch $@
+
+test-nccl: $(NCCL)/.built
+	$(SIMULATED) $(PYTEST) $(DEVICE_TESTS) $(ARGS)
+
+test-nccl-core: $(NCCL)/.built
+	$(SIMULATED) $(PYTEST) $(DEVICE_TESTS) -m nccl_core $(ARGS)
