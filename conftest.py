@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 import pytest
-from harness import IMPORTS, NCCL, NEEDS_AVG, Kernel
+from harness import IMPORTS, NCCL, Kernel
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -39,8 +39,6 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if item.path.name == "debugging.ipynb":
         item.add_marker("extended")
-    if item.path.name in ("fsdp.ipynb", "tensor_parallel.ipynb"):
-        item.add_marker(NEEDS_AVG)
 
 
 def pytest_runtest_setup(item):

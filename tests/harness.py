@@ -7,11 +7,9 @@ import re
 import sys
 import time
 from dataclasses import dataclass, field
-from importlib import metadata
 
 import IPython
 import psutil
-import pytest
 from jupyter_client import KernelManager
 
 from ddpkernel.compat import clients
@@ -35,9 +33,9 @@ ON_ONE_GPU = {
     "NCCL_SOCKET_IFNAME": "lo",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # so that two runs agree bit for bit
 }
-NCCL = bool(os.environ.get("TEST_ON_NCCL"))  # then every kernel's ranks are ON_ONE_GPU
-CANNOT_AVERAGE = metadata.version("torch").startswith(("2.7.", "2.8.")) and not NCCL
-NEEDS_AVG = pytest.mark.skipif(CANNOT_AVERAGE, reason="this torch's gloo can't average")
+NCCL = bool(os.environ.get("TEST_ON_NCCL"))
+SIMULATED = "SIM_DIR" in os.environ  # see gpusim/README.md
+ON_GPUS = {"DDPKERNEL_RANKS": "2", **({} if SIMULATED else ON_ONE_GPU)}
 if NCCL:
     IMPORTS += "; torch.set_default_device(device)"
 
@@ -47,9 +45,7 @@ def clean_environment(**extra):
     dropped = ("DDPKERNEL_", "PYTHONUNBUFFERED", "OMP_NUM_THREADS", "PYTEST_")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
     environment["PATH"] = os.path.dirname(sys.executable) + os.pathsep + environment["PATH"]
-    environment.update(
-        {**ON_ONE_GPU, "DDPKERNEL_RANKS": "2"} if NCCL else {"CUDA_VISIBLE_DEVICES": ""}
-    )
+    environment.update(ON_GPUS if NCCL else {"CUDA_VISIBLE_DEVICES": ""})
     return {k: v for k, v in {**environment, **extra}.items() if v is not None}
 
 

@@ -111,25 +111,15 @@ class Trial:
             cell.traceback
         )
         said = claims(cell, self.size) or dict.fromkeys(range(self.size), before)
-        if place in ("start", "forward", "backward") and self.kind != "Lbfgs":
-            assert said == dict.fromkeys(range(self.size), step), (place, step, cell.traceback)
-        # ZeRO's step waits for the rank that raised, and nothing else may tear one.
-        assert None not in said.values() or (self.kind, place) == ("Zero", "before step"), (
-            cell.traceback
-        )
-        if self.kind == "TwoOptimizers" and place == "before step":
-            return self.rebuild()  # in the middle of an iteration, where the loop can't be resumed
-        self.check(
-            f"said = {said}; expected = twin.after(max(filter(None, said.values()), default=0)) and said[rank]\n"
-            "assert expected is None or run.weights() == twin.after(expected)[0]",
-            cell,
-        )
-        if len(set(said.values())) > 1 and not advice(cell):
-            self.check("assert not run.replicated", cell)
-            return self.rebuild()
+        if self.kind != "Lbfgs":  # which runs its whole iteration inside the step
+            taken = step + (place == "after step")
+            assert said == dict.fromkeys(range(self.size), taken), (place, step, cell.traceback)
+        [reached] = set(said.values())
+        # After the step, the rank that raised has missed its scheduler and its counter.
+        assert place == "after step" or not advice(cell), cell.traceback
         if advice(cell):
             self.check(advice(cell), cell)
-        return self.check_and_go_on(max(said.values()), cell)
+        return self.check_and_go_on(reached, cell)
 
     def check_and_go_on(self, step, cell):
         self.check(

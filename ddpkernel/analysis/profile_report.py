@@ -88,8 +88,15 @@ def _collectives(profiles: Mapping[int, Profile]) -> list[tuple[str, ...]]:
 
 
 def profile_bundle(profiles: Mapping[int, Profile], footer: str) -> Bundle:
+    blind = [rank for rank, profile in profiles.items() if profile.blind]
+    unseen = (
+        f"The profiler saw no GPU events on {name_ranks(blind)}, so it can't tell computing from "
+        "waiting there. Either nothing ran on the GPU, or CUPTI is missing or not permitted."
+    )
+    if len(blind) == len(profiles) and not any(p.collectives for p in profiles.values()):
+        return {"text/plain": f"{unseen}\n{footer}"}
     start, end = min(p.start for p in profiles.values()), max(p.end for p in profiles.values())
-    headline, span = _headline(profiles), seconds_text(end - start)
+    headline, span = unseen if blind else _headline(profiles), seconds_text(end - start)
     shown = list(dict.fromkeys([*find_stragglers(profiles), *sorted(profiles)]))[:_MOST_LANES]
     if len(shown) < len(profiles):
         footer = f"{len(profiles) - len(shown)} ranks have no lane here. {footer}"

@@ -27,7 +27,7 @@ from ddpkernel.host.zygote import Zygote, ZygoteGone, spawn_rank
 from ddpkernel.protocol import hosts
 from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.network import LOOPBACK
-from ddpkernel.protocol.placement import Inventory
+from ddpkernel.protocol.placement import MAX_RANKS_PER_HOST, Inventory
 from ddpkernel.workdir import WorkingDirectory
 
 _BUFFER_BYTES = 1 << 17
@@ -234,10 +234,11 @@ class Agent:
 
 
 def _shared_files() -> list[int]:
-    """The store and the claims, as in protocol.hosts.Descriptors."""
-    store, claims = memory_file(), memory_file()
+    """The store, the claims and the board, as in protocol.hosts.Descriptors."""
+    store, claims, board = memory_file(), memory_file(), memory_file()
     os.ftruncate(claims, hosts.CLAIMS_BYTES)
-    return [store, claims]
+    os.ftruncate(board, hosts.BOARD_ROW_BYTES * MAX_RANKS_PER_HOST)  # only what is used takes room
+    return [store, claims, board]
 
 
 def _listen(address: str, port: int) -> socket.socket:

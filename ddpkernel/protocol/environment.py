@@ -81,6 +81,8 @@ def host_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     environment.setdefault("TORCH_FR_BUFFER_SIZE", "0")  # ranks keep their own record
     # Or NCCL would connect each algorithm on first use, in a wait that can't be aborted.
     environment.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    # NVIDIA's own library for restarting in a process requires this of a group that it aborts.
+    environment.setdefault("NCCL_NVLS_ENABLE", "0")
     environment.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
     environment["PYDEVD_USE_FRAME_EVAL"] = "NO"  # torch.compile needs that hook
     added = {*inherited.get(ADDED, "").split(), *(environment.keys() - inherited.keys())}

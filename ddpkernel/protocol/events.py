@@ -101,6 +101,7 @@ class Ran(_Event, frozen=True, tag=8):
     role: Role
     random: RandomStates = {}
     sample: str = ""  # of weights and gradients at that step, which is equal on replicas
+    issued: int = 0  # as in Snapshot
 
 
 class Observed(_Event, frozen=True, tag=10):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.journal import Replay
+from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.snapshots import Site, Snapshot
 
 
@@ -30,7 +31,7 @@ class Execute(Struct, frozen=True):
     first: bool = True  # of the cell's parts
     more: bool = False  # another part follows on this rank
     chosen: bool = False  # by %%rank, so shell commands run on each rank, not once per host
-    everywhere: bool = True  # it runs on all ranks
+    ranks: Ranks = ()  # that run it, unless all do
     for_the_host: bool = False  # it is a shell command, which this rank runs for its host
     chosen_lines: tuple[int, ...] = ()  # likewise, by %rank
     exit_code: int | None = None  # of a shell command that another rank ran for this one
@@ -54,6 +55,11 @@ class Failure(Struct, frozen=True):
     halted: bool = False  # the kernel or the user stopped it
     op_failed: bool = False  # it is, or wraps, the error of one of the rank's operations
     handling: str = ""  # the exception that was on its way out when it was halted
+    kept: tuple[str, ...] = ()  # the names in `_kept`: see rank/ipython/last_error.py
+
+    @property
+    def out_of_memory(self) -> bool:
+        return self.ename == "OutOfMemoryError"
 
     def is_knock_on(self, deaths: bool) -> bool:
         """Whether the kernel's abort or another rank's death caused it."""

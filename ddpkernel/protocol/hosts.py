@@ -23,6 +23,7 @@ def heartbeat_options(seconds: float) -> dict[str, int]:
 
 
 CLAIMS_BYTES = 1 << 16
+BOARD_ROW_BYTES = 1 << 16
 
 
 class Descriptors(NamedTuple):
@@ -39,6 +40,7 @@ class Descriptors(NamedTuple):
     stderr_reader: int
     store: int  # a file in memory, through which ranks on one machine meet
     claims: int  # another, in which they compare their operations
+    board: int  # and one in which each says how far it is
 
 
 def python_command(module: str, python: str = "") -> list[str]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.hosts import Exited
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.snapshots import Site
-from ddpkernel.protocol.training import CounterKind, ModelError, OptimizerState
+from ddpkernel.protocol.snapshots import Op, Site
+from ddpkernel.protocol.training import CounterKind, MemoryUse, ModelError, OptimizerState
 from ddpkernel.protocol.verdicts import Activity, Verdict, Wait
 
 
@@ -57,6 +57,7 @@ class Evening:
     uneven: list[Mapping[int, OptimizerState]] = field(default_factory=list)
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)  # with those that agree
     counters: list[UnevenCounter] = field(default_factory=list)
+    spoiled: list[Mapping[int, OptimizerState]] = field(default_factory=list)
     sharded: bool = False  # some optimizer or its model is
 
     obstacle: str = ""  # why nothing can
@@ -68,7 +69,7 @@ class Evening:
 
     @property
     def needed(self) -> bool:
-        return bool(self.uneven or self.diverged or self.counters)
+        return bool(self.uneven or self.spoiled or self.diverged or self.counters)
 
 
 @dataclass
@@ -106,6 +107,10 @@ class Incident:
     model_errors: dict[int, set[ModelError]] = field(default_factory=dict)
     start_errors: dict[int, str] = field(default_factory=dict)  # of replacements
     discarded: set[str] = field(default_factory=set)  # models whose half-done step was
+    lost_gpus: dict[int, str] = field(default_factory=dict)  # each with its error
+    ran_past: dict[int, Op] = field(default_factory=dict)  # as in TrainingState
+    reset_graphs: set[str] = field(default_factory=set)  # likewise
+    memory: dict[int, MemoryUse] = field(default_factory=dict)  # after a rank has run out
     resume: str = ""  # what `%ddp resume` would do, if it is worth offering
     unrepaired: str = ""  # why the repair was given up
 

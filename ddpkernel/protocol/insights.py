@@ -73,6 +73,7 @@ class Profile(Struct, frozen=True):
     waits: tuple[float, ...]  # the share spent waiting, of equal slices of the cell
     collectives: dict[str, Traffic]
     trace_bytes: int = 0
+    blind: bool = False  # it is on a GPU, and the trace has nothing that ran there
 
     @property
     def waiting(self) -> float:

@@ -7,7 +7,7 @@ from ddpkernel.protocol.debug import Answer, Dap, Explore, FindBlocker, Stacks
 from ddpkernel.protocol.insights import AskTime, AskUsage
 from ddpkernel.protocol.repair import DropChannels, GetSnapshot, Halt
 from ddpkernel.protocol.subshells import PauseSteps, RunAside, StopAside
-from ddpkernel.protocol.training import LimitSteps
+from ddpkernel.protocol.training import LimitSteps, StepWithout
 
 Request = Struct
 # Served by a thread of its own, even while a cell is blocked.
@@ -16,6 +16,7 @@ ON_CONTROL = (
     DropChannels,
     Halt,
     LimitSteps,
+    StepWithout,
     PauseSteps,
     RunAside,
     StopAside,

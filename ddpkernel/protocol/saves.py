@@ -42,6 +42,7 @@ class Stepping(Struct, frozen=True):
     torn: bool = False
     spans_world: bool = False  # its model is DDP's, FSDP's or a DTensor over all ranks
     partitioned: bool = False  # as ZeRO is, where no shape shows what is missing
+    spoiled: bool = False  # as in OptimizerState
 
 
 class Inventory(Struct, frozen=True):

@@ -60,6 +60,7 @@ class Op(Struct, frozen=True, array_like=True):
     backward: bool = False  # issued during a backward pass, as DDP's and FSDP's are
     on_stream: bool = False  # on NCCL's default stream: it holds up that, and not the host
     balance: int = 0  # of this call and all before it: see balance_of
+    holds_host: bool = False  # although it is on that stream, the host waits for it too
 
 
 _MULTIPLIER, _MODULUS = 0x9E3779B97F4A7C15, 2**61 - 1
@@ -131,6 +132,18 @@ class GroupStatus(Struct, frozen=True, array_like=True):
     bypassed: bool = False  # its backend was called directly, so its counts prove nothing
 
 
+STEP = "optimizer.step"
+
+
+class Meeting(Struct, frozen=True):
+    """A wait outside any operation, until other ranks' positions under a key have reached ours."""
+
+    key: str
+    channel: Channel
+    awaited: Ranks
+    op: Op  # describes the wait. Its seq is the position, and it is done if an error has ended it
+
+
 class Blocker(Struct, frozen=True):
     """What a rank waits for, other than ranks: a DataLoader's worker, or a lock on a file."""
 
@@ -153,6 +166,11 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     per_second: float = 0.0  # iterations, of late
     training: bool = False  # a cell is running, and has begun an optimizer step
     generation: int = 0  # of the last DropChannels that it has obeyed
+    meeting: Meeting | None = None
+    positions: dict[str, int] = {}  # in this cell
+    finished: bool = False  # the cell, so no step waits for it
+    held_up_at: int | None = None  # `issued`, at the first that an abort found holding its stream
+    gpu_error: str = ""  # that has made its GPU unusable for good
 
 
 class LastOp(Struct, frozen=True, array_like=True):

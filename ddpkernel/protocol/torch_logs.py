@@ -11,6 +11,17 @@ _SIGNED = rb"Warning: (?P<signed>(?:(?!\[[VIWEF]\d* ).)*?) \(function [^\n]*\)\n
 _WARNING = re.compile(_HEAD + rb"(?:" + _SIGNED + rb"|(?:Warning: )?(?P<line>[^\n]*)\n)", re.DOTALL)
 # Python's logging, as torch formats it. The rank, time and pid would keep equal lines apart.
 _LOG_STAMP = re.compile(rb"^" + _RANK + rb"W\d{4} [\d:.]+ \d+ (?=\S+:\d+\] )", re.MULTILINE)
+# A GPU prints this once for each of its threads.
+_DEVICE_ASSERT = re.compile(
+    rb"^\S*?(?P<location>[\w.+-]+:\d+): [^\n]*block: \[[\d,]+\], thread: \[[\d,]+\] "
+    rb"(?P<line>Assertion [^\n]*)\n",
+    re.MULTILINE,
+)
+# It meets the error of a GPU that has failed, which the cell's own error tells of.
+_WATCHDOG = re.compile(
+    _RANK + rb"\[E[^\n]*watchdog thread terminated with exception: (?:CUDA|HIP) error:"
+    rb"(?:[^\n]*\n){1,16}?(?:frame #\d+: [^\n]*\n)+\n?"
+)
 
 
 def extract_warnings(stderr: bytes) -> tuple[bytes, list[Warned]]:
@@ -24,4 +35,11 @@ def extract_warnings(stderr: bytes) -> tuple[bytes, list[Warned]]:
         warnings.append(Warned("UserWarning", message, match["location"].decode(), native=True))
         return b""
 
+    def take_assert(match: re.Match[bytes]) -> bytes:
+        message = f"On the GPU: {match['line'].decode(errors='replace')}"
+        warning = Warned("UserWarning", message, match["location"].decode(), native=True)
+        warnings.extend([warning] * (warning not in warnings))
+        return b""
+
+    stderr = _DEVICE_ASSERT.sub(take_assert, _WATCHDOG.sub(b"", stderr))
     return _LOG_STAMP.sub(b"W ", _WARNING.sub(take, stderr)), warnings

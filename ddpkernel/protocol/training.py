@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.protocol.snapshots import Op
+
 
 class ModelState(Struct, frozen=True):
     """One rank's replica or shard of a model."""
@@ -34,6 +37,7 @@ class OptimizerState(Struct, frozen=True):
     steps: int  # that it has finished
     stepped: bool = True  # in this cell, or began to
     torn: bool = False  # the step after those was begun and not finished
+    spoiled: bool = False  # a step may have run on the result of an operation that was aborted
     sharded: bool = False
     replicated: bool = False  # its parameters belong to a DDP model
     sample: str = ""  # of its weights and gradients at the cell's first step
@@ -53,12 +57,24 @@ class Counter(Struct, frozen=True):
     at_steps: dict[str, str] = {}  # by number, as the cell's last few steps began
 
 
+class MemoryUse(Struct, frozen=True):
+    """What a rank holds on its GPU, in bytes."""
+
+    held: int
+    largest: tuple[tuple[str, int], ...]  # variables, each as it is shown
+    elsewhere: int = 0  # in no variable
+    with_graphs: tuple[str, ...] = ()  # the variables whose autograd graphs may hold that
+
+
 class TrainingState(Struct, frozen=True):
     models: tuple[ModelState, ...] = ()
     errors: tuple[ModelError, ...] = ()
     optimizers: tuple[OptimizerState, ...] = ()
     counters: dict[str, Counter] = {}  # by the expression for each
     failed_in: str | None = None  # the module whose forward the error came from; '' if unnamed
+    ran_past: Op | None = None  # the first that was aborted with later work queued behind it
+    reset_graphs: tuple[str, ...] = ()  # CUDA graphs that an abort has emptied; '' if unnamed
+    memory: MemoryUse | None = None
 
 
 class LimitSteps(Struct, frozen=True):
@@ -66,6 +82,13 @@ class LimitSteps(Struct, frozen=True):
 
     token: str
     limit: int | None  # None holds the rank before its next step
+
+
+class StepWithout(Struct, frozen=True):
+    """Stop waiting for the peers that have not come to this Meeting."""
+
+    peers: Ranks
+    position: int
 
 
 class Progress(Struct, frozen=True):
@@ -79,7 +102,7 @@ class Progress(Struct, frozen=True):
     per_iteration: int = 0  # steps
     halted: bool = False
     communicated: bool = False
-    paused: bool = False  # it waits before its next step, for a subshell
+    paused: bool = False  # it waits before its next step, for a subshell or for its peers
 
 
 class GetTrainingState(Struct, frozen=True):
@@ -92,6 +115,7 @@ class GetTrainingState(Struct, frozen=True):
     aborted_in_backward: tuple[str, ...] = ()  # keys of groups
     checksums: bool = False
     optimizers: bool = False  # finding them takes a search of all variables
+    memory: bool = False  # and so does this
 
 
 class ResetModels(Struct, frozen=True):

@@ -18,11 +18,17 @@ from ddpkernel.protocol.copy import Allocate, Chunk, Dump, Load
 from ddpkernel.protocol.debug import Answer, Dap, Explore, FindBlocker, Stacks
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Mark, Warned, pack
-from ddpkernel.protocol.execute import CheckSyntax, Execute, Executed, RunStartup
+from ddpkernel.protocol.execute import CheckSyntax, Execute, Executed, Failure, RunStartup
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import CheckGroups, DropChannels, GetSnapshot, Halt, RepairGroups
 from ddpkernel.protocol.subshells import PauseSteps, RunAside, StopAside
-from ddpkernel.protocol.training import GetTrainingState, LimitSteps, ResetModels
+from ddpkernel.protocol.training import (
+    GetTrainingState,
+    LimitSteps,
+    ResetModels,
+    StepWithout,
+    TrainingState,
+)
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda, pathlib, support
 from ddpkernel.rank.copy.handlers import CopyHandlers
@@ -35,6 +41,7 @@ from ddpkernel.rank.inspect.profile import Profiler
 from ddpkernel.rank.inspect.training_state import weights_sample
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython.class_sources import find_classes_in_cells
+from ddpkernel.rank.ipython.last_error import LastError
 from ddpkernel.rank.ipython.launchers import Launchers
 from ddpkernel.rank.ipython.magics import register_magics
 from ddpkernel.rank.ipython.shell import RankShell
@@ -50,6 +57,7 @@ from ddpkernel.rank.output.widgets import Widgets
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.saves.handlers import SaveHandlers
 from ddpkernel.rank.training import parameter_names
+from ddpkernel.rank.training.gpu_memory import memory_use
 from ddpkernel.rank.watch.reporter import Reporter
 from ddpkernel.rank.watch.watcher import Watcher
 
@@ -91,6 +99,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.InteractiveTB.debugger_cls = RankPdb
         register_magics(self.shell)
         self._running_file = ""
+        self._last_error = LastError(self.shell, self._recovery.groups.device)
         comparison = Comparison(self.shell.user_ns, self._recovery, self._interrupts)
         self._profiler = Profiler(spec.rank, self._recovery.groups.device)
         self._widgets = self.shell.widgets = Widgets(self._interrupts, self._event_writer.diverting)
@@ -117,9 +126,10 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (CheckSyntax, self.shell.check_syntax),
             (CheckGroups, lambda _: self._recovery.check_groups()),
             (RepairGroups, self._repairing(self._recovery.repair_groups)),
-            (GetTrainingState, self._repairing(self._recovery.training.state)),
+            (GetTrainingState, self._repairing(self._training_state)),
             (ResetModels, self._repairing(self._recovery.training.models.reset)),
             (LimitSteps, self._recovery.limit_steps),
+            (StepWithout, self._recovery.gate.step_without),
             (PauseSteps, self._recovery.limit_steps),
             (RunAside, subshell.start),
             (StopAside, subshell.stop),
@@ -206,6 +216,10 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._event_writer.emit(Mark("mute"))
         while self._notices and not (request.silent or request.hidden or request.replay):
             self._event_writer.emit(Warned("UserWarning", self._notices.pop(0)))
+        # Freeing a tensor on a GPU that has failed can end the process.
+        gpu_error = self._recovery.health.error()
+        if not gpu_error and (notice := self._last_error.begin_cell(request)):
+            self._event_writer.emit(Warned("UserWarning", notice))
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
         with self._interrupts.serving(request.token):
@@ -227,10 +241,11 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
                     failed = await self.shell.run_part(request)
             finally:
                 outran_stop = self._recovery.steps.end()
-                finished = not (failed or self._interrupts.halted)
+                new_error = "" if gpu_error else self._recovery.health.error()
+                finished = not (failed or self._interrupts.halted or new_error)
                 self._watcher.end_cell(finished)
                 self._saves.end_cell(finished)
-                self._recovery.end_cell()
+                self._recovery.end_cell(finished)
                 self._prompts.end()
                 self._restore_input()
         seconds = time.perf_counter() - started
@@ -246,7 +261,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         failure = failed[1] if failed else None
         if failed and failure:
             names = parameter_names.explain(failed[0], self._recovery.training.ddp.models())
-            failure = msgspec.structs.replace(failure, traceback=failure.traceback + names)
+            kept = () if gpu_error or new_error else self._last_error.note(failed[0])
+            failure = msgspec.structs.replace(
+                failure, traceback=failure.traceback + names, kept=kept
+            )
+        elif new_error:  # no call of the cell's own came late enough to hear of it
+            failure = Failure("AcceleratorError", new_error, time=time.time())
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
         snapshot, steps = self._recovery.snapshot(), self._recovery.steps.begun
@@ -263,6 +283,14 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             if request.hidden:
                 stack.enter_context(self._routes.past_the_cell(request))
             yield
+
+    def _training_state(self, request: GetTrainingState) -> TrainingState:
+        state, device = self._recovery.training_state(request), self._recovery.groups.device
+        if request.memory and device.type != "cpu":
+            with contextlib.suppress(Exception):  # then nothing is said of it
+                use = memory_use(self.shell.user_ns, self._last_error.locals(), device)
+                return msgspec.structs.replace(state, memory=use)
+        return state
 
     def _run_startup(self, request: RunStartup) -> None:
         for code in request.codes:

@@ -138,6 +138,11 @@ _ROWS = [
         "A step that the scaler skips is a step too.",
         "an interrupt can leave a GradScaler uneven",
     ),
+    *_each(
+        "torch.cuda:CUDAGraph.capture_begin replay",
+        "A replay issues the collectives and takes the steps that were captured, with no call.",
+        "a failure may hang beside a CUDA graph that holds a collective",
+    ),
     # Running cells
     *_each(
         "ipyparallel.engine.app:Kernel",

@@ -24,7 +24,6 @@ Invariants:
 
 import contextlib
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -38,9 +37,10 @@ from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import DropChannels, RepairGroups, default_group_key
 from ddpkernel.protocol.snapshots import Channel, Snapshot, as_range, with_members
 from ddpkernel.protocol.subshells import PauseSteps
-from ddpkernel.protocol.training import LimitSteps, Progress
+from ddpkernel.protocol.training import GetTrainingState, LimitSteps, Progress, TrainingState
 from ddpkernel.rank import frames
 from ddpkernel.rank.blockers import Blockers
+from ddpkernel.rank.collectives.board import Board
 from ddpkernel.rank.collectives.claims import Claims
 from ddpkernel.rank.collectives.default_group import DefaultGroup
 from ddpkernel.rank.collectives.groups import Groups
@@ -49,7 +49,10 @@ from ddpkernel.rank.collectives.op_log import OpLog, OpRecord
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
 from ddpkernel.rank.collectives.store_waits import poll_in_python
 from ddpkernel.rank.compat import c10d, cuda
+from ddpkernel.rank.cuda_graphs import CudaGraphs
+from ddpkernel.rank.gate import Gate
 from ddpkernel.rank.interrupts import Interrupts
+from ddpkernel.rank.training.find_objects import module_names
 from ddpkernel.rank.training.state import Training
 from ddpkernel.rank.training.steps import Steps
 
@@ -69,52 +72,44 @@ class RankRecovery:
         interrupts: Interrupts,
         namespace: Mapping[str, Any],
     ) -> None:
-        self._spec, self._interrupts = spec, interrupts
+        self._spec, self._interrupts, self._namespace = spec, interrupts, namespace
         self.op_log = OpLog(descriptors.last_op)
         self.rendezvous = Rendezvous(spec, descriptors.store, interrupts.give_up_if_halted)
         self.groups = Groups(spec, self.op_log, self.rendezvous)
-        self.intercept = Intercept(
-            self.groups, self.op_log, self.rendezvous, interrupts, Claims(descriptors.claims)
-        )
-        self.blockers = Blockers()
-        self._default = DefaultGroup(spec, self.groups)
-        self.training = Training(namespace, self._position, self._run_with_deadline)
-        self.steps = Steps(interrupts, self.training.optimizers, self._await_collectives)
-        self._issued_before = self._issued_at_gate = 0
-        poll_in_python()
-        self._serials = itertools.count(1)
         if self.groups.device.type != "cpu":
             torch.get_device_module(self.groups.device).set_device(self.groups.device)
+        self.health = cuda.Health(self.groups.device)
+        self.training = Training(namespace, self._position, self._run_with_deadline)
+        self._board = Board(spec, descriptors.board)
+        self.gate = Gate(
+            spec, self._board, self.op_log, self.groups, self.training, interrupts, self.health
+        )
+        self.steps = Steps(interrupts, self.training.optimizers, self.gate)
+        claims = Claims(descriptors.claims)
+        self.intercept = Intercept(
+            self.groups, self.op_log, self.rendezvous, interrupts, claims, self.gate.arrivals
+        )
+        self._graphs = CudaGraphs(self.groups, self.intercept, self.steps, self.gate)
+        self.blockers = Blockers()
+        self._default = DefaultGroup(spec, self.groups)
+        self._issued_before = 0
+        poll_in_python()
+        self._serials = itertools.count(1)
 
     def begin_cell(self, request: Execute) -> None:
         self._prepare_groups(request.groups_named)
         self.intercept.check = request.check
         self.op_log.errors.clear()
+        self.op_log.held_up.clear()
         self._issued_before = self.op_log.issued
         self.training.begin_cell(request.mark)
+        self.gate.begin_cell(request)
         self.steps.begin(request.token)
 
     def limit_steps(self, request: LimitSteps | PauseSteps) -> Progress:
         steps = self.steps
         progress = steps.limit(request) if isinstance(request, LimitSteps) else steps.pause(request)
         return replace(progress, communicated=self.op_log.issued > self._issued_before)
-
-    def _await_collectives(self) -> None:
-        """Before a step. On NCCL its kernels would be queued, and run even after an abort."""
-        if not self.op_log.uses_nccl or cuda.capturing():
-            return
-        if (issued := self.op_log.issued) != self._issued_at_gate:
-            # Not each Work, which also counts as completed once its communicator has an error.
-            mark = cuda.StreamMark()
-            for entry in self.op_log.ahead_of_the_stream():
-                entry.blocking = True
-            while not mark.is_completed():
-                self._interrupts.give_up_if_halted()
-                os.sched_yield()
-            self._issued_at_gate = issued
-        # An abort completes them too, but the interrupt is armed before it.
-        if self.groups.nccl_was_aborted():
-            self._interrupts.give_up_if_halted()
 
     def _prepare_groups(self, groups_named: int) -> None:
         self._default.restore()
@@ -128,6 +123,7 @@ class RankRecovery:
             cuda.prepare_thread(self.groups.device)
         # Threads before counts: one that ends in between has then been seen, or its ops have.
         serial, threads = next(self._serials), frames.user_threads(self.op_log.communicators)
+        waiting, arrivals = self.op_log.waiting, self.gate.arrivals
         issued, (generation, summaries) = self.op_log.issued, self.op_log.summaries(deep)
         pending = [op for s in summaries for op in s.ops if not (op.done or op.background)]
         unexplained = pending and not (on_main or any(op.blocking for op in pending))
@@ -138,6 +134,8 @@ class RankRecovery:
             and c10d.waits_only_for_collectives(top, any(op.backward for op in pending))
             and not frames.native_thread_runs_python()
         )
+        if gpu_error := self.health.error():
+            self._board.withdraw()
         snapshot = Snapshot(
             serial=serial,
             summaries=summaries,
@@ -153,6 +151,11 @@ class RankRecovery:
             step=self.training.optimizers.last_step,
             per_second=0.0 if on_main else self.steps.recent_rate(),
             training=not on_main and self._interrupts.token is not None and self.steps.begun > 0,
+            meeting=waiting.meeting() if waiting else None,
+            positions=arrivals.positions | self.intercept.connections.positions(),
+            finished=arrivals.finished,
+            held_up_at=next((entry.serial for entry in self.op_log.held_up), None),
+            gpu_error=gpu_error,
         )
         return with_members(snapshot, as_range)
 
@@ -187,8 +190,10 @@ class RankRecovery:
             time.sleep(0.005)
         return None
 
-    def end_cell(self) -> None:
-        """Torch leaves a batch open on an exception, then quietly skips later collectives."""
+    def end_cell(self, finished: bool) -> None:
+        if finished:
+            self.gate.arrivals.finish_cell()
+        # Torch leaves a batch open on an exception, then quietly skips later collectives.
         c10d.drop_open_batches()
         for group in self.groups.live():
             if group.batch is not None:
@@ -215,6 +220,17 @@ class RankRecovery:
         self.groups.repair(rebuild, request.discard, request.disable)
         self._prepare_groups(request.groups_named)
         return self.snapshot()
+
+    def training_state(self, request: GetTrainingState) -> TrainingState:
+        graphs, passed = self._graphs.take_reset(), self.op_log.ran_past()
+        if self.health.error():  # nothing on the GPU can be read
+            return TrainingState()
+        names = module_names(self._namespace, graphs) if graphs else {}
+        return replace(
+            self.training.state(request),
+            ran_past=passed if request.mark == self.training.mark else None,
+            reset_graphs=tuple(names.get(id(graph), "") for graph in graphs),
+        )
 
     def _run_with_deadline(self, function: Callable[[], T], seconds: float) -> T:
         def on_our_device() -> T:

@@ -4,13 +4,13 @@ Snapshots need not be simultaneous. Counts only grow and a blocked rank issues n
 of ranks that each need another in the set, or one that has gone, was stuck when last seen.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.snapshots import Snapshot, Threads
+from ddpkernel.protocol.snapshots import STEP, Op, Snapshot, Threads
 from ddpkernel.protocol.verdicts import Activity, Deadlock, Verdict, Wait
 from ddpkernel.recovery.mismatch import by_channel, find_mismatch
 from ddpkernel.recovery.waits import Matching
@@ -21,6 +21,8 @@ class Diagnosis(NamedTuple):
     waits: tuple[Wait, ...]  # what blocked ranks wait for, whether or not it can still come
     stuck: frozenset[int]  # ranks that can never go on
     unmatched: tuple[Wait, ...]  # issued by some members only, which is fine while others run
+    meetings: tuple[Wait, ...] = ()  # that some ranks have not come to
+    in_the_way: frozenset[int] = frozenset()  # they wait at a step for ranks that wait for them
 
 
 class _Block(NamedTuple):
@@ -32,6 +34,9 @@ class _Block(NamedTuple):
 
 def diagnose(snapshots: Mapping[int, Snapshot], activity: Mapping[int, Activity]) -> Diagnosis:
     summaries = by_channel(snapshots)
+    # What a rank has issued on a GPU that has failed will never finish.
+    lost = (r for r, s in snapshots.items() if s.gpu_error and activity[r] is Activity.LEFT)
+    activity = {**activity, **dict.fromkeys(lost, Activity.DEAD)}
     dead = {rank for rank, state in activity.items() if state is Activity.DEAD}
     matching = Matching(snapshots, summaries, dead)
     blocks = {
@@ -39,8 +44,11 @@ def diagnose(snapshots: Mapping[int, Snapshot], activity: Mapping[int, Activity]
         for rank, snapshot in snapshots.items()
         if rank not in dead and (found := _blocks(rank, snapshot, matching))
     }
-    graph = _WaitGraph(snapshots, activity, blocks)
-    waits = tuple(graph.reason(rank) for rank in sorted(blocks))
+    meetings = _meetings(snapshots)
+    met = {w.rank: [_Block((w,))] for w in meetings if not w.op.done and w.rank not in dead}
+    graph, in_the_way = _wait_graph(snapshots, activity, blocks, met)
+    waits = tuple(graph.reason(rank) for rank in sorted(graph.blocks))
+    waits += tuple(wait for wait in meetings if wait.rank in in_the_way - graph.blocks.keys())
     lacking = [wait for wait in matching.unmatched() if wait.rank not in dead]
     unmatched = tuple(wait for wait in lacking if not graph.excused(wait))
     running = Activity.RUNNING in activity.values()
@@ -65,7 +73,45 @@ def diagnose(snapshots: Mapping[int, Snapshot], activity: Mapping[int, Activity]
         for wait in lacking
         if snapshots[wait.rank].maybe_waiting and wait.rank not in blocks and not wait.op.done
     )
-    return Diagnosis(verdict, waits, graph.stuck, unmatched)
+    return Diagnosis(verdict, waits, graph.stuck, unmatched, meetings, in_the_way)
+
+
+def _meetings(snapshots: Mapping[int, Snapshot]) -> tuple[Wait, ...]:
+    waits = []
+    for rank, snapshot in snapshots.items():
+        if meeting := snapshot.meeting:
+            peers = ((peer, snapshots[peer]) for peer in meeting.awaited)
+            missing = tuple(
+                peer
+                for peer, its in peers
+                if its.positions.get(meeting.key, 0) < meeting.op.seq
+                and not (its.finished and meeting.op.call.op == STEP)
+            )
+            waits += [Wait(rank, meeting.channel, meeting.op, missing)] if missing else []
+    return tuple(waits)
+
+
+def _wait_graph(
+    snapshots: Mapping[int, Snapshot],
+    activity: Mapping[int, Activity],
+    blocks: Mapping[int, list[_Block]],
+    meetings: Mapping[int, list[_Block]],
+) -> tuple["_WaitGraph", frozenset[int]]:
+    """With the ranks whose wait at a step is all that is wrong: torchrun has no such wait."""
+
+    def graph(waiting: Collection[int]) -> _WaitGraph:
+        added = {rank: [*meetings[rank], *blocks.get(rank, [])] for rank in waiting}
+        return _WaitGraph(snapshots, activity, {**blocks, **added})
+
+    whole = graph(meetings)
+    optional = {
+        rank
+        for rank in whole.stuck.intersection(meetings)
+        if (wait := meetings[rank][0].waits[0]).op.call.op == STEP and not whole.needs_gone(wait)
+    }
+    if optional and not (without := graph(meetings.keys() - optional)).stuck:
+        return without, frozenset(optional)
+    return whole, frozenset()
 
 
 def _blocks(rank: int, snapshot: Snapshot, matching: Matching) -> list[_Block]:
@@ -87,6 +133,10 @@ def _blocks(rank: int, snapshot: Snapshot, matching: Matching) -> list[_Block]:
     return blocks
 
 
+def _holds_host(op: Op) -> bool:
+    return op.holds_host or not op.on_stream
+
+
 class _WaitGraph:
     def __init__(
         self,
@@ -94,12 +144,12 @@ class _WaitGraph:
         activity: Mapping[int, Activity],
         blocks: Mapping[int, list[_Block]],
     ) -> None:
-        self._snapshots, self._activity, self._blocks = snapshots, activity, blocks
+        self._snapshots, self._activity, self.blocks = snapshots, activity, blocks
         # One that is blocked only on its CUDA stream can still issue anything that is not on it.
         self._host_blocked = {
             rank
             for rank, found in blocks.items()
-            if any(block.total and not block.waits[0].op.on_stream for block in found)
+            if any(block.total and _holds_host(block.waits[0].op) for block in found)
         }
         # Assume that every blocked rank is stuck, and free those that can be freed.
         self.stuck = frozenset(blocks)
@@ -110,7 +160,7 @@ class _WaitGraph:
             self.stuck |= doomed
 
     def reason(self, rank: int) -> Wait:
-        return (self._hopeless_block(rank) or self._blocks[rank][0]).waits[0]
+        return (self._hopeless_block(rank) or self.blocks[rank][0]).waits[0]
 
     def excused(self, wait: Wait) -> bool:
         """Whether background threads may yet supply everything that the op lacks."""
@@ -133,7 +183,7 @@ class _WaitGraph:
         return tuple(path)[list(path).index(rank) :]
 
     def _hopeless_block(self, rank: int, strictly: bool = False) -> _Block | None:
-        blocks = (block for block in self._blocks[rank] if block.total or not strictly)
+        blocks = (block for block in self.blocks[rank] if block.total or not strictly)
         return next((b for b in blocks if all(self._hopeless(w, strictly) for w in b.waits)), None)
 
     def _hopeless(self, wait: Wait, strictly: bool) -> bool:

@@ -20,6 +20,9 @@ def plan_evening(
     """`culprits` raised. Unless the failure is `asymmetric`, it met all ranks at the same place."""
     optimizers = _optimizers(states)
     stepped = [one for one in optimizers if any(part.stepped for part in one.values())]
+    if spoiled := [one for one in optimizers if any(part.spoiled for part in one.values())]:
+        sharded = any(part.sharded for one in optimizers for part in one.values())
+        return Evening(spoiled=spoiled, sharded=sharded)
     uneven = [one for one in stepped if _is_uneven(one)]
     ignored = () if stepped else loop_variables
     counters = _uneven_counters(states, bool(stepped), ignored) if asymmetric or uneven else {}
@@ -36,7 +39,9 @@ def plan_evening(
     torn = {rank for one in uneven for rank, part in one.items() if part.torn}
     evening.obstacle = _obstacle(uneven, ranks - torn) if uneven else ""
     if ranks and not evening.obstacle:
-        _add_remedy(evening, optimizers, counters, _source(evening, ranks - torn, culprits), ranks)
+        ran_on = {rank for rank, state in states.items() if state.ran_past} if diverged else set()
+        source = _source(evening, ranks - torn, culprits, ran_on)
+        _add_remedy(evening, optimizers, counters, source, ranks)
     return evening
 
 
@@ -124,15 +129,15 @@ def _describe(path: str, by_rank: Mapping[int, Counter]) -> UnevenCounter:
     )
 
 
-def _source(evening: Evening, whole: set[int], culprits: Collection[int]) -> int:
-    """The rank that got furthest, and among those one that did not raise."""
+def _source(evening: Evening, whole: set[int], culprits: Collection[int], ran_on: set[int]) -> int:
+    """The rank that got furthest. Those that `ran_on` past an aborted operation come last."""
 
     def merit(rank: int) -> tuple[int, ...]:
         steps = sum(one[rank].steps for one in evening.uneven if rank in one)
         sets: list[Ranks] = [ranks for sets in evening.diverged.values() for ranks in sets]
         sets += [ranks for counter in evening.counters for ranks, _ in counter.values]
         own = [len(ranks) for ranks in sets if rank in ranks]
-        return steps, len(own), rank not in culprits, sum(own), -rank
+        return steps, rank not in ran_on, len(own), rank not in culprits, sum(own), -rank
 
     return max(whole, key=merit)
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.protocol.snapshots import Op
 from ddpkernel.protocol.training import ModelState, TrainingState
 from ddpkernel.render.labels import alike
 
@@ -56,6 +57,12 @@ def diverged_models(states: States) -> dict[str, tuple[Ranks, ...]]:
         if len(agreeing) > 1 and (name or any(replica.changed for _, replica in replicas)):
             diverged[name or ""] = agreeing
     return diverged
+
+
+def untrusted_results(states: States, diverged: bool) -> dict[int, Op]:
+    """Gradients are discarded with their step, unless an update by hand has applied them."""
+    passed = {rank: state.ran_past for rank, state in states.items() if state.ran_past}
+    return {rank: op for rank, op in passed.items() if diverged or not op.backward}
 
 
 def _agreeing(values: Mapping[int, object]) -> tuple[Ranks, ...]:

@@ -16,7 +16,7 @@ class Plan(NamedTuple):
     rebuild: tuple[str, ...]  # in one order for all ranks, so that rebuilding can't deadlock
     discard: tuple[str, ...]
     lost: tuple[Ranks, ...]  # the members of discarded groups that somebody still holds
-    disable: tuple[str, ...] = ()  # until all ranks are there, and reach each other
+    disable: tuple[str, ...] = ()  # until all ranks are there, reach each other and have GPUs
 
 
 def plan_repair(
@@ -50,6 +50,8 @@ def plan_repair(
         for key, g in groups.items()
         if any(partition.divides(g.members) for partition in partitions)
     }
+    lost_gpus = {rank for rank, snapshot in snapshots.items() if snapshot.gpu_error}
+    divided |= {k for k, g in groups.items() if "nccl" in g.backend and lost_gpus & set(g.members)}
     broken |= divided
     # One stuck NCCL kernel can hold up any other on its GPU.
     on_nccl = {key for key, group in groups.items() if "nccl" in group.backend}

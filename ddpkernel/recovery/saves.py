@@ -29,6 +29,11 @@ def whole_ranks(
             for r, found in inventories.items()
             if name in found.optimizers
         }
+        if spoiled := [rank for rank, one in parts.items() if one.spoiled]:
+            raise SaveError(
+                f"a step of `{name}` may have run on unreduced gradients on {name_ranks(spoiled)}. "
+                "`%ddp resume` goes back to a save."
+            )
         furthest = max((one.steps for one in parts.values() if not one.torn), default=0)
         shared = replicated or any(one.spans_world for one in parts.values())
         ranks -= {r for r, one in parts.items() if one.torn or (shared and one.steps < furthest)}

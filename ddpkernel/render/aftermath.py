@@ -3,13 +3,16 @@
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
 from ddpkernel.protocol.training import ModelError
+from ddpkernel.render import gpus
 from ddpkernel.render.hosts import unreachable
 from ddpkernel.render.labels import agree, alike, at_most
+from ddpkernel.render.sources import Sources
 from ddpkernel.render.training import about_steps
 
 
-def what_is_left(incident: Incident) -> list[str]:
+def what_is_left(incident: Incident, sources: Sources) -> list[str]:
     lines = ["This cell was not run."] if incident.before_cell else []
+    lines += gpus.about_memory(incident) + gpus.about_queued_work(incident, sources)
     lines += about_models(incident)
     if incident.lost_groups:
         groups = "; ".join(at_most([name_ranks(g) for g in sorted(incident.lost_groups)], 8))
@@ -40,6 +43,8 @@ def what_is_left(incident: Incident) -> list[str]:
             "Cells still run, and each tries the repair again first. If the cause stays, you need "
             "new ranks. `%ddp restart` gives empty ones."
         )
+    if incident.lost_gpus:
+        return lines + gpus.about_lost_gpus(incident)
     lines += [incident.resume] if incident.resume else []
     ready = (
         "The process group is ready again. " if incident.rebuilt and not incident.unrepaired else ""
@@ -47,7 +52,8 @@ def what_is_left(incident: Incident) -> list[str]:
     if not survivors:
         return [*lines, f"{ready}All variables are lost."]
     where = f" on {name_ranks(survivors)}" if incident.deaths or incident.unreplaced else ""
-    return [*lines, f"{ready}Variables{where} are kept."]
+    variables = "Other variables" if incident.evening.spoiled else "Variables"
+    return [*lines, f"{ready}{variables}{where} are kept."]
 
 
 def about_models(incident: Incident) -> list[str]:

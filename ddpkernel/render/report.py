@@ -34,7 +34,7 @@ def kernel_error(ename: str, evalue: str, lines: list[str] | None = None) -> Err
 
 def report(incident: Incident, sources: Sources) -> Error:
     error = cause(incident, sources)
-    lines = _stopped(incident, sources) + what_is_left(incident)
+    lines = _stopped(incident, sources) + what_is_left(incident, sources)
     return error._replace(traceback=error.traceback + lines)
 
 

@@ -12,6 +12,7 @@ Optimizer = Mapping[int, OptimizerState]
 
 def about_steps(evening: Evening, world_size: int) -> list[str]:
     lines = _stopped_after(evening.even, world_size) + at_most([*map(_uneven, evening.uneven)], 8)
+    lines += at_most([*map(_spoiled, evening.spoiled)], 8)
     for name, sets in evening.diverged.items():
         agreeing = " / ".join(at_most([name_ranks(ranks) for ranks in sets], 8))
         model = f"`{name}`" if name else "a DDP model"
@@ -48,6 +49,14 @@ def _uneven(optimizer: Optimizer) -> str:
         for ranks, part in alike(optimizer, lambda part: (part.steps, part.torn))
     ]
     return f"The steps of {_name(optimizer)} did not end evenly: {'; '.join(at_most(places, 8))}."
+
+
+def _spoiled(optimizer: Optimizer) -> str:
+    ranks = [rank for rank, part in optimizer.items() if part.spoiled]
+    return (
+        f"On {name_ranks(ranks)}, a step of {_name(optimizer)} was queued on the GPU behind a "
+        "collective that never finished. It and its weights may be spoiled, and will not be saved."
+    )
 
 
 def _counter(counter: UnevenCounter) -> str:

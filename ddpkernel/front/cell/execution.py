@@ -99,7 +99,7 @@ class Execution:
     async def run_comm(self, relay: Relay, ranks: Ranks) -> Result:
         # A widget's callbacks may communicate, fail or hang, so they are watched like a cell.
         cluster, token = self._session.cluster, uuid.uuid4().hex
-        execute = request_for_comm(self._context, relay, token, self._mark)
+        execute = request_for_comm(self._context, relay, ranks, token, self._mark)
         self._publisher.begin(ranks)
         incident = await self.supervise(Job(cluster, token, dict.fromkeys(ranks, execute)), False)
         if incident.failed:
@@ -297,7 +297,7 @@ class Execution:
         return await Supervisor(self._session.cluster, job, user, keep_going).run()
 
     async def _fail(self, incident: Incident) -> None:
-        if incident.deaths or incident.unrepaired:
+        if incident.deaths or incident.unrepaired or incident.lost_gpus or incident.evening.spoiled:
             survivors = len(incident.deaths) < len(self._session.cluster.members)
             with contextlib.suppress(Interrupted, KernelError, OSError):
                 incident.resume = await self.interruptible(self._context.saves.offer(survivors))

@@ -59,7 +59,7 @@ def requests_for(
             first=code == parts[0],
             more=code.start < shared[-1].start,
             chosen=cell.spec is not None or code.once_per_host,
-            everywhere=len(selected) == size,
+            ranks=() if len(selected) == size else selected,
             for_the_host=code.once_per_host,
             chosen_lines=tuple(line.start + 1 for line in cell.rank_lines),
             file=file,
@@ -82,7 +82,9 @@ def requests_for(
     }
 
 
-def request_for_comm(context: Context, relay: Relay, token: str, mark: str) -> Execute:
+def request_for_comm(
+    context: Context, relay: Relay, ranks: Ranks, token: str, mark: str
+) -> Execute:
     """A widget's message, as a cell with no code."""
     return Execute(
         token=token,
@@ -96,4 +98,5 @@ def request_for_comm(context: Context, relay: Relay, token: str, mark: str) -> E
         check=context.session.settings().check,
         parent=relay.parent,
         comm=relay,
+        ranks=() if len(ranks) == len(context.session.cluster.members) else ranks,
     )

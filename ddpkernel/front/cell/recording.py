@@ -27,7 +27,13 @@ class Recording:
             self._automatic.end()
 
     def _so_far(self) -> Entry:
-        return with_statements(self._entry, self._job.statements, self._job.unfinished())
+        ran, unfinished = dict(self._job.statements), self._job.unfinished()
+        for member in self._job.members:
+            # On NCCL a rank runs on past the statement in which it would have hung on gloo.
+            if (held_up_at := member.snapshot.held_up_at) is not None:
+                ran[member.rank] = [one for one in ran[member.rank] if one.issued < held_up_at]
+                unfinished.add(member.rank)
+        return with_statements(self._entry, ran, unfinished)
 
     def _cells(self) -> list[Entry]:
         self._journal.note_samples(self._job.statements, self._entry.world_size)

@@ -94,7 +94,7 @@ class Replayer:
                 allow_stdin=context.attended,
                 first=False,
                 chosen=True,
-                everywhere=len(ranks) == len(cluster.members),
+                ranks=() if len(ranks) == len(cluster.members) else tuple(ranks),
                 stops=False,
                 replay=segment.replay_on(rank),
             )

@@ -88,7 +88,7 @@ async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
         incident.verdict = diagnose(cluster.snapshots(), incident.activity).verdict
     elif not (incident.failed or incident.interrupted):
         incident.verdict = diagnosis.verdict
-    incident.waits = diagnosis.unmatched
+    incident.waits = diagnosis.unmatched + diagnosis.meetings
 
 
 async def repair(cluster: Cluster, incident: Incident, token: str, damage: Damage) -> None:
@@ -136,6 +136,7 @@ async def _repair_groups(cluster: Cluster, incident: Incident, token: str, damag
     found = await _ask_all(cluster, CheckGroups(), Snapshot)
     snapshots = {member.rank: found.get(member.rank, Snapshot()) for member in cluster.members}
     fresh = [member.rank for member in cluster.members if not member.joined]
+    incident.lost_gpus = {rank: one.gpu_error for rank, one in found.items() if one.gpu_error}
     partitions = incident.partitions = cluster.known_partitions = cluster.partitions()
     plan = plan_repair(snapshots, fresh, whole=not incident.unreplaced, partitions=partitions)
     broken = cluster.unrepaired = {*plan.rebuild, *plan.discard, *plan.disable}
@@ -168,6 +169,7 @@ async def _repair_models(cluster: Cluster, incident: Incident, token: str, damag
         tuple(damage.aborted_in_backward),
         checksums=damage.failed and (damage.communicated or uneven),
         optimizers=damage.failed and (damage.stepped or damage.communicated or uneven),
+        memory=any(failure.out_of_memory for failure in incident.failures.values()),
     )
     states = await _ask_all(cluster, request, TrainingState)
     errors = {rank: set(state.errors) for rank, state in states.items()}
@@ -180,6 +182,8 @@ async def _repair_models(cluster: Cluster, incident: Incident, token: str, damag
     not_reset = {error.name for found in errors.values() for error in found}
     incident.discarded |= models.discarded_steps(states, keys) - not_reset
     incident.caveats |= models.caveats(states, keys)
+    incident.memory = {rank: state.memory for rank, state in states.items() if state.memory}
+    incident.reset_graphs.update(name for state in states.values() for name in state.reset_graphs)
     if damage.failed:
         inside = (states[wait.rank].failed_in for wait in incident.waits if wait.rank in states)
         cut = {name for name in inside if name is not None}
@@ -187,6 +191,7 @@ async def _repair_models(cluster: Cluster, incident: Incident, token: str, damag
         incident.unknown_models = set() if incident.discarded or not_reset else cut
         culprits = [rank for rank, failure in incident.failures.items() if not failure.halted]
         incident.evening = plan_evening(states, culprits, damage.loop_variables, uneven)
+        incident.ran_past = models.untrusted_results(states, bool(incident.evening.diverged))
         await _try_the_copy(cluster, incident.evening)
 
 

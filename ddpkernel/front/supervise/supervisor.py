@@ -20,6 +20,7 @@ Invariants:
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.incidents import Incident, Partition
 from ddpkernel.protocol.ranksets import name_ranks
 from ddpkernel.protocol.repair import Halt
+from ddpkernel.protocol.snapshots import STEP
+from ddpkernel.protocol.training import StepWithout
 from ddpkernel.protocol.verdicts import Mismatch
 from ddpkernel.recovery.diagnosis import diagnose
 from ddpkernel.recovery.state_machine import REPAIR_TRIES, TABLE, Action, Event, Phase, deadline
@@ -41,6 +44,8 @@ from ddpkernel.render import notes
 from ddpkernel.render.sources import Sources
 
 _STALLED_SECONDS = 1.0
+# At a step, for a rank that may have skipped it and now waits for a file, or in a store.
+_PEER_SECONDS = 30.0
 
 
 @dataclass
@@ -71,6 +76,8 @@ class Supervisor:
         self._repair_error = ""
         self._awaiting_device = False
         self._levelling: Levelling | None = None
+        self._last_paused = -math.inf
+        self._let_go: dict[int, StepWithout] = {}
         job.on_failure = self._watch.hurry
 
     async def run(self) -> Incident:
@@ -81,6 +88,7 @@ class Supervisor:
                     (event for event in self._events() if event in TABLE[self._phase]), None
                 )
                 if event is None:
+                    self._let_steps_go_on()
                     self._user.note(self._note())
                     await self._wait()
                 else:
@@ -104,6 +112,21 @@ class Supervisor:
         timeout = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._cluster.changed.wait(), timeout)
+
+    def _let_steps_go_on(self) -> None:
+        """Where a rank's wait for its peers holds up code that runs under torchrun."""
+        if self._user.paused():
+            self._last_paused = time.monotonic()
+        if self._troubled() or not (diagnosis := self._watch.diagnosis):
+            return
+        unpaused = time.monotonic() - self._last_paused
+        for wait in (w for w in diagnosis.meetings if w.op.call.op == STEP and not w.op.done):
+            overdue = min(wait.op.age, unpaused) > _PEER_SECONDS and not self._levelling
+            request = StepWithout(wait.channel.members, wait.op.seq)
+            needless = overdue or wait.rank in diagnosis.in_the_way
+            if needless and self._let_go.get(wait.rank) != request:
+                self._let_go[wait.rank] = request
+                self._cluster.members[wait.rank].post(request)
 
     def _advance(self, event: Event) -> None:
         first_interrupt = event is Event.INTERRUPT and not self._incident.interrupted

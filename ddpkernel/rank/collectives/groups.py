@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from ddpkernel.rank.compat import c10d, cuda, gloo_sockets
 _ABORT_SECONDS = 20.0
 _DRAIN_SECONDS = 2.0
 _CREATION = Call("new_group", "", 0)
+COMMUNICATOR = "communicator"
 
 
 class Group:
@@ -43,6 +44,7 @@ class Group:
         self.loops: list[gloo_sockets.Loop] = []
         self.channel_logs: dict[object, ChannelLog] = {}
         self.connected: set[str] = set()  # what NCCL has made its connections for
+        self.pairs: dict[Ranks, Any] = {}  # see nccl_connections.py
         self.batch: list[Any] | None = None  # entries between _start_ and _end_coalescing
         self.aborted = self.faulted = self.discarded = False
         self.bypassed = False  # the user has called its backend directly, so its log is incomplete
@@ -74,6 +76,7 @@ class Groups:
         self.by_handle: dict[int, Group] = {}
         self._by_key: dict[str, Group] = {}
         self.inherited: set[int] = set()  # in a forked child, the ids of the rank's handles
+        self.before_abort: list[Callable[[], None]] = []  # of NCCL
         os.register_at_fork(after_in_child=self._disown)
         c10d.hide_bound_devices()
         self.lock = threading.RLock()  # so that a late abort can't hit a rebuilt group
@@ -93,6 +96,14 @@ class Groups:
 
     def members(self, key: str) -> Ranks:
         return self._by_key[key].members
+
+    def members_of(self, handle: Any) -> Ranks:
+        """Nothing, for a group that is not followed. None stands for the default one."""
+        group = self.by_handle.get(id(handle or c10d.default_group()))
+        return group.members if group else ()
+
+    def named(self, key: str) -> Group | None:
+        return self._by_key.get(key)
 
     def nccl_was_aborted(self) -> bool:
         return any(group.nccl and group.aborted for group in self.by_handle.copy().values())
@@ -146,9 +157,9 @@ class Groups:
                 return made, store
             group.loops = gloo_sockets.new_loops(free) if "gloo" in group.backend else []
             group.nccl = c10d.nccl_backends_of(made)
-            for backend in group.nccl:
-                # NCCL connects on first use, in a wait that can't be aborted. All are here now.
-                backend.allreduce([torch.zeros(1, device=self.device)]).wait()
+            group.connected, group.pairs = set(), {}
+            if not group.arguments["global_ranks_in_group"]:  # a subgroup may never be used
+                self.make_communicator(group)
             return made, store
 
         self._rendezvous.meet(group.key, len(group.members))
@@ -158,6 +169,13 @@ class Groups:
             called_off.set()
             c10d.unlist_name(arguments["group_name"])
             raise
+
+    def make_communicator(self, group: Group) -> None:
+        """NCCL does that on first use, in a wait that can't be aborted. All must be here by now."""
+        cuda.prepare_thread(self.device)
+        for backend in group.nccl:
+            c10d.warm_up(backend, self.device)
+        group.connected.add(COMMUNICATOR)
 
     def abort_waiting(self) -> None:
         """Cuts the groups on which the cell itself has something unfinished."""
@@ -177,6 +195,8 @@ class Groups:
             chosen = [group for group in groups if not group.aborted]
             if any(group.nccl for group in chosen):
                 chosen += [g for g in self.live() if g.nccl and not g.aborted and g not in chosen]
+                for prepare in self.before_abort:
+                    prepare()
             for group in chosen:
                 group.aborted = True
                 self._op_log.abandon(group.key)
@@ -186,7 +206,7 @@ class Groups:
                 raise RuntimeError(f"NCCL did not abort within {_ABORT_SECONDS:.0f} s")
 
     def repair(
-        self, rebuild: Iterable[str], discard: Iterable[str], disable: Iterable[str]
+        self, rebuild: Sequence[str], discard: Sequence[str], disable: Sequence[str]
     ) -> None:
         self.abort(
             self._by_key[key] for key in (*rebuild, *discard, *disable) if key in self._by_key
@@ -200,6 +220,8 @@ class Groups:
             if group := self._by_key.pop(key, None):
                 group.discarded = True
                 self._discard_substitute(group)
+        if any(self._by_key[key].nccl for key in rebuild if key in self._by_key):
+            cuda.free_cache(self.device)  # NCCL allocates outside it, and memory may have run out
         for key in rebuild:
             if key in self._by_key:  # this rank is a member
                 self._rebuild(self._by_key[key])
@@ -211,14 +233,15 @@ class Groups:
             c10d.unlist(substitute)
             rows["pg_map"] = (rows["pg_map"][0], store)
         self._op_log.forget(group.key)
-        group.channel_logs, group.connected, group.batch = {}, set(), None
+        group.channel_logs, group.batch = {}, None
         group.substitute, group.boxed_substitute = substitute, substitute.boxed()
         group.aborted = group.faulted = group.bypassed = False
 
     def _discard_substitute(self, group: Group) -> None:
         # The box goes first: it would free the backend under the GIL, which gloo's threads need.
         group.boxed_substitute = None
-        last_references = [group.substitute, *group.nccl]
+        last_references = [group.substitute, *group.nccl, *group.pairs.values()]
+        group.pairs = {}
         group.substitute, group.nccl, group.loops = None, [], []
         if any(reference is not None for reference in last_references):
             frames.start_service_thread("free", last_references.clear)

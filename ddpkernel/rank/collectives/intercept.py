@@ -21,8 +21,11 @@ from msgspec.structs import replace
 from ddpkernel.protocol.errors import NO_COLLECTIVES_ASIDE, CollectiveMismatch, UsageError
 from ddpkernel.protocol.snapshots import Channel, Site
 from ddpkernel.rank import frames, patches
+from ddpkernel.rank.collectives import gloo_average
+from ddpkernel.rank.collectives.arrivals import Arrivals
 from ddpkernel.rank.collectives.claims import Claims
 from ddpkernel.rank.collectives.groups import Group, Groups
+from ddpkernel.rank.collectives.nccl_connections import NcclConnections
 from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog, OpRecord, Origin
 from ddpkernel.rank.collectives.pending_ops import PendingOps
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
@@ -39,14 +42,9 @@ from ddpkernel.rank.compat.c10d import BELOW_INTERCEPT, unbox_group, unbox_work,
 from ddpkernel.rank.interrupts import Interrupts
 
 _MOST_ORIGINS = 1000
-_SUM = torch.distributed.ReduceOp.SUM.value
 _GAPS = (
     "{} got a view whose elements are not next to each other. Gloo reads and writes the wrong "
     "ones without complaint: pass tensor.contiguous(), and copy the result back."
-)
-_SUMMED_INSTEAD = (
-    "On gloo, this torch's reduce_scatter_tensor sums, whichever reduction is asked for. So FSDP2 "
-    "adds the ranks' gradients where it should average them. Torch 2.9 does it right."
 )
 _IN_A_CHILD = (
     "This process is a child of a rank, and can't use the rank's process group. To give it one of "
@@ -62,20 +60,24 @@ class Intercept:
         rendezvous: Rendezvous,
         interrupts: Interrupts,
         claims: Claims,
+        arrivals: Arrivals,
     ) -> None:
+        self._arrivals = arrivals
         self._claims, self._main_thread = claims, threading.get_ident()
         self._groups, self._op_log = groups, op_log
         self._rendezvous, self._interrupts = rendezvous, interrupts
         self.check = self._forbidden = False
         self._by_backend: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
         self.library = self.register_kernels()
-        self._pending_ops = PendingOps(groups, op_log, rendezvous)
+        self.pending_ops = PendingOps(groups, op_log, rendezvous)
+        self.connections = NcclConnections(groups, op_log, rendezvous)
         for method in c10d.BACKEND_METHODS:
             patches.wrap(
                 f"torch.distributed:ProcessGroup.{method}", partial(self._redirect, method)
             )
         for name, (operator, of_backend) in SHORTCUTS.items():
-            if issue := c10d.backend_method(of_backend):  # before it is wrapped below
+            issue = c10d.backend_method(of_backend)  # before it is wrapped below
+            if issue and not gloo_average.is_needed(OPERATORS[operator]):
                 shortcut = partial(self._shortcut, MethodSchema(OPERATORS[operator]), issue)
                 patches.wrap(f"torch.distributed:ProcessGroup.{name}", shortcut)
         for target in (t for t in patches.PATCHES if ":Backend." in t):
@@ -86,6 +88,8 @@ class Intercept:
         def method(backend: Any, *args: Any, **kwargs: Any) -> Any:
             if group := self._by_backend.get(backend):
                 group.bypassed = True
+                if backend in group.nccl and not real.__name__.startswith(("send", "recv")):
+                    self.connections.make_communicator(group)
             return real(backend, *args, **kwargs)
 
         return method
@@ -95,7 +99,10 @@ class Intercept:
         library = torch.library.Library("c10d", "IMPL")
         for name, operator in OPERATORS.items():
             if found := c10d.operator(name):
-                kernel = self._kernel(Schema(operator, found[0]), found[1])
+                schema, redispatch = Schema(operator, found[0]), found[1]
+                if gloo_average.is_needed(operator):
+                    redispatch = gloo_average.averaging(schema, redispatch)
+                kernel = self._kernel(schema, redispatch)
                 library.impl(name, kernel, "BackendSelect", with_keyset=True)
         return library
 
@@ -124,7 +131,9 @@ class Intercept:
                 if group.boxed_substitute is not None:
                     args = (*args[:at], group.boxed_substitute, *args[at + 1 :])
                 if entry.log.on_nccl:
-                    return self._issue_on_nccl(entry, group, redispatch, keys, args)
+                    return self._issue_on_nccl(
+                        entry, group, schema, partial(redispatch, keys), args
+                    )
                 result = redispatch(keys, *args)
                 if result is None or not group.followed_to_the_end:
                     op_log.finish(entry)
@@ -195,9 +204,8 @@ class Intercept:
             return None
         if log is None:
             return None
-        frame = frames.cell_frame(
-            sys._getframe(2) if on_main or background else frames.main_frame()
-        )
+        caller = sys._getframe(2) if on_main or background else frames.main_frame()
+        frame = frames.cell_frame(caller)
         key = (schema, facts, frame and (frame.f_code.co_filename, frame.f_lineno))
         origin: Origin | None = log.origins.get(key)
         if origin is None:
@@ -207,12 +215,14 @@ class Intercept:
             handshake = schema.tag is not None and pipelining.in_handshake(sys._getframe())
             call = replace(call, code=0) if handshake else call
             origin = log.origin(call, frame, group.arguments["group_rank"])
+            origin = origin._replace(awaited_in_cpp=c10d.awaits_in_cpp(caller))
             if not (has_gaps(facts) or handshake):
                 log.origins[key] = origin
             elif not (log.on_nccl or handshake):  # NCCL refuses it
                 _warn(_GAPS.format(call.op), frame)
-            if _is_summed_instead(call.op, facts[1], group, log):
-                _warn(_SUMMED_INSTEAD, frame)
+        return self._record(group, log, origin, background)
+
+    def _record(self, group: Group, log: ChannelLog, origin: Origin, background: bool) -> OpRecord:
         if log.unfinished and not (log.on_nccl and cuda.capturing()):
             self._op_log.prune_oldest(log)
         entry = self._op_log.begin(log, origin, background)
@@ -221,10 +231,31 @@ class Intercept:
                 claims = _claims(entry, group, self._op_log.generation).items()
                 agrees = all(self._rendezvous.agrees(*claim) for claim in claims)
             else:
-                agrees = log.on_nccl or self._claims.agrees(self._key(entry), origin.call.code)
+                agrees = self._claims.agrees(self._key(entry), origin.call.code)
             if not agrees:
                 self._refuse(entry, group)
+        if log.peers_key and not background:
+            self._arrivals.note_collective(log.peers_key)
         return entry
+
+    @contextlib.contextmanager
+    def issuing_again(self, captured: list[OpRecord], frame: FrameType | None) -> Iterator[None]:
+        """Records the operations of a CUDA graph that is replayed meanwhile."""
+        self._interrupts.give_up_if_halted()
+        entries, site, background = [], frames.site_of(frame), frames.in_user_thread()
+        for one in captured:
+            if group := self._groups.named(one.log.channel.group):
+                log = self._op_log.channel_log(one.log.channel, on_nccl=True)
+                origin = one.origin._replace(site=site, backward=False)
+                entries.append(self._record(group, log, origin, background))
+                entries[-1].on_stream = cuda.on_default_stream()
+        try:
+            yield
+        except BaseException:
+            for entry in reversed(entries):
+                self._op_log.withdraw(entry)
+            raise
+        self.pending_ops.follow_on_nccl(entries, None)
 
     def _key(self, entry: OpRecord) -> int:
         """A number is used again after a refused operation, a repair, or a drop of messages."""
@@ -269,39 +300,23 @@ class Intercept:
         raise CollectiveMismatch(f"{call.op}({call.details}) differs from another rank's call.")
 
     def _issue_on_nccl(
-        self,
-        entry: OpRecord,
-        group: Group,
-        redispatch: Callable[..., Any],
-        keys: Any,
-        args: Sequence[Any],
+        self, entry: OpRecord, group: Group, schema: Schema, issue: Any, args: Sequence[Any]
     ) -> Any:
         if group.batch is None:
-            self._meet_before_connecting(group, [entry])
+            self.connections.meet(group, [entry])
+            args = self.connections.in_its_own_pair(group, entry, schema, args)
         self._op_log.uses_nccl = True
-        entry.on_stream = cuda.on_default_stream()  # first, since barrier waits in the call
-        result = redispatch(keys, *args)
-        entry.blocking, entry.awaited = False, True
+        # First, since barrier waits in the call, as any does when the GPU's queue is full.
+        entry.on_stream, entry.holds_host = cuda.on_default_stream(), True
+        result = issue(*args)
+        entry.blocking, entry.holds_host, entry.awaited = False, False, True
         if group.batch is not None:
             group.batch.append(entry)
         else:
             boxed = result[1] if type(result) is tuple else result
             work = unbox_work(boxed)  # None for most synchronous calls
-            self._pending_ops.follow_on_nccl([entry], work)
+            self.pending_ops.follow_on_nccl([entry], work)
         return result
-
-    def _meet_before_connecting(self, group: Group, entries: list[OpRecord]) -> None:
-        """Waits for the peers here, where it can be halted, if NCCL is about to connect to them."""
-        batched = group.batch is not None
-        needs = (_connection_for(entry, batched) for entry in entries)
-        wanted = {name: size for name, size in filter(None, needs) if name not in group.connected}
-        if wanted:
-            for entry in entries:
-                entry.blocking, entry.on_stream = True, False
-            self._rendezvous.meet_all({f"{group.key}/{n}": size for n, size in wanted.items()})
-            group.connected.update(wanted)
-            for entry in entries if batched else ():
-                entry.blocking, entry.on_stream = False, cuda.on_default_stream()
 
     def _redirect(self, name: str, real: Any) -> Any:
         @untraced
@@ -309,8 +324,10 @@ class Intercept:
             group = self._groups.by_handle.get(id(handle))
             if group is None:
                 return real(handle, *args, **kwargs)
-            if name == "_end_coalescing":
-                self._meet_before_connecting(group, group.batch or [])
+            if name == "_start_coalescing":
+                self.connections.make_communicator(group)
+            elif name == "_end_coalescing":
+                self.connections.meet(group, group.batch or [])
             result = real(group.substitute or handle, *args, **kwargs)
             if name == "_get_backend":
                 self._by_backend[result] = group
@@ -318,28 +335,11 @@ class Intercept:
                 group.batch = []
             elif name == "_end_coalescing":
                 entries, group.batch = group.batch or [], None
-                self._pending_ops.follow_on_nccl(entries, result)
+                self.pending_ops.follow_on_nccl(entries, result)
             return result
 
         method.__name__ = name
         return method
-
-
-def _connection_for(entry: OpRecord, batched: bool) -> tuple[str, int] | None:
-    """A name for what NCCL connects on the operation's first use, and how many ranks take part."""
-    channel, call = entry.log.channel, entry.origin.call
-    if channel.tag is not None:
-        pair = sorted(set(channel.members))
-        return (f"{pair} {batched}", 2) if len(pair) == 2 else None
-    # These are made of messages. Rings and trees are connected with the group.
-    if call.op.startswith(("all_to_all", "gather", "scatter")):
-        return f"{call.op} {call.details.partition('root')[2]}", len(channel.members)
-    return None
-
-
-def _is_summed_instead(op: str, reduction: int | None, group: Group, log: ChannelLog) -> bool:
-    affected = c10d.GLOO_SCATTERS_ONLY_SUMS and not log.on_nccl and len(group.members) > 1
-    return affected and op == "reduce_scatter_tensor" and reduction not in (None, _SUM)
 
 
 def _warn(text: str, frame: FrameType | None) -> None:

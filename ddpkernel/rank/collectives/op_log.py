@@ -1,16 +1,20 @@
 """The record of every operation that this rank has issued on a process group."""
 
+import contextlib
 import mmap
 import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
 import msgspec
 import torch.distributed as dist
 
+from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.repair import DropChannels
 from ddpkernel.protocol.snapshots import (
     LAST_OP_BYTES,
@@ -19,6 +23,7 @@ from ddpkernel.protocol.snapshots import (
     Channel,
     ChannelSummary,
     LastOp,
+    Meeting,
     Op,
     Site,
     balance_of,
@@ -43,12 +48,13 @@ class Origin(NamedTuple):
     last_op: bytes
     backward: bool
     balance: int
+    awaited_in_cpp: bool = False  # where we can't see it
 
 
 class OpRecord:
     __slots__ = (
-        "awaited", "background", "balance", "blocking", "blocks_after", "digest", "done", "issued",
-        "log", "needed", "on_stream", "origin", "seq", "serial", "work",
+        "awaited", "background", "balance", "blocking", "blocks_after", "digest", "done",
+        "holds_host", "issued", "log", "needed", "on_stream", "origin", "seq", "serial", "work",
     )  # fmt: skip
 
     def __init__(self, log: "ChannelLog", origin: Origin, serial: int, background: bool) -> None:
@@ -59,6 +65,7 @@ class OpRecord:
         self.done = self.awaited = False
         self.needed = False  # on NCCL: some stream waits for it
         self.blocking = True  # until the backend has taken it, which can itself block
+        self.holds_host = False  # on NCCL: the host waits for it too
         self.on_stream = False  # issued on NCCL from the default stream
         self.blocks_after: int | None = None  # holds up that stream's later serials
 
@@ -68,13 +75,41 @@ class OpRecord:
         self.digest: int = chain(last.digest if last else 0, self.origin.call.code)
         self.balance: int = (last.balance if last else 0) + self.origin.balance
 
+    @property
+    def holds_up_stream(self) -> bool:
+        """On NCCL: whether later kernels wait for it."""
+        return self.needed or self.origin.backward or self.origin.awaited_in_cpp
+
     def op(self, now: float) -> Op:
         live = not self.done
         return Op(
             self.seq, self.origin.call, self.origin.site, self.digest, self.done,
             live and self.blocking, live and self.awaited, self.background, now - self.issued,
-            self.origin.backward, self.on_stream, self.balance,
+            self.origin.backward, self.on_stream, self.balance, live and self.holds_host,
         )  # fmt: skip
+
+
+@dataclass
+class Waiting:
+    """A Meeting, as the rank that waits keeps it."""
+
+    key: str
+    position: int
+    channel: Channel
+    awaited: Ranks
+    call: Call
+    since: float
+    site: Site | None = None
+    over: bool = False  # an error has ended it
+
+    def meeting(self) -> Meeting:
+        age = time.monotonic() - self.since
+        op = Op(self.position, self.call, self.site, None, self.over, not self.over, age=age)
+        return Meeting(self.key, self.channel, self.awaited, op)
+
+
+def peers_key(members: Ranks) -> str:
+    return f"peers {hash(members)}"
 
 
 class ChannelLog:
@@ -86,6 +121,7 @@ class ChannelLog:
         self.salt = claims.salt(
             f"{channel.group} {channel.members[:2]} {channel.tag} {channel.device}"
         )
+        self.peers_key = peers_key(tuple(sorted(channel.members))) if channel.tag is None else ""
         self.entries: deque[OpRecord] = deque(maxlen=_REMEMBERED)
         self.unfinished: dict[OpRecord, None] = {}
         self.origins: dict[object, Origin] = {}
@@ -115,6 +151,9 @@ class OpLog:
         self.communicators: set[int] = set()  # user threads that have issued something
         self.abandoned: weakref.WeakSet[Any] = weakref.WeakSet()
         self.errors: deque[str] = deque(maxlen=_REMEMBERED_ERRORS)  # of operations, in this cell
+        self.unmatched: deque[OpRecord] = deque(maxlen=_REMEMBERED)  # see matching.py
+        self.waiting: Waiting | None = None
+        self.held_up: list[OpRecord] = []  # its streams, until an abort in this cell
         self._lock = threading.RLock()
         self._by_work: dict[int, list[OpRecord]] = {}
         self._last_op = mmap.mmap(last_op_fd, LAST_OP_BYTES)
@@ -145,6 +184,17 @@ class OpLog:
                 self._last_op[LAST_OP_SEQ_BYTES:end] = origin.last_op
             self._last_seq[0] = entry.seq
             return entry
+
+    @contextlib.contextmanager
+    def waits(self, waiting: Waiting) -> Iterator[None]:
+        """One that an error ends stays on record, so that the error can name it."""
+        self.waiting = waiting
+        try:
+            yield
+        except BaseException:
+            waiting.over = True
+            raise
+        self.waiting = None
 
     def attach(self, entry: OpRecord, work: Any) -> None:
         entry.work = work
@@ -270,16 +320,21 @@ class OpLog:
         entries = (entry for entry in unfinished if entry.blocking or not blocking_only)
         return min(entries, key=lambda entry: entry.serial, default=None)
 
-    def ahead_of_the_stream(self) -> list[OpRecord]:
-        """The unfinished operations on NCCL for whose results later kernels wait."""
-        unfinished = self._pruned([log for log in self._logs() if log.on_nccl])
-        return [e for e in unfinished if (e.needed or e.origin.backward) and not e.background]
-
     def abandon(self, group: str) -> None:
         """Marks what is unfinished on a group that is being aborted: it will hold no result."""
         # No pruning: a peer's abort ends operations too.
-        works = (entry.work for entry in _unfinished(self.logs_of(group)))
-        self.abandoned.update(work for work in works if work is not None)
+        unfinished = _unfinished(self.logs_of(group))
+        self.abandoned.update(entry.work for entry in unfinished if entry.work is not None)
+        self.held_up += [
+            e for e in unfinished if e.log.on_nccl and (e.blocking or e.holds_up_stream)
+        ]
+        self.held_up.sort(key=lambda entry: entry.serial)
+
+    def ran_past(self) -> Op | None:
+        """As in TrainingState."""
+        queued = (entry for entry in self.held_up if entry.awaited)
+        read = (entry for entry in queued if entry.origin.call.op not in ("barrier", "send"))
+        return next((entry.op(time.monotonic()) for entry in read), None)
 
     def _erase_last_op(self) -> None:
         self._last_origin = None
@@ -289,6 +344,8 @@ class OpLog:
         with self._lock:
             self._erase_last_op()
             logs = [self.channel_logs.pop(channel) for channel in self._by_group.pop(group, ())]
+            kept = [entry for entry in self.unmatched if entry.log not in logs]
+            self.unmatched = deque(kept, _REMEMBERED)
         for entry in _unfinished(logs):
             self.finish(entry)
 

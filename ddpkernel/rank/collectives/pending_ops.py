@@ -22,6 +22,7 @@ class PendingOps:
         self._by_future: weakref.WeakKeyDictionary[Any, list[OpRecord]] = (
             weakref.WeakKeyDictionary()
         )
+        self.captured: list[OpRecord] = []  # by the latest CUDA graph
         patches.wrap("torch.distributed:Work.wait", self._watched_wait)
         patches.wrap("torch.distributed:Work.is_completed", self._watched_poll)
         patches.wrap("torch.distributed:Work.get_future", self._watched_get_future)
@@ -30,11 +31,15 @@ class PendingOps:
         patches.wrap("torch._C:_collect_all", partial(self._deriving, lambda futures: futures))
 
     def follow_on_nccl(self, entries: list[OpRecord], work: Any) -> None:
+        mark = None
         for entry in entries:
-            if cuda.capturing():  # it runs when the graph is replayed, out of our sight
+            if cuda.capturing():  # it runs when the graph is replayed
+                self.captured.append(entry)
                 self._op_log.finish(entry)
                 continue
-            self._op_log.attach(entry, work or cuda.StreamMark())
+            self._op_log.attach(entry, work or (mark := mark or cuda.StreamMark()))
+            if not entry.background:
+                self._op_log.unmatched.append(entry)
             if work is None:
                 self._hold_stream(entry)
 
@@ -55,10 +60,10 @@ class PendingOps:
                     "This operation was abandoned when its group was repaired, so its tensors "
                     "hold no result. Issue it again, on all ranks."
                 )
-            on_host = [entry for entry in entries if not entry.log.on_nccl]
+            on_host = [e for e in entries if not e.log.on_nccl or e.origin.call.op == "barrier"]
             blocks = not (args or kwargs or frames.in_user_thread())  # not with a timeout
             for entry in on_host:
-                entry.blocking = blocks
+                entry.blocking = entry.holds_host = blocks
             try:
                 if on_host and on_host[0].log.channel.any_source:
                     # It belongs to no connection yet, so closing them all would not end it.
@@ -70,7 +75,7 @@ class PendingOps:
             except BaseException as error:
                 op_log.note_error(error)
                 for entry in entries:
-                    entry.blocking = False
+                    entry.blocking = entry.holds_host = False
                     self._groups.fault(entry.log.channel.group)
                 raise
             for entry in entries:

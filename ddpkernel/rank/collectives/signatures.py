@@ -94,8 +94,12 @@ class Schema:
         self._read_reduction = reductions.reader()
         self.peer, self.tag = position("dst", "src"), position("tag")
 
+    def reduction_of(self, args: Sequence[Any]) -> int | None:
+        read = self._read_reduction
+        return read(args[self.reduction]) if read and self.reduction is not None else None
+
     def facts(self, args: Sequence[Any], size: int) -> Facts:
-        operator, read = self.operator, self._read_reduction
+        operator = self.operator
         return (
             tuple(
                 [
@@ -103,7 +107,7 @@ class Schema:
                     for t in operator.tensors(args)
                 ]
             ),
-            read(args[self.reduction]) if read and self.reduction is not None else None,
+            self.reduction_of(args),
             None if self.root is None else args[self.root],
             operator.exchange and operator.exchange(args, size),
         )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ddpkernel.rank import patches
+from ddpkernel.rank import frames, patches
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,6 +19,8 @@ c10d: Any = getattr(dist, "distributed_c10d", None)
 
 # Whichever reduction is asked for. No probe can show that without a second rank.
 GLOO_SCATTERS_ONLY_SUMS = str(torch.__version__).startswith(("2.7.", "2.8."))
+# A backend's communicators, and one abort can wait for ever on a kernel of the next.
+ABORTS_ONE_BY_ONE = str(torch.__version__).startswith("2.7.")
 
 _NEEDED = {
     "distributed.distributed_c10d._update_default_pg": "init_process_group can't be repeated",
@@ -51,17 +53,17 @@ _check()
 
 def untraced(function: F) -> F:
     """Keeps torch.compile out of the function and all that it calls, without importing dynamo."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    dynamo = _C._dynamo.eval_frame
+    skip = dynamo._FrameAction.SKIP
+    dynamo.set_code_exec_strategy(function.__code__, dynamo._FrameExecStrategy(skip, skip))
     return function
 
 
 def not_inlined(function: F) -> F:
     """Keeps torch.compile out of the function itself. What it calls is still compiled."""
-    frames = _C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    dynamo = _C._dynamo.eval_frame
+    strategy = dynamo._FrameExecStrategy(dynamo._FrameAction.SKIP, dynamo._FrameAction.DEFAULT)
+    dynamo.set_code_exec_strategy(function.__code__, strategy)
     vars(function)["_torchdynamo_disable"] = True
     return function
 
@@ -104,6 +106,10 @@ def gloo_backend(group: Any) -> Any:
     return _get_backend(group, _CPU)
 
 
+def backend_name(group: Any, device: torch.device) -> str:
+    return str(_get_backend(group, device).name())
+
+
 def backend_method(name: str) -> Any:
     return getattr(_C._distributed_c10d.Backend, name, None)
 
@@ -117,6 +123,9 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+_OF_DDP = ("/torch/nn/parallel/distributed.py", "/torch/distributed/utils.py")
+
+
 def waits_only_for_collectives(frame: FrameType, in_backward: bool) -> bool:
     """Whether native code that this frame calls can be asleep for nothing but a collective."""
     file, function = frame.f_code.co_filename, frame.f_code.co_name
@@ -124,7 +133,25 @@ def waits_only_for_collectives(frame: FrameType, in_backward: bool) -> bool:
         return "wait_tensor" in str(frame.f_locals.get("self"))
     if function == "_engine_run_backward":
         return in_backward
-    return file.endswith(("/torch/nn/parallel/distributed.py", "/torch/distributed/utils.py"))
+    return file.endswith(_OF_DDP)
+
+
+def awaits_in_cpp(caller: FrameType | None) -> bool:
+    """Whether the operation that this frame issues is DDP's own, or a functional collective."""
+    return caller is not None and caller.f_code.co_filename.endswith(("/torch/_ops.py", *_OF_DDP))
+
+
+def caller_will_wait(frame: FrameType | None) -> bool:
+    """Whether the operation being issued comes from a call such as recv, and not irecv."""
+    calls = []
+    for one in frames.walk(frame):
+        if one.f_globals is vars(c10d):
+            calls.append(one)
+        elif one.f_code.co_filename in frames.cell_files:
+            break
+    names = {call.f_code.co_name for call in calls}
+    synchronous = any(call.f_locals.get("async_op") is False for call in calls)
+    return synchronous or not names.isdisjoint(["send", "recv"])
 
 
 def source_of(work: Any) -> int:
@@ -174,6 +201,15 @@ def close_batch(group: Any, device: torch.device) -> None:
 def nccl_backends_of(group: Any) -> list[Any]:
     backends = (group._get_backend(device) for device in group._device_types)
     return [backend for backend in backends if is_nccl(backend.name())]
+
+
+_allreduce = _C._distributed_c10d.Backend.allreduce  # before the intercept wraps it
+
+
+def warm_up(backend: Any, device: torch.device) -> None:
+    """On a stream of its own, since the cell's may be held up, or be capturing a graph."""
+    with torch.cuda.stream(torch.cuda.Stream(device, priority=-1)):
+        _allreduce(backend, [torch.zeros(1, device=device)]).wait()
 
 
 def is_nccl(backend_name: str) -> bool:

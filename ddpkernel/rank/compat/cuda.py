@@ -1,8 +1,9 @@
-"""The little that a rank asks of CUDA. None of it waits for the GPU."""
+"""The little that a rank asks of CUDA. Unless it says so, none of it waits for the GPU."""
 
 import contextlib
 import ctypes
 import threading
+import time
 from functools import partial
 from typing import Any
 
@@ -26,9 +27,36 @@ class StreamMark:
         return bool(self._event.query())
 
 
+class Health:
+    """Knows of an error that outlasts the call, as a device-side assert does."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Asking about a stream would void a graph that it is capturing.
+        self._mark = StreamMark() if device.type == "cuda" else None
+        self._error = ""
+
+    def check(self) -> None:
+        """Raises it."""
+        if self._mark:
+            self._mark.is_completed()
+
+    def error(self) -> str:
+        if not self._error:
+            try:
+                self.check()
+            except RuntimeError as error:
+                self._error = str(error).partition("\n")[0]
+        return self._error
+
+
 def memory(device: torch.device) -> Memory:
     module = torch.get_device_module(device.type)
     return Memory(module.memory_allocated(device), module.max_memory_allocated(device))
+
+
+def free_cache(device: torch.device) -> None:
+    """It waits for the GPU."""
+    torch.get_device_module(device.type).empty_cache()
 
 
 def holds(tensor: torch.Tensor) -> bool:
@@ -36,7 +64,10 @@ def holds(tensor: torch.Tensor) -> bool:
 
 
 def capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    try:
+        return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    except RuntimeError:  # the GPU has failed, and work on the CPU must not
+        return False
 
 
 def on_default_stream() -> bool:
@@ -66,6 +97,7 @@ def abort_together(backends: list[Any], device: torch.device, seconds: float) ->
             backend.abort()
 
     threads = [start_service_thread("abort", partial(abort, backend)) for backend in backends]
+    deadline = time.monotonic() + seconds
     for thread in threads:
-        thread.join(seconds / len(threads))
+        thread.join(max(deadline - time.monotonic(), 0))
     return not any(thread.is_alive() for thread in threads)

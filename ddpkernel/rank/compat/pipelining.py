@@ -50,6 +50,11 @@ def _stages(schedule: Any) -> list[Any]:
     return list(schedule._stages) if hasattr(schedule, "_stages") else [schedule._stage]
 
 
+def stages_with_groups() -> list[tuple[Any, Any]]:
+    """Each stage's module, and its pipeline's group. None stands for the default one."""
+    return [(stage.submod, stage.group) for one in schedules() for stage in _stages(one)]
+
+
 def describe(schedule: Any) -> str:
     return f"{type(schedule).__name__} {schedule._n_microbatches} {_stages(schedule)[0].num_stages}"
 

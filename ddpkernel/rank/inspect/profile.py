@@ -49,7 +49,9 @@ class Profiler:
         events = self._relabel(trace["traceEvents"], shift)
         start, end = ((ns - origin_ns) / 1e9 for ns in (self._start_ns, self._end_ns))
         data = json.dumps(events)[1:-1].encode()
-        return msgspec.structs.replace(summarise(events, start, end), trace_bytes=len(data)), data
+        blind = self._device.type != "cpu" and not any(e.get("cat") == "kernel" for e in events)
+        summary = summarise(events, start, end)
+        return msgspec.structs.replace(summary, trace_bytes=len(data), blind=blind), data
 
     def _relabel(self, events: list[TraceEvent], shift: float) -> list[TraceEvent]:
         """Onto the shared clock, with ids that no other rank uses."""

@@ -75,7 +75,7 @@ class Launchers:
     def _is_plain(self, count: int | None) -> bool:
         """Whether to launch as a plain kernel would: where not all ranks are here to do it."""
         request, size = self._request, self._spec.world_size
-        if request is None or not request.everywhere or self._launching or frames.in_user_thread():
+        if request is None or request.ranks or self._launching or frames.in_user_thread():
             return True
         callers = (f for f in frames.walk(sys._getframe()) if f.f_code.co_filename == request.file)
         return any(f.f_lineno in request.chosen_lines for f in callers) or size == 1 != count

@@ -6,7 +6,7 @@ import inspect
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 
 from ddpkernel.protocol.errors import KernelError
@@ -29,14 +29,18 @@ def let_go_of_previous(error: BaseException) -> None:
     """Clears the frames of the exception before this one."""
     # They are in a cycle, and hold tensors and an aborted group's threads until it is collected.
     current = list(frames.chain_of(error))
-    for link in frames.chain_of(getattr(sys, "last_value", None)):
-        if not any(link is other for other in current):
-            for frame, _ in traceback.walk_tb(link.__traceback__):
-                # Clearing a generator's frame would close the generator.
-                if not frame.f_code.co_flags & _SUSPENDABLE:
-                    with contextlib.suppress(RuntimeError):  # still running
-                        frame.clear()
-                        frame.f_locals  # noqa: B018  (reading it refreshes the cached copy)
+    previous = frames.chain_of(getattr(sys, "last_value", None))
+    clear_frames(link for link in previous if not any(link is other for other in current))
+
+
+def clear_frames(errors: Iterable[BaseException]) -> None:
+    for error in errors:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            # Clearing a generator's frame would close the generator.
+            if not frame.f_code.co_flags & _SUSPENDABLE:
+                with contextlib.suppress(RuntimeError):  # still running
+                    frame.clear()
+                    frame.f_locals  # noqa: B018  (reading it refreshes the cached copy)
 
 
 def hide_kernel_frames(error: BaseException) -> None:

@@ -8,9 +8,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from msgspec.structs import replace
+
 from ddpkernel.protocol import saves
 from ddpkernel.protocol.errors import SaveError
-from ddpkernel.protocol.events import Mark, RankEvent, Warned
+from ddpkernel.protocol.events import Mark, Ran, RankEvent, Warned
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.journal import Position, RandomStates
@@ -45,7 +47,7 @@ class SaveHandlers:
             namespace, spec, recovery.training, lambda: bool(self._token and recovery.steps.begun)
         )
         self.weights = self._stager.weights
-        self._statements = Statements(namespace, self._stager.device, emit)
+        self._statements = Statements(namespace, self._stager.device, self._emit_ran)
         self.automatic = Automatic(recovery.steps, self._stager, self._stage_automatically)
         self._writing: Writing | None = None
         self._load: Load | None = None
@@ -102,6 +104,9 @@ class SaveHandlers:
         if self.automatic.every is not None:
             self.automatic.step_ends(optimizer)
 
+    def _emit_ran(self, ran: Ran) -> None:
+        self._emit(replace(ran, issued=self._recovery.op_log.issued))
+
     def _cut(self) -> NoReturn:
         self.reached_first_step = True
         raise FirstStep
@@ -126,6 +131,9 @@ class SaveHandlers:
                 staged.entries.update(start.entries)
                 staged.own = start.own
             staged.copy_to_host()
+            # The copy may have waited for an abort, and then read what that left.
+            if self._recovery.groups.nccl_was_aborted():
+                return
         except Exception as error:
             self._emit(
                 Warned("UserWarning", f"An automatic save failed, and training goes on: {error}")
@@ -154,6 +162,7 @@ class SaveHandlers:
         return module
 
     def _gather(self) -> Staged:
+        self._refuse_if_lost()
         changes = self._statements.changes()
         staged = self._stager.tensors(changes)
         staged.own |= self._stager.values(changes) | self._stager.randomness(
@@ -162,12 +171,17 @@ class SaveHandlers:
         staged.left_out += map(paths.text, staged.own.pop("left out"))
         return staged
 
+    def _refuse_if_lost(self) -> None:
+        if error := self._recovery.health.error():
+            raise SaveError(f"rank {self._spec.rank} has lost all that was on its GPU ({error}).")
+
     def _hold(self, label: str, staged: Staged) -> None:
         self._writing = self._import("writing").Writing(
             label, staged, self._spec.rank, self._stager.device
         )
 
     def survey(self, _: saves.Survey) -> saves.Inventory:
+        self._refuse_if_lost()
         return self._stager.tensors({}).inventory(digests=False)
 
     def stage(self, request: saves.Stage) -> None:

@@ -206,6 +206,7 @@ class Stager:
             any(map(optimizers.is_torn, live.layers(optimizer))),
             all(not shard.owners or id(shard.parameter) in replicas for shard in shards),
             partitioned,
+            any(map(optimizers.is_spoiled, live.layers(optimizer))),
         )
         return {
             "steps": stepping.steps,

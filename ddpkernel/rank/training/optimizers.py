@@ -23,6 +23,7 @@ from ddpkernel.rank.training.find_objects import (
 # On the optimizer, so that `%ddp copy` carries it along. No state dict holds it.
 _STEPS = "_ddpkernel_steps"
 _TORN = "_ddpkernel_torn"
+_SPOILED = "_ddpkernel_spoiled"
 _SAMPLED = 8  # elements
 
 
@@ -129,6 +130,7 @@ def _state(
         steps=steps_of(optimizer),
         stepped=record is not None,
         torn=record is not None and is_torn(optimizer),
+        spoiled=is_spoiled(optimizer),
         sharded=sharded,
         replicated=bool(parameters) and all(id(p) in replicated for p in parameters),
         sample=repr([part.tolist() for part in sample]),
@@ -141,11 +143,26 @@ def steps_of(optimizer: Any) -> int:
 
 
 def set_steps(optimizer: Any, steps: int) -> None:
-    vars(optimizer).update({_STEPS: steps, _TORN: False})
+    vars(optimizer).update({_STEPS: steps, _TORN: False, _SPOILED: False})
 
 
 def is_torn(optimizer: Any) -> bool:
     return bool(vars(optimizer).get(_TORN))
+
+
+def spoil(optimizer: Any) -> None:
+    """It stays so through later steps, until another state is loaded or copied into it."""
+    vars(optimizer)[_SPOILED] = True
+    with contextlib.suppress(AttributeError):  # a wrapper may have no hooks
+        optimizer.register_load_state_dict_post_hook(_no_longer_spoiled)
+
+
+def _no_longer_spoiled(optimizer: Any) -> None:
+    vars(optimizer)[_SPOILED] = False
+
+
+def is_spoiled(optimizer: Any) -> bool:
+    return bool(vars(optimizer).get(_SPOILED))
 
 
 def sample_of(optimizer: Any) -> str:

@@ -4,7 +4,7 @@ A stop has three phases, which front/supervise/levelling.py drives with LimitSte
 
 1. Hold. The rank waits before any further step, and reports how many it has begun.
 2. Level. The limit is the largest count. A rank that is behind runs on until it has done that many.
-   It can, since whoever began that step has had every collective that precedes it.
+   It can, since whoever began that step has passed the gate (rank/gate.py).
 3. Stop. Past the limit, the rank runs what follows a step (the scheduler, `step += 1`), and gets
    its KeyboardInterrupt at the next training forward, backward or step. The front halts one that
    takes too long to get there.
@@ -21,7 +21,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from types import FrameType
 from typing import Any, Protocol
 
@@ -30,7 +30,7 @@ import torch
 from ddpkernel.protocol.subshells import PauseSteps
 from ddpkernel.protocol.training import LimitSteps, Progress
 from ddpkernel.rank import frames, patches
-from ddpkernel.rank.compat import modules
+from ddpkernel.rank.compat import cuda, modules
 from ddpkernel.rank.compat.c10d import not_inlined, untraced
 from ddpkernel.rank.interrupts import Interrupts
 
@@ -52,14 +52,23 @@ class Listener(Protocol):
     def step_ends(self, optimizer: Any) -> None: ...
 
 
+class Gate(Protocol):
+    """See rank/gate.py."""
+
+    @property
+    def is_holding(self) -> bool: ...
+    def await_operations(self) -> None: ...
+    def await_peers(self, optimizer: Any, sleep: Callable[[float], object]) -> None: ...
+    def note_queued(self, optimizer: Any) -> None: ...
+
+
 class Steps:
-    def __init__(
-        self, interrupts: Interrupts, observer: Observer, await_collectives: Callable[[], None]
-    ) -> None:
+    def __init__(self, interrupts: Interrupts, observer: Observer, gate: Gate) -> None:
         global _counter
         _counter = self
         self._interrupts, self._observer = interrupts, observer
-        self._await_collectives = await_collectives
+        self._gate = gate
+        self.captured: MutableMapping[Any, None] = {}  # by the latest CUDA graph
         self.listeners: list[Listener] = []
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -122,7 +131,7 @@ class Steps:
             pace=min(self._pace, 1e9),
             per_iteration=max(self._per_iteration, len(self._iteration)),
             halted=self._interrupts.halted,
-            paused=self._paused,
+            paused=self._paused or self._gate.is_holding,
         )
 
     def _must_wait(self) -> bool:
@@ -131,7 +140,7 @@ class Steps:
         now = time.monotonic()
         return any(self.begun >= limit and now < end for limit, end in self._pauses.values())
 
-    def _wait_at_the_gate(self) -> None:
+    def _wait_while_held(self) -> None:
         try:
             while self._must_wait():
                 self._paused = True
@@ -166,28 +175,40 @@ class Steps:
         limit = self._order.limit if self._order and self._stopping else None
         return limit is not None and self.begun >= limit and not self._in_step
 
+    def run(self, step: Callable[[], object], optimizer: Any) -> None:
+        """Has the function count as a step of the optimizer."""
+        _step(step, optimizer, (), {})
+
     @untraced
-    def enter(self) -> bool:
+    def enter(self, optimizer: Any) -> bool:
         """Whether this is an outermost step() of the cell's own."""
         if self._entered or self._interrupts.token != self._token or frames.in_user_thread():
+            return False
+        if cuda.capturing():  # it is taken when the graph is replayed
+            self.captured[optimizer] = None
             return False
         self._entered = True
         return True
 
     @untraced
     def begin_update(self, optimizer: Any) -> None:
-        """The gate. It raises where the rank is to stop, and past it the step must be finished."""
-        self._await_collectives()
-        if self._in_step:  # LBFGS has called its closure again
-            return
+        """It raises where the rank is to stop, and past it the step must be finished."""
+        self._gate.await_operations()
+        if not self._in_step:  # or LBFGS has called its closure again
+            self._begin_step(optimizer)
+        self._gate.note_queued(optimizer)
+
+    def _begin_step(self, optimizer: Any) -> None:
         for listener in self.listeners:
             listener.step_begins(optimizer)
         with self._lock:
             comes_round = self.comes_round(optimizer)
             if self._order or self._pauses:
-                self._wait_at_the_gate()
+                self._wait_while_held()
                 if self._past_the_limit() and comes_round and not self._interrupts.halted:
                     self._interrupts.raise_now()
+            # Under the lock, so the last rank to arrive has begun before it can be held.
+            self._gate.await_peers(optimizer, self._changed.wait)
             if comes_round:
                 now, self._per_iteration = time.monotonic(), len(self._iteration)
                 self._pace = now - self._beginnings[-1]
@@ -226,7 +247,7 @@ class Steps:
 @not_inlined
 def _step(function: Any, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     steps = _counter
-    if steps is None or not steps.enter():
+    if steps is None or not steps.enter(optimizer):
         return function(*args, **kwargs)
     whole = False
     try:

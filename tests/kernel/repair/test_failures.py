@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import NCCL, NEEDS_AVG, until_exists
+from harness import NCCL, until_exists
 
 pytestmark = pytest.mark.core
 
@@ -45,14 +45,6 @@ mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=('replicate', 'shard
 hurt, spared = build(), build()
 step(*hurt); step(*spared)
 """
-
-
-def skip_on_nccl(code):
-    """NCCL has no tags or any-source receive, a send need not wait, and threads default to the CPU."""
-    if NCCL and re.search(
-        r"tag=|any source|ones\(1\)\)$|monitored|Thread|async_save|1 - rank|isend", code
-    ):
-        pytest.skip("is of gloo's own behaviour")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +116,7 @@ def test_a_forward_still_gets_its_backward_after_an_unrelated_repair(two):
 
 def test_replicas_that_a_failure_moved_apart_are_named_and_can_be_evened(two):
     two.run(DDP_MODEL.format("") + "step(); step(); model(torch.randn(3, 4)).sum().backward()")
-    cell = two.fail("1 / (1 - rank)\noptimizer.step()", "ZeroDivisionError")
+    cell = two.fail("%rank 0 optimizer.step()\ndist.barrier(); 1 / 0", "ZeroDivisionError")
     assert "The replicas of `model` now have different weights (rank 0 / rank 1)" in cell.traceback
     two.run("%ddp copy model optimizer --from 0 --to all")
     two.run(TRAINS)
@@ -140,7 +132,6 @@ def test_a_wrapped_model_is_named_and_a_replaced_one_is_not_told_again(two):
     assert "The replicas of a DDP model" in cell.traceback
 
 
-@NEEDS_AVG
 def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
     four.run(SHARDED)
     four.fail("step(*hurt, lambda: 1 / (rank - 1))", "ZeroDivisionError")
@@ -156,10 +147,9 @@ def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
     )
 
 
-@NEEDS_AVG
 def test_a_sharded_model_that_only_some_ranks_stepped_is_reported(four):
     four.run(SHARDED + "hurt[0](torch.ones(2, 4)).sum().backward()")
-    cell = four.fail("1 / (rank - 3); hurt[1].step()", "ZeroDivisionError")
+    cell = four.fail("%%rank 0-2\nhurt[1].step(); 1 / 0", "ZeroDivisionError")
     assert "ranks 0-2 stopped after step 2; rank 3 stopped after step 1" in cell.traceback
     assert "no copy can even them" in cell.traceback and "%ddp copy" not in cell.traceback
     four.run("assert all(p.grad is not None for p in hurt[0].parameters())")
@@ -238,7 +228,6 @@ def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, 
     ],
 )
 def test_deadlocks(two, code, said):
-    skip_on_nccl(code)
     two.run(DDP_MODEL.format("") + "side = dist.new_group(); step()")
     two.run("import zmq; zmq.Frame(bytes(1 << 20), copy=False);")  # its thread is not the user's
     cell = two.fail(code, "CollectiveDeadlock")
@@ -261,7 +250,6 @@ def test_a_subgroup_is_repaired_although_the_cell_destroyed_the_default_group(tw
     two.run("dist.barrier(g)")
 
 
-@pytest.mark.gloo_only
 def test_a_stray_collective_never_pairs_with_a_later_one(two):
     two.fail(
         "if rank == 0: stray = dist.all_reduce(torch.tensor([100.0]), async_op=True)",
@@ -322,7 +310,6 @@ def test_an_all_to_all_that_leaves_part_of_its_output_unwritten(four, afterwards
     four.check_group()
 
 
-@pytest.mark.gloo_only
 def test_a_view_that_gloo_would_misread_gets_a_warning(two):
     cell = two.run(
         "t = torch.ones(4, 4)\ndist.all_reduce(t[1]); dist.all_reduce(t.T); dist.all_reduce(t[:1, 2])"
@@ -335,7 +322,6 @@ def test_a_view_that_gloo_would_misread_gets_a_warning(two):
 
 
 @pytest.mark.parametrize("source", [0, None])
-@pytest.mark.gloo_only
 def test_a_message_of_the_wrong_dtype(two, source):
     two.fail(
         f"dist.recv(torch.ones(2).int(), {source}) if rank else dist.send(torch.ones(2), 1)",
@@ -426,14 +412,12 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy_code_is_untouched(four, name):
-    skip_on_nccl(f"{name} {HEALTHY[name]}")
     for code in HEALTHY[name]:
         four.run(code)
     four.check_group()
     four.run("dist.destroy_process_group()")
 
 
-@pytest.mark.gloo_only
 def test_a_failure_leaves_another_groups_background_work_alone(two):
     two.run(
         "g, go, total = dist.new_group(), threading.Event(), torch.ones(1)\n"
@@ -459,9 +443,14 @@ def test_a_slow_rank_gets_a_note_and_is_waited_for(two, tmp_path):
     assert cell.outputs == []
 
 
-@pytest.mark.core
-def test_a_sum_in_place_of_an_average_gets_a_warning(two):
-    cell = two.run("""mean = torch.zeros(1, device=device)
+def test_a_reduce_scatter_averages_or_refuses_and_never_sums_instead(two):
+    two.run("""part, whole = torch.zeros(1), torch.tensor([1.0, 3.0]) * (rank + 1)
 scatter = getattr(dist, 'reduce_scatter_single', None) or dist.reduce_scatter_tensor
-scatter(mean, torch.ones(2, device=device), op=dist.ReduceOp.AVG); print(mean.item())""")
-    assert (cell.stdout, "sums" in cell.stderr) in [("1.0\n", False), ("2.0\n", True)]
+scatter(part, whole, op=dist.ReduceOp.AVG, async_op=True).wait()
+assert part.item() == [1.5, 4.5][rank] and whole.tolist() == [rank + 1, 3 * rank + 3]
+from torch.distributed import _functional_collectives as functional
+assert functional.reduce_scatter_tensor(whole, 'avg', 0, dist.group.WORLD).item() == part.item()
+scatter(part, whole); assert part.item() == [3, 9][rank]""")
+    cell = two.attempt("scatter(part, whole, op=dist.ReduceOp.MAX); assert part.item() == [2, 6][rank]")
+    assert not cell.ename or "would sum instead" in cell.reply["evalue"], cell.traceback
+    two.check_group()

@@ -115,7 +115,7 @@ def test_a_hook_that_raises_after_a_step_has_torn_nothing(kernel):
 
 def test_every_rank_raises_after_only_some_have_stepped(kernel):
     cell = kernel.fail(
-        "optimizer.zero_grad(); loss_of(model).backward()\nif rank: optimizer.step()\n1 / 0",
+        "optimizer.zero_grad(); loss_of(model).backward()\nif rank: optimizer.step()\ndist.barrier(); 1 / 0",
         "ZeroDivisionError",
     )
     assert "rank 0 stopped after step 0; rank 1 stopped after step 1" in cell.traceback
@@ -277,7 +277,6 @@ def build(until):
 }
 
 
-@pytest.mark.gloo_only
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_librarys_own_loop_ends_at_a_whole_step(library):
     with Kernel(2) as kernel:

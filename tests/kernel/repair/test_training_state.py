@@ -1,7 +1,6 @@
 """What a repair leaves of training."""
 
 import pytest
-from harness import NEEDS_AVG
 from stops import advice
 from training import SETUP
 
@@ -94,7 +93,6 @@ accumulate(model)""")
     assert DISCARDED in kernel.fail("1 / rank; finish(model)", "ZeroDivisionError").traceback
 
 
-@NEEDS_AVG
 def test_hsdp_keeps_partly_reduced_gradients_and_a_broken_model_stops_no_cell(kernel):
     kernel.run("""
 from torch.distributed.fsdp import fully_shard
@@ -172,7 +170,7 @@ optimizer, scaler = sgd(model), torch.amp.GradScaler(device.type, growth_interva
 def backward(): optimizer.zero_grad(); held[0].scale(loss_of(model)).backward()
 def step(): held[0].step(optimizer); held[0].update()
 backward(); step(); backward()""")
-    cell = kernel.fail("%%rank all --keep-going\n1 / rank; step()", "ZeroDivisionError")
+    cell = kernel.fail("%%rank 1\nstep(); 1 / 0", "ZeroDivisionError")
     assert "the loss scale of `scaler`" in cell.traceback
     kernel.run(advice(cell))
     kernel.run("for _ in range(4): backward(); step()\n%ddp compare model --assert")

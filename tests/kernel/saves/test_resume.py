@@ -5,7 +5,7 @@ import re
 
 import pytest
 import resumes
-from harness import CANNOT_AVERAGE, IMPORTS, PRELOADED, Kernel, until_exists
+from harness import IMPORTS, PRELOADED, Kernel, until_exists
 from resumes import BUILD, WRAPS, build, die_and_resume, resumed_at, state_at
 
 DDP = BUILD.format(WRAPS["DDP"])
@@ -16,7 +16,7 @@ DDP = BUILD.format(WRAPS["DDP"])
 )
 def test_a_death_and_a_resize_leave_an_undisturbed_run(kernel, kind):
     after_the_resize = resumes.disturb(kernel, kind, 1)
-    assert after_the_resize < 1e-4 or (kind == "FSDP2" and CANNOT_AVERAGE)
+    assert after_the_resize < 1e-4
 
 
 def test_a_dead_replica_costs_no_step_and_needs_no_save(kernel):

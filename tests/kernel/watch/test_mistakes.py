@@ -4,7 +4,6 @@ import pytest
 from harness import IMPORTS, Kernel
 from mistakes import SETUP, training_warnings
 
-pytestmark = pytest.mark.gloo_only
 TRAIN = "\nepoch(model, loader)"
 POISONED = "batches = [(x * (torch.nan if (rank, i) == (1, 3) else 1),) for i, (x,) in enumerate(loader)]\n"
 IN_FOURTH = "steps = iter(range(99))\ndef poison(t): return t * (torch.nan if (next(steps), rank) == (3, 1) else 1)\n"

@@ -1,9 +1,7 @@
 import nbformat
 import pytest
-from harness import NEEDS_AVG
 from notebook_runs import attempt, write
 
-pytestmark = pytest.mark.gloo_only
 SETUP = """
 import torch, torch.nn as nn, torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
@@ -31,7 +29,7 @@ def run(directory, *arguments):
 @pytest.mark.parametrize(
     ("fault", "status", "words"),
     [
-        pytest.param("sharded", 0, "the same at 1, 2 ranks", marks=NEEDS_AVG),
+        ("sharded", 0, "the same at 1, 2 ranks"),
         pytest.param("sum", 1, "cell 4 (total = ", marks=pytest.mark.extended),
         ("scale", 1, "0.weight differs between 1 and 2 ranks"),
         pytest.param("dropped", 1, "after cell 3", marks=pytest.mark.extended),

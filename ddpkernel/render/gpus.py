@@ -1,0 +1,74 @@
+"""What a failed cell's error says of GPUs: their memory, their queued work, and their loss."""
+
+from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.ranksets import name_ranks
+from ddpkernel.protocol.training import MemoryUse
+from ddpkernel.render.labels import agree, alike, at_most, label
+from ddpkernel.render.sources import Sources
+from ddpkernel.render.tables import size_text
+
+_WORTH_EXPLAINING = 0.1  # of all that a rank holds
+
+
+def about_memory(incident: Incident) -> list[str]:
+    lines = [
+        f"{label(ranks)} {agree(ranks, 'holds', 'each hold')} {text}"
+        for ranks, text in alike({rank: _holding(use) for rank, use in incident.memory.items()})
+    ]
+    lines = at_most(lines, 8)
+    if incident.memory:
+        lines.append("What only the traceback holds is freed by the next cell that isn't %debug.")
+    for ranks, names in alike({r: f.kept for r, f in incident.failures.items() if f.kept}):
+        where = "" if len(ranks) == len(incident.activity) else f" on {name_ranks(ranks)}"
+        kept = ", ".join(at_most([f"`_kept.{name}`" for name in names], 8))
+        lines.append(
+            f"What the function was training is kept{where} as {kept}, until you run it again or "
+            "`del _kept`."
+        )
+    return lines
+
+
+def _holding(use: MemoryUse) -> str:
+    parts = [f"{name} {size_text(size)}" for name, size in use.largest]
+    if use.elsewhere > use.held * _WORTH_EXPLAINING:
+        graphs = f", as of {', '.join(use.with_graphs[:4])}," if use.with_graphs else ""
+        parts.append(f"{size_text(use.elsewhere)} in autograd graphs{graphs} or torch's buffers")
+    return f"{size_text(use.held)} on the GPU" + (f": {'; '.join(parts)}." if parts else ".")
+
+
+def about_queued_work(incident: Incident, sources: Sources) -> list[str]:
+    lines = at_most(
+        [
+            f"On {name_ranks(ranks)}, {op.call.op} ({sources.describe(op.site)}) has no result. "
+            "NCCL lets the code after it run on meanwhile, so don't trust what that computed."
+            for ranks, op in alike(incident.ran_past, lambda op: (op.call.op, op.site))
+        ],
+        4,
+    )
+    if named := sorted(filter(None, incident.reset_graphs)):
+        lines.append(
+            f"{', '.join(f'`{name}`' for name in named)} must be captured again: NCCL can't abort "
+            "beside a CUDA graph that holds one of its collectives."
+        )
+    if "" in incident.reset_graphs:
+        lines.append(
+            "CUDA graphs that held a collective were emptied, since NCCL can't abort beside them. "
+            "Capture them again. For those of torch.compile, call torch.compiler.reset()."
+        )
+    return lines
+
+
+def about_lost_gpus(incident: Incident) -> list[str]:
+    """It takes the place of "Variables are kept"."""
+    lost = tuple(sorted(incident.lost_gpus))
+    others = sorted(incident.activity.keys() - set(lost) - incident.deaths.keys())
+    error = incident.lost_gpus[lost[0]].removeprefix("CUDA error: ")
+    has, its = agree(lost, "has its", "have their").split()
+    return [
+        f"{name_ranks(lost).capitalize()} {has} lost every tensor on {its} GPU, and can't use it "
+        f"or a group on it again ({error}). What is on the CPU is still there"
+        + (f", and so are the variables of {name_ranks(others)}." if others else "."),
+        incident.resume or "`%ddp restart` gives new ranks.",
+        "CUDA reports such an error late, at any later line. With `--env CUDA_LAUNCH_BLOCKING=1` "
+        "after that command, it is raised at the true one.",
+    ]
