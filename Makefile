@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup lab test test-all test-core test-nccl test-nccl-core test-gpu lint bench versions
+.PHONY: setup lab test test-all test-core test-nccl test-nccl-core test-gpu lint bench bench-nccl versions
 
 setup: $(READY)
 
@@ -83,6 +83,9 @@ $(NCCL)/.built: $(NCCL)/.ready $(wildcard tests/gpusim/*.cpp tests/gpusim/*.h) t
 
 test-nccl: $(NCCL)/.built
 	$(SIMULATED) $(PYTEST) $(DEVICE_TESTS) $(ARGS)
+
+bench-nccl: $(NCCL)/.built
+	$(SIMULATED) python benchmarks/on_nccl.py
 
 test-nccl-core: $(NCCL)/.built
 	$(SIMULATED) $(PYTEST) $(DEVICE_TESTS) -m nccl_core $(ARGS)

@@ -111,15 +111,19 @@ class Trial:
             cell.traceback
         )
         said = claims(cell, self.size) or dict.fromkeys(range(self.size), before)
-        if self.kind != "Lbfgs":  # which runs its whole iteration inside the step
+        # The kernel can't know that a model with a hand-written all_reduce is shared.
+        copied = place == "after step" or (self.kind, place) == ("HandWritten", "before step")
+        if self.kind != "Lbfgs" and not (copied and place == "before step"):
             taken = step + (place == "after step")
             assert said == dict.fromkeys(range(self.size), taken), (place, step, cell.traceback)
-        [reached] = set(said.values())
-        # After the step, the rank that raised has missed its scheduler and its counter.
-        assert place == "after step" or not advice(cell), cell.traceback
+        assert None not in said.values() and (copied or not advice(cell)), cell.traceback
+        self.check(
+            f"twin.after({max(said.values())}); assert run.weights() == twin.after({said}[rank])[0]",
+            cell,
+        )
         if advice(cell):
             self.check(advice(cell), cell)
-        return self.check_and_go_on(reached, cell)
+        return self.check_and_go_on(max(said.values()), cell)
 
     def check_and_go_on(self, step, cell):
         self.check(

@@ -91,6 +91,7 @@ class Incident:
     deaths: dict[int, Death] = field(default_factory=dict)
     verdict: Verdict | None = None
     waits: tuple[Wait, ...] = ()  # operations left without a partner
+    held_up: set[int] = field(default_factory=set)  # ranks whose GPUs waited for one of those
     interrupted: bool = False
     outran_stop: bool = False  # a rank finished the cell while it looked for a place to stop
     before_cell: bool = False  # found between cells, so this one did not run

@@ -22,6 +22,11 @@ _WATCHDOG = re.compile(
     _RANK + rb"\[E[^\n]*watchdog thread terminated with exception: (?:CUDA|HIP) error:"
     rb"(?:[^\n]*\n){1,16}?(?:frame #\d+: [^\n]*\n)+\n?"
 )
+# Torch marks a communicator that it aborts with this error, which has no cause of NCCL's own.
+_ABORTED = re.compile(
+    _RANK + rb"\[E[^\n]*raised the following async exception: NCCL error: unhandled system error"
+    rb"[^\n]*\n[^\n]*\nLast error:\n\n[^\n]*\n(?:frame #\d+: [^\n]*\n)*\n?"
+)
 
 
 def extract_warnings(stderr: bytes) -> tuple[bytes, list[Warned]]:
@@ -41,5 +46,5 @@ def extract_warnings(stderr: bytes) -> tuple[bytes, list[Warned]]:
         warnings.extend([warning] * (warning not in warnings))
         return b""
 
-    stderr = _DEVICE_ASSERT.sub(take_assert, _WATCHDOG.sub(b"", stderr))
+    stderr = _DEVICE_ASSERT.sub(take_assert, _WATCHDOG.sub(b"", _ABORTED.sub(b"", stderr)))
     return _LOG_STAMP.sub(b"W ", _WARNING.sub(take, stderr)), warnings

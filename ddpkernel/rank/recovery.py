@@ -197,10 +197,9 @@ class RankRecovery:
         c10d.drop_open_batches()
         for group in self.groups.live():
             if group.batch is not None:
+                group.batch, group.faulted = None, True
                 with contextlib.suppress(RuntimeError):
-                    self.groups.abort([group])  # first, since closing the batch may wait
                     c10d.close_batch(group.handle(), self.groups.device)
-                group.batch = None
 
     def check_groups(self) -> Snapshot:
         # NCCL can be stuck with every count in step, as when both sides send first.

@@ -172,7 +172,8 @@ def _stopped(incident: Incident, sources: Sources) -> list[str]:
     by_rank: dict[int, list[Wait]] = {rank: [] for rank in incident.failures}
     for wait in (wait for wait in incident.waits if not wait.op.background):
         by_rank.get(wait.rank, []).append(wait)
-    waits = [w for rank, f in stopped.items() if (w := _wait_of(by_rank[rank], f, culprits))]
+    found = (_wait_of(by_rank[r], f, culprits, r in incident.held_up) for r, f in stopped.items())
+    waits = list(filter(None, found))
     for ranks, wait in verdicts.grouped(waits):
         were = agree(ranks, "was", "were")
         operation = verdicts.operation(wait, len(incident.activity), sources)
@@ -196,9 +197,13 @@ def _stopped(incident: Incident, sources: Sources) -> list[str]:
     return at_most(lines)
 
 
-def _wait_of(waits: list[Wait], failure: Failure, culprits: set[int]) -> Wait | None:
+def _wait_of(waits: list[Wait], failure: Failure, culprits: set[int], held_up: bool) -> Wait | None:
     here = [wait for wait in waits if wait.op.site == failure.where]
-    wait = min(here or (waits if failure.op_failed else []), key=lambda w: w.op.age, default=None)
+    # On NCCL a rank runs on past the operation, and is held up somewhere later.
+    passed = [w for w in waits if not here and (held_up or w.op.awaited)]
+    first = max(passed, key=lambda w: w.op.age, default=None)
+    last = min(here or (waits if failure.op_failed else []), key=lambda w: w.op.age, default=None)
+    wait = first or last
     if wait and (blamed := tuple(rank for rank in wait.missing if rank in culprits)):
         return Wait(wait.rank, wait.channel, wait.op, blamed)
     return wait

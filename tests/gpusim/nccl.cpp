@@ -32,6 +32,7 @@ struct ncclComm {
   int device = current_device();
   long splits = 0;
   std::map<string, long> issued;  // by sequence: the collectives, or one direction of a pair
+  std::shared_ptr<Mark> last;     // NCCL runs a communicator's work in order, whatever the streams
   std::atomic<bool> aborted = false;
   std::shared_ptr<char> users = std::make_shared<char>();  // queued or captured work has a copy
 };
@@ -119,6 +120,18 @@ void connect(const std::vector<Operation>& operations) {
   }
 }
 
+void launch(void* stream, const std::vector<Operation>& operations) {
+  bool captured = capture_of(stream) != nullptr;
+  for (auto& one : operations) {
+    if (!captured) wait_on_stream(stream, std::atomic_load(&one.comm->last));
+  }
+  enqueue(stream, [operations] { run(operations); });
+  auto done = record(stream);
+  for (auto& one : operations) {
+    if (!captured) std::atomic_store(&one.comm->last, done);
+  }
+}
+
 void finish_abort(ncclComm* comm) {
   synchronize_device(comm->device);  // it frees memory, which waits for every kernel
   poll([&] { return comm->users.use_count() == 1; });
@@ -132,7 +145,7 @@ ncclResult_t end_of_call() {
   connect(operations);
   std::map<void*, std::vector<Operation>> by_stream;
   for (auto& operation : operations) by_stream[operation.stream].push_back(operation);
-  for (auto& [stream, together] : by_stream) enqueue(stream, [all = together] { run(all); });
+  for (auto& [stream, together] : by_stream) launch(stream, together);
   for (ncclComm* comm : std::exchange(pending_aborts, {})) finish_abort(comm);
   return ncclSuccess;
 }
@@ -178,12 +191,6 @@ ncclResult_t collective(string signature, ncclComm* comm, void* stream, const vo
 // As in NCCL, calls pair up if their bytes do, whatever their types.
 string signature(const char* kind, size_t count, ncclDataType_t type, int root = 0) {
   return kind + to_string(count * width(type)) + "_" + to_string(root);
-}
-
-void concatenate(void* out, const Parts& parts, size_t offset, size_t bytes) {
-  for (size_t rank = 0; rank < parts.size(); rank++) {
-    memcpy((char*)out + rank * bytes, parts[rank].data() + offset, bytes);
-  }
 }
 
 thread_local double premultiplier = 1;  // torch makes such an op just before it uses it
@@ -351,24 +358,11 @@ ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root
 ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   size_t bytes = count * width(type);
-  auto use = [=](auto& parts) { concatenate(out, parts, 0, bytes); };
-  return collective(signature("allgather", count, type), comm, stream, in, bytes, use);
-}
-
-ncclResult_t ncclGather(const void* in, void* out, size_t count, ncclDataType_t type, int root,
-                        ncclComm_t comm, cudaStream_t stream) {
-  size_t bytes = count * width(type);
   auto use = [=](auto& parts) {
-    if (comm->rank == root) concatenate(out, parts, 0, bytes);
+    for (int rank = 0; rank < comm->size; rank++)
+      memcpy((char*)out + rank * bytes, parts[rank].data(), bytes);
   };
-  return collective(signature("gather", count, type, root), comm, stream, in, bytes, use);
-}
-
-ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_t type,
-                          ncclComm_t comm, cudaStream_t stream) {
-  size_t bytes = count * width(type);
-  auto use = [=](auto& parts) { concatenate(out, parts, comm->rank * bytes, bytes); };
-  return collective(signature("alltoall", count, type), comm, stream, in, bytes * comm->size, use);
+  return collective(signature("allgather", count, type), comm, stream, in, bytes, use);
 }
 
 ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
@@ -394,6 +388,29 @@ ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, nc
   string way = to_string(peer) + "to" + to_string(comm->rank);
   return submit({comm, stream, [](const string&) {}, complete, way, to_string(bytes),
                  way + ".receiver", way + ".sender"});
+}
+
+// These are made of messages, and so pair up with a peer's own sends and receives.
+
+ncclResult_t ncclGather(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                        ncclComm_t comm, cudaStream_t stream) {
+  ncclGroupStart();
+  ncclSend(in, count, type, root, comm, stream);
+  for (int peer = 0; comm->rank == root && peer < comm->size; peer++) {
+    ncclRecv((char*)out + peer * count * width(type), count, type, peer, comm, stream);
+  }
+  return ncclGroupEnd();
+}
+
+ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream) {
+  ncclGroupStart();
+  for (int peer = 0; peer < comm->size; peer++) {
+    size_t offset = peer * count * width(type);
+    ncclSend((const char*)in + offset, count, type, peer, comm, stream);
+    ncclRecv((char*)out + offset, count, type, peer, comm, stream);
+  }
+  return ncclGroupEnd();
 }
 
 }  // extern "C"

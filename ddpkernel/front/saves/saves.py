@@ -27,6 +27,7 @@ from ddpkernel.render.saves import resume_offer
 T = TypeVar("T")
 
 _SURVEY_SECONDS = 10.0
+_TIDYING_SECONDS = 3.0
 _PREFIXES = {"manual": "step", "periodic": "auto", "first": "before", "live": "live"}
 
 
@@ -61,6 +62,7 @@ class Saves:
     async def live_step(self) -> int | None:
         """The step that the living ranks hold whole, if they do."""
         cluster, survey = self._session.cluster, saves.Survey("survey")
+        await _until_idle(cluster)
         asks = {
             member.rank: asyncio.wait_for(member.ask(survey, Inventory), _SURVEY_SECONDS)
             for member in cluster.members
@@ -85,6 +87,7 @@ class Saves:
 
     async def save_now(self, kind: Kind, name: str = "", prune: bool = True) -> Save:
         await self.settle()
+        await _until_idle(self._session.cluster)
         save = await self.write(kind, name, uuid.uuid4().hex, self._session.journal.entries, None)
         if prune:
             await self.prune()
@@ -174,6 +177,13 @@ class Saves:
         replacements = [member.rank for member in cluster.members if member.replacement]
         replicated = self._session.journal.replicated
         return whole_ranks(inventories, len(cluster.members), replacements, replicated)
+
+
+async def _until_idle(cluster: Cluster) -> None:
+    """A rank that stays busy is left out, but one may only be tidying up after a command."""
+    idle = cluster.fleet.until(lambda: not any(member.busy for member in cluster.members))
+    with contextlib.suppress(asyncio.TimeoutError, KernelError):
+        await asyncio.wait_for(idle, _TIDYING_SECONDS)
 
 
 async def refuse_unshared(cluster: Cluster, path: Path) -> None:

@@ -84,8 +84,12 @@ class Job:
 
     def on_device(self) -> bool:
         """Whether a rank has left the cell with its CUDA stream still in a collective."""
-        summaries = (t for m in self.members if not m.death for t in m.snapshot.summaries)
-        return any(op.blocking for summary in summaries for op in summary.ops)
+        for snapshot in (member.snapshot for member in self.members if not member.death):
+            aborted = {group.key for group in snapshot.groups if group.aborted}
+            live = (one for one in snapshot.summaries if one.channel.group not in aborted)
+            if any(op.blocking for summary in live for op in summary.ops):
+                return True
+        return False
 
     def damage(self) -> Damage:
         targets = " ".join(_LOOP_TARGETS.findall(self._first.typed if self._first else ""))

@@ -89,6 +89,7 @@ async def gather_evidence(cluster: Cluster, incident: Incident) -> None:
     elif not (incident.failed or incident.interrupted):
         incident.verdict = diagnosis.verdict
     incident.waits = diagnosis.unmatched + diagnosis.meetings
+    incident.held_up = {m.rank for m in cluster.members if m.snapshot.held_up_at is not None}
 
 
 async def repair(cluster: Cluster, incident: Incident, token: str, damage: Damage) -> None:

@@ -22,7 +22,7 @@ from ddpkernel.protocol.ranksets import Ranks, name_ranks
 from ddpkernel.protocol.repair import default_group_key, group_key
 from ddpkernel.protocol.snapshots import Call, Channel
 from ddpkernel.rank import frames
-from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog
+from ddpkernel.rank.collectives.op_log import ChannelLog, OpLog, OpRecord
 from ddpkernel.rank.collectives.rendezvous import PATIENCE, Rendezvous
 from ddpkernel.rank.compat import c10d, cuda, gloo_sockets
 
@@ -45,7 +45,8 @@ class Group:
         self.channel_logs: dict[object, ChannelLog] = {}
         self.connected: set[str] = set()  # what NCCL has made its connections for
         self.pairs: dict[Ranks, Any] = {}  # see nccl_connections.py
-        self.batch: list[Any] | None = None  # entries between _start_ and _end_coalescing
+        # Between _start_ and _end_coalescing: each operation, and what is left to issue it.
+        self.batch: list[tuple[OpRecord, Callable[[], object]]] | None = None
         self.aborted = self.faulted = self.discarded = False
         self.bypassed = False  # the user has called its backend directly, so its log is incomplete
         # Of another backend, we can tell only that an operation was issued.

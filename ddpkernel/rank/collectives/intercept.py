@@ -302,16 +302,20 @@ class Intercept:
     def _issue_on_nccl(
         self, entry: OpRecord, group: Group, schema: Schema, issue: Any, args: Sequence[Any]
     ) -> Any:
-        if group.batch is None:
-            self.connections.meet(group, [entry])
-            args = self.connections.in_its_own_pair(group, entry, schema, args)
         self._op_log.uses_nccl = True
+        if group.batch is not None and entry.log.channel.tag is not None:
+            # Kept from NCCL until the batch ends, so that one that an error cuts leaves it nothing.
+            entry.blocking, entry.on_stream = False, cuda.on_default_stream()
+            group.batch.append((entry, partial(issue, *args)))
+            return c10d.finished_work()
+        self.connections.meet(group, [entry])
+        args = self.connections.in_its_own_pair(group, entry, schema, args)
         # First, since barrier waits in the call, as any does when the GPU's queue is full.
         entry.on_stream, entry.holds_host = cuda.on_default_stream(), True
         result = issue(*args)
-        entry.blocking, entry.holds_host, entry.awaited = False, False, True
+        entry.blocking, entry.holds_host, entry.awaited = False, False, entry.holds_up_stream
         if group.batch is not None:
-            group.batch.append(entry)
+            group.batch.append((entry, lambda: None))
         else:
             boxed = result[1] if type(result) is tuple else result
             work = unbox_work(boxed)  # None for most synchronous calls
@@ -327,14 +331,16 @@ class Intercept:
             if name == "_start_coalescing":
                 self.connections.make_communicator(group)
             elif name == "_end_coalescing":
-                self.connections.meet(group, group.batch or [])
+                self.connections.meet(group, [entry for entry, _ in group.batch or []])
+                for _, issue in group.batch or []:
+                    issue()
             result = real(group.substitute or handle, *args, **kwargs)
             if name == "_get_backend":
                 self._by_backend[result] = group
             elif name == "_start_coalescing":
                 group.batch = []
             elif name == "_end_coalescing":
-                entries, group.batch = group.batch or [], None
+                entries, group.batch = [entry for entry, _ in group.batch or []], None
                 self.pending_ops.follow_on_nccl(entries, result)
             return result
 

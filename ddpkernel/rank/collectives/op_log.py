@@ -332,7 +332,7 @@ class OpLog:
 
     def ran_past(self) -> Op | None:
         """As in TrainingState."""
-        queued = (entry for entry in self.held_up if entry.awaited)
+        queued = (entry for entry in self.held_up if entry.holds_up_stream)
         read = (entry for entry in queued if entry.origin.call.op not in ("barrier", "send"))
         return next((entry.op(time.monotonic()) for entry in read), None)
 

@@ -44,7 +44,7 @@ class PendingOps:
                 self._hold_stream(entry)
 
     def _hold_stream(self, entry: OpRecord) -> None:
-        entry.needed = True
+        entry.needed = entry.awaited = True
         if cuda.on_default_stream() and not entry.background:
             entry.blocking = True
             entry.blocks_after = entry.blocks_after or self._op_log.issued

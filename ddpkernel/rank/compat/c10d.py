@@ -194,6 +194,13 @@ def drop_open_batches() -> None:
     c10d._world.pg_coalesce_state.clear()
 
 
+def finished_work() -> Any:
+    """As an operator returns it."""
+    future: Any = torch.futures.Future()
+    future.set_result([])
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
 def close_batch(group: Any, device: torch.device) -> None:
     group._end_coalescing(device)
 

@@ -4,8 +4,9 @@ import contextlib
 import ctypes
 import threading
 import time
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -25,6 +26,40 @@ class StreamMark:
 
     def is_completed(self) -> bool:
         return bool(self._event.query())
+
+
+class Download:
+    """Copies small tensors to the host, in the stream's order.
+
+    Its pinned memory is used again and never freed, since on a GPU that has failed, freeing it
+    ends the process.
+    """
+
+    _all: ClassVar[list[torch.Tensor]] = []
+    _spare: ClassVar[dict[int, list[torch.Tensor]]] = {}  # by size
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._buffers: list[torch.Tensor] = []
+        self._copies = [self._copy(tensor) if tensor.is_cuda else tensor for tensor in tensors]
+        self.is_completed = StreamMark().is_completed
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        size = 1 << max(tensor.nbytes, 8).bit_length()
+        if not self._spare.setdefault(size, []):
+            with torch.inference_mode(False):
+                buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._all.append(buffer)
+            self._spare[size].append(buffer)
+        self._buffers.append(self._spare[size].pop())
+        view = self._buffers[-1][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        return view.copy_(tensor.detach(), non_blocking=True)
+
+    def result(self) -> list[torch.Tensor]:
+        return [copy.clone() for copy in self._copies]
+
+    def __del__(self) -> None:
+        for buffer in self._buffers:
+            self._spare[len(buffer)].append(buffer)
 
 
 class Health:

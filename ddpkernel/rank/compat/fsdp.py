@@ -61,6 +61,10 @@ def mid_step(root: Any) -> tuple[object, ...]:
     )
 
 
+def sharded_parameters(root: Any) -> list[Any]:
+    return [one.sharded_param for group in _groups(root) for one in group.fsdp_params]
+
+
 def gathered(root: Any) -> tuple[object, ...]:
     """Which parameters the next forward need not gather. A state dict changes that on its rank."""
     states = (group._sharded_state.name for group in _groups(root))

@@ -169,10 +169,15 @@ def _stand_in(
     """An entry of a traceback, for a frame at the same place that has other variables."""
     code = compile("\n" * (max(line or 1, 1) - 1) + "1 / 0", frame.f_code.co_filename, "exec")
     code = code.replace(co_name=frame.f_code.co_name)
-    try:
-        exec(code, frame.f_globals, frame.f_globals if frame.f_locals is frame.f_globals else own)
-    except ZeroDivisionError as raised:
-        made = raised.__traceback__.tb_next  # type: ignore[union-attr]
-    assert made is not None
+    shown = frame.f_globals if frame.f_locals is frame.f_globals else own
+    [made] = _raising(code, frame.f_globals, shown)
     made.tb_next = below
     return made
+
+
+def _raising(code: types.CodeType, *namespaces: dict[str, Any]) -> Iterator[Any]:
+    """A generator, since the frame of a function would hold on to its callers' variables."""
+    try:
+        exec(code, *namespaces)
+    except ZeroDivisionError as raised:
+        yield raised.__traceback__.tb_next  # type: ignore[union-attr]

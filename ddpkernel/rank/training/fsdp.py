@@ -2,12 +2,35 @@
 
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
 from ddpkernel.protocol.training import GetTrainingState, ModelState
-from ddpkernel.rank.compat import fsdp
+from ddpkernel.rank.compat import fsdp, modules
+
+
+class GradientMarks:
+    """On NCCL, FSDP counts a backward as done although its collectives never ran."""
+
+    def __init__(self) -> None:
+        self._at_start: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+    def note(self, model: Any, parameters: Iterable[Any]) -> None:
+        self._at_start[model] = [(weakref.ref(g), modules.version(g)) for g in _some(parameters)]
+
+    def may_be_unreduced(
+        self, model: Any, parameters: Iterable[Any], request: GetTrainingState
+    ) -> bool:
+        before = {(id(gradient()), version) for gradient, version in self._at_start.get(model, ())}
+        new = any((id(g), modules.version(g)) not in before for g in _some(parameters))
+        return new and bool(request.aborted_in_backward)
+
+
+def _some(parameters: Iterable[Any]) -> list[Any]:
+    """Of their gradients."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return gradients[:1] + gradients[-1:]
 
 
 class FsdpHandler:
@@ -16,6 +39,7 @@ class FsdpHandler:
 
     def __init__(self) -> None:
         self._at_start: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        self._gradients = GradientMarks()
         self._failed_in_a_module = False
 
     def models(self) -> list[Any]:
@@ -27,6 +51,7 @@ class FsdpHandler:
     def begin_cell(self, model: Any) -> None:
         self._failed_in_a_module = False
         self._at_start[model] = _progress(model)
+        self._gradients.note(model, fsdp.sharded_parameters(model))
 
     def note_failure(self, passed: Sequence[FrameType]) -> None:
         """FSDP works through hooks, so a failed forward shows only the module's own frames."""
@@ -37,11 +62,14 @@ class FsdpHandler:
     def state(self, model: Any, request: GetTrainingState, in_cell: bool) -> ModelState:
         # A step that an earlier cell began, and this one left alone, can go on.
         progress, failed = _progress(model), request.failed
+        touched = failed and in_cell and progress != self._at_start.get(model, ((), ()))
+        parameters = fsdp.sharded_parameters(model)
+        unreduced = in_cell and self._gradients.may_be_unreduced(model, parameters, request)
         return ModelState(
             self.key(model),
-            needs_reset=failed and in_cell and progress != self._at_start.get(model, ((), ())),
+            needs_reset=touched or unreduced,
             suspect=failed and (request.communicated or (in_cell and self._failed_in_a_module)),
-            mid_step=bool(progress[0]),
+            mid_step=bool(progress[0]) or unreduced,
         )
 
     def reset(self, model: Any, out_of_phase: bool) -> None:

@@ -9,7 +9,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from ddpkernel.protocol.training import GetTrainingState, ModelState
 from ddpkernel.rank.compat import fsdp1
-from ddpkernel.rank.training.fsdp import key_by_parameters
+from ddpkernel.rank.training.fsdp import GradientMarks, key_by_parameters
 
 
 class Fsdp1Handler:
@@ -19,6 +19,7 @@ class Fsdp1Handler:
     def __init__(self) -> None:
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._at_start: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        self._gradients = GradientMarks()
         register_module_module_registration_hook(self._note_wrapper)
 
     def _note_wrapper(self, module: Any, name: str, _: Any) -> None:
@@ -36,6 +37,7 @@ class Fsdp1Handler:
 
     def begin_cell(self, model: Any) -> None:
         self._at_start[model] = fsdp1.progress(model)
+        self._gradients.note(model, model.parameters())
 
     def note_failure(self, passed: Sequence[FrameType]) -> None:
         pass
@@ -44,8 +46,11 @@ class Fsdp1Handler:
         # A step that an earlier cell began, and this one left alone, can go on.
         progress = fsdp1.progress(model)
         touched = in_cell and progress != self._at_start.get(model) and any(progress)
+        unreduced = in_cell and self._gradients.may_be_unreduced(model, model.parameters(), request)
         return ModelState(
-            self.key(model), needs_reset=request.failed and touched, mid_step=bool(progress[0])
+            self.key(model),
+            needs_reset=(request.failed and touched) or unreduced,
+            mid_step=bool(progress[0]) or unreduced,
         )
 
     def reset(self, model: Any, out_of_phase: bool) -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class Reporter:
         first, size = spec.rank - spec.local_rank, int(spec.environment["LOCAL_WORLD_SIZE"])
         self.on_this_host = tuple(range(first, first + size))
         self.watching = False
-        self._waiting: deque[tuple[Any, Callable[[], None]]] = deque()
+        self._waiting: deque[tuple[cuda.Download, Callable[[Any], None]]] = deque()
 
     @property
     def on(self) -> bool:
@@ -49,21 +49,21 @@ class Reporter:
         self, key: str, ranks: Ranks, make: Make, *tensors: torch.Tensor, place: Any = None
     ) -> None:
         place = place or self.place()
-        on_host = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
 
-        def send() -> None:
+        def send(on_host: Iterable[torch.Tensor]) -> None:
             if (evidence := make(*on_host)) is not None:
                 self._emit(Observed(Observation(key, ranks, evidence, *place)))
 
         if any(tensor.is_cuda for tensor in tensors):
-            self._waiting.append((cuda.StreamMark(), send))
+            self._waiting.append((cuda.Download(tensors), send))
         else:
-            send()
+            send(tensor.cpu() for tensor in tensors)
 
     def send_ready(self) -> bool:
         """Returns whether that was all."""
         while self._waiting and self._waiting[0][0].is_completed():
-            self._waiting.popleft()[1]()
+            download, send = self._waiting.popleft()
+            send(download.result())
         return not self._waiting
 
     def end(self) -> None:

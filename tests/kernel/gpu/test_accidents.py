@@ -48,7 +48,9 @@ def work(size):
     batch = megabytes(size); outputs = [batch.clone() for _ in range(1 + rank)]
     step(model, opt); torch.cuda.synchronize()""")
     cell = kernel.fail("work(40)", "OutOfMemoryError")
-    assert re.search(r"\[rank 0\] holds 94 MB on the GPU: `batch` in work\(\) 42 MB; ", cell.traceback)
+    assert re.search(
+        r"\[rank 0\] holds 94 MB on the GPU: `batch` in work\(\) 42 MB; ", cell.traceback
+    )
     assert re.search(r"\[rank 1\] holds \d+ MB on the GPU: .*`cache` 10 MB", cell.traceback)
     kernel.run("work(24); assert_as_after(model, 3)")
 
@@ -69,7 +71,9 @@ def test_a_debugger_sees_the_tensors_first_and_the_frames_afterwards(kernel):
 
 
 def test_a_stop_leaves_no_memory_in_a_traceback(kernel):
-    kernel.run(f"{FILLED}def work(seconds): batch = megabytes(60); print('now'); time.sleep(seconds); batch")
+    kernel.run(
+        f"{FILLED}def work(seconds): batch = megabytes(60); print('now'); time.sleep(seconds); batch"
+    )
     cell = kernel.submit("work(600)")
     kernel.until(lambda: "now" in cell.text and "[rank" not in cell.text)
     kernel.interrupt()
@@ -93,7 +97,9 @@ def main(size):
 def test_a_model_that_a_variable_holds_is_freed_with_that_variable(kernel):
     cell = kernel.fail("def work(model, opt): 1 / 0\nwork(model, opt)", "ZeroDivisionError")
     assert "_kept" not in cell.traceback
-    kernel.run("import gc, weakref; it = weakref.ref(model); del model, opt; gc.collect(); assert not it()")
+    kernel.run(
+        "import gc, weakref; it = weakref.ref(model); del model, opt; gc.collect(); assert not it()"
+    )
 
 
 def test_an_assert_on_all_ranks_is_told_once_with_the_way_back_and_the_true_line(kernel):
@@ -116,7 +122,9 @@ def test_an_assert_on_all_ranks_is_told_once_with_the_way_back_and_the_true_line
 def test_after_an_assert_on_one_rank_the_others_state_brings_the_run_back(kernel):
     cell = kernel.attempt("for i in range(5): step(model, opt, 9 if (i, rank) == (2, 1) else None)")
     assert cell.traceback.startswith("[rank 1] AcceleratorError: CUDA error: device-side assert")
-    assert "Rank 1 has lost every tensor" in cell.traceback and "variables of rank 0" in cell.traceback
+    assert (
+        "Rank 1 has lost every tensor" in cell.traceback and "variables of rank 0" in cell.traceback
+    )
     assert "from the live state, and loses no step" in cell.traceback
     kernel.run("%ddp resume")
     kernel.run("step(model, opt); assert_as_after(model, 5)")
@@ -139,21 +147,30 @@ graph = capture(); graph.replay(); assert weight.tolist() == [0.5, 0.5]
 
 
 def test_a_graph_that_holds_a_collective_is_emptied_for_an_abort_and_named(kernel):
-    kernel.run(GRAPH + "local = torch.cuda.CUDAGraph(); t = torch.zeros(1)\nwith torch.cuda.graph(local): t += 1")
+    kernel.run(
+        GRAPH
+        + "local = torch.cuda.CUDAGraph(); t = torch.zeros(1)\nwith torch.cuda.graph(local): t += 1"
+    )
     cell = kernel.fail("1 / rank; dist.barrier()", "ZeroDivisionError")
     assert "\n`graph` must be captured again" in cell.traceback
-    kernel.run("local.replay(); graph = capture(); graph.replay(); assert (t.item(), weight[0].item()) == (1, 0)")
+    kernel.run(
+        "local.replay(); graph = capture(); graph.replay(); assert (t.item(), weight[0].item()) == (1, 0)"
+    )
 
 
 def test_a_replayed_step_is_taken_by_all_ranks_or_none(kernel):
     kernel.run(GRAPH)
-    cell = kernel.fail("for i in range(9): 1 / (rank or 2 - i); graph.replay()", "ZeroDivisionError")
+    cell = kernel.fail(
+        "for i in range(9): 1 / (rank or 2 - i); graph.replay()", "ZeroDivisionError"
+    )
     assert "All ranks stopped after step 3 of `plain`" in cell.traceback
     kernel.run("graph.replay(); assert weight.tolist() == [-1, -1]")
 
 
 def test_a_replay_on_one_rank_gets_a_verdict(kernel):
-    kernel.run("t, graph = torch.ones(1), torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph): dist.all_reduce(t)")
+    kernel.run(
+        "t, graph = torch.ones(1), torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph): dist.all_reduce(t)"
+    )
     cell = kernel.fail("if rank: graph.replay(); t.item()", "CollectiveDeadlock")
     assert "rank 1 waits in all_reduce for rank 0" in cell.traceback
     kernel.check_group()
@@ -196,7 +213,9 @@ def test_a_subgroup_is_connected_only_when_it_is_used(kernel):
 @simulated
 def test_no_rank_opens_a_context_on_anothers_gpu(kernel):
     said = kernel.fail("1 / rank; step(model, opt)", "ZeroDivisionError").text
-    said += kernel.run("%ddp copy model opt --from 0 --to 1\n%ddp compare model\n%ddp save\n%ddp status").text
+    said += kernel.run(
+        "%ddp copy model opt --from 0 --to 1\n%ddp compare model\n%ddp save\n%ddp status"
+    ).text
     assert "opens a context" not in said
 
 

@@ -4,7 +4,10 @@ import pytest
 import stops
 from harness import IMPORTS, SIMULATED, Kernel
 
-pytestmark = [pytest.mark.skipif(not SIMULATED, reason="needs the simulator"), pytest.mark.nccl_core]
+pytestmark = [
+    pytest.mark.skipif(not SIMULATED, reason="needs the simulator"),
+    pytest.mark.nccl_core,
+]
 
 SETUP = """
 def build():
@@ -34,12 +37,19 @@ def kernel(shared, tmp_path):
 
 
 def test_the_cpu_keeps_its_lead_through_steps(kernel):
-    kernel.run("""lag(1); train(model, opt, 1); first = torch.cuda.Event(); first.record()
-train(model, opt, 3); assert not first.query(); assert_as_after(6)""")
+    # A statement's first step waits for the GPU once, to note what a resume will need.
+    kernel.run("""second = torch.cuda.Event()
+def after(i):
+    if i == 0: lag(1)
+    if i == 1: second.record()
+    if i == 3: assert not second.query()
+train(model, opt, 4, after); assert_as_after(6)""")
 
 
 def test_slow_steps_that_are_queued_finish_before_an_abort(kernel):
-    cell = kernel.fail("lag(0.7); train(model, opt, 9, lambda i: 1 / (rank or 2 - i))", "ZeroDivisionError")
+    cell = kernel.fail(
+        "lag(0.7); train(model, opt, 9, lambda i: 1 / (rank or 2 - i))", "ZeroDivisionError"
+    )
     assert "All ranks stopped after step 5" in cell.traceback and "spoiled" not in cell.traceback
     kernel.run("assert_as_after(5)")
 
@@ -62,7 +72,7 @@ def test_groups_in_different_orders_hold_the_step_although_the_counts_agree(kern
     kernel.run("assert_as_after(2)")
 
 
-DIES_AFTER_ARRIVING = "lag(5 * rank); train(model, opt, 9, lambda i: rank and os._exit(1))"
+DIES_AFTER_ARRIVING = "train(model, opt, 9, lambda i: rank and (os._exit(1) if i else lag(9)))"
 SPOILED = "On rank 0, a step of `opt` was queued on the GPU behind a collective that never finished"
 
 
@@ -70,7 +80,7 @@ def test_a_step_behind_a_dead_peer_is_named_and_never_saved_or_offered(kernel):
     kernel.run("%ddp save good")
     cell = kernel.fail(DIES_AFTER_ARRIVING, "RankDied")
     assert SPOILED in cell.traceback and "Other variables on rank 0 are kept" in cell.traceback
-    assert "from the save `good`, and loses 1 step" in cell.traceback
+    assert "from the save `good`, and loses 2 steps" in cell.traceback
     assert "unreduced gradients on rank 0" in kernel.fail("%ddp save", "SaveError").traceback
     assert "Resumed at step 2, from `good`" in kernel.run("%ddp resume").text
     kernel.run("train(model, opt, 2); assert_as_after(4)\n%ddp save")

@@ -46,9 +46,10 @@ def kernel(two):
 
 
 def test_quitting_a_debugger_before_the_step_leaves_it_untaken(kernel):
-    cell = kernel.submit("backward()\nif rank: breakpoint()\noptimizer.step()", allow_stdin=True)
+    cell = kernel.submit(
+        "backward()\nif rank: time.sleep(0.3); breakpoint()\noptimizer.step()", allow_stdin=True
+    )
     kernel.prompt()
-    kernel.until(lambda: "for rank 1 in optimizer.step" in cell.text)
     kernel.client.input("q")
     assert "different weights" not in kernel.finish(cell).traceback
     kernel.run("%ddp compare model --assert")
@@ -148,6 +149,8 @@ def test_the_rule_holds_again_after_an_epoch_under_join(kernel):
 
 def test_a_stray_collective_before_the_backward_spoils_no_replica(kernel):
     kernel.run("before = copy.deepcopy(model.module)")
-    cell = kernel.attempt("if rank == 0: dist.all_reduce(torch.ones(3))\nbackward(); optimizer.step()")
+    cell = kernel.attempt(
+        "if rank == 0: dist.all_reduce(torch.ones(3))\nbackward(); optimizer.step()"
+    )
     assert cell.ename == "CollectiveMismatch" and "spoiled" not in cell.traceback
     kernel.run("assert all(map(torch.equal, model.parameters(), before.parameters()))")

@@ -44,6 +44,7 @@ def test_a_death_costs_only_that_ranks_variables(kernel, victim, crash, how):
     kernel.check_group()
 
 
+@pytest.mark.gloo_only  # of its sockets
 def test_a_sender_outlives_a_death_in_the_middle_of_its_message(kernel):
     kernel.run(
         "import psutil; pids = [0] * 3; dist.all_gather_object(pids, os.getpid())\n"
@@ -98,6 +99,7 @@ def test_unequal_sizes_kill_no_rank(kernel, call):
     kernel.check_group()
 
 
+@pytest.mark.gloo_only
 def test_where_ranks_cannot_compare_first_gloo_kills_one_over_sizes(kernel):
     """As between hosts."""
     kernel.run("get_ipython().kernel._recovery.intercept._claims.agrees = lambda *_: True")

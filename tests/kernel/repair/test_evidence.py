@@ -1,7 +1,7 @@
 """Verdicts and blame rest on what the kernel saw and did, never on a guess."""
 
 import pytest
-from harness import until_exists
+from harness import NCCL, until_exists
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,10 @@ def test_so_does_one_beside_a_death_and_a_collective_that_the_death_broke_does_n
 
 
 def test_an_operation_that_fails_by_itself_is_the_users_error(two):
-    cell = two.fail("dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)", "RuntimeError")
+    cell = two.fail(
+        "dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)",
+        "ValueError" if NCCL else "RuntimeError",
+    )
     assert "Traceback (most recent" in cell.traceback
 
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import NCCL, until_exists
+from harness import until_exists
 
 pytestmark = pytest.mark.core
 
@@ -45,6 +45,11 @@ mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=('replicate', 'shard
 hurt, spared = build(), build()
 step(*hurt); step(*spared)
 """
+
+
+def on_gloo(*values):
+    """NCCL has no tags, no receive from any source and no CPU, and refuses a view with strides."""
+    return pytest.param(*values, marks=pytest.mark.gloo_only)
 
 
 @pytest.mark.parametrize(
@@ -189,8 +194,16 @@ def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, 
         ("for _ in range(2 + rank): step()", "with model.join():"),
         ("%%rank 0\nmodel(torch.randn(3, 4))", "use model.module"),
         ("%%rank 0\ndist.new_group([0, 1])", "Call new_group on all ranks"),
-        ("%%rank 1\ndist.recv(torch.ones(1))", "rank 1 waits in recv for rank 0"),
-        ("%%rank 1\ndist.monitored_barrier()", "waits in monitored_barrier"),
+        ("%%rank 1\ndist.recv(torch.ones(1), 0)", "rank 1 waits in recv for rank 0"),
+        on_gloo("%%rank 1\ndist.recv(torch.ones(1))", "rank 1 waits in recv for rank 0"),
+        on_gloo("%%rank 1\ndist.monitored_barrier()", "waits in monitored_barrier"),
+        ("if not rank: dist.recv(torch.ones(1), 1)\ndist.barrier()", "cycle: rank 0 -> rank 1"),
+        ("if not rank: dist.recv(torch.ones(1), 1)\nstep()", "cycle: rank 0 -> rank 1"),
+        (
+            "t = torch.ones(99_999)\nfor sender in (0, 1): (dist.send if rank == sender else dist.recv)(t, 1 - rank)\n"
+            "dist.send(t, 1 - rank); dist.recv(t, 1 - rank)",
+            "Let one side send first",
+        ),
         (
             "%%rank 1\ndist.all_reduce(torch.ones(1), async_op=True).get_future().wait()",
             "waits in all_reduce",
@@ -218,13 +231,17 @@ def test_keep_going_lets_them_run_until_they_need_the_failed_rank(two, setting, 
         ),
         ("%%rank 0\nDDP(nn.Linear(1, 1))", "waits in all_gather"),
         ("dist.send(torch.ones(1), 1 - rank)", "cycle: rank 0 -> rank 1 -> rank 0"),
-        (
+        on_gloo(
             "dist.recv(torch.ones(1), 0, tag=1) if rank else dist.send(torch.ones(1), 1)",
             "recv with tag 1",
         ),
         ("dist.barrier(side) if rank else dist.barrier()", "in the same order"),
         ("step(lambda: rank and dist.barrier(side))", "cycle"),
-        ("%%rank 0\nw = dist.isend(torch.ones(1), 1)", "rank 0 issued send, and rank 1 never did"),
+        (
+            "dist.recv(torch.ones(1), 0) if rank else dist.send(torch.ones(1), 1)\n"
+            "if not rank: w = dist.isend(torch.ones(1), 1)",
+            "rank 0 issued send, and rank 1 never did",
+        ),
     ],
 )
 def test_deadlocks(two, code, said):
@@ -278,7 +295,9 @@ def test_an_error_that_a_finally_block_hid_is_shown(two):
         ("dist.all_reduce(t.view(2, 3) if odd else t.view(3, 2))", "[2, 3]", "[3, 2]"),
         ("dist.all_reduce(t, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)", "MAX", "SUM"),
         ("dist.broadcast(t, 2 if odd else 0)", "root 2", "root 0"),
-        ("dist.all_reduce(t.view(3, 2).T if odd else t.view(2, 3))", "strides [1, 2]", "[2, 3],"),
+        on_gloo(
+            "dist.all_reduce(t.view(3, 2).T if odd else t.view(2, 3))", "strides [1, 2]", "[2, 3],"
+        ),
         (
             "dist.all_reduce(t.int() if odd else t)\nfor _ in range(50): dist.barrier()",
             "int32",
@@ -310,6 +329,7 @@ def test_an_all_to_all_that_leaves_part_of_its_output_unwritten(four, afterwards
     four.check_group()
 
 
+@pytest.mark.gloo_only
 def test_a_view_that_gloo_would_misread_gets_a_warning(two):
     cell = two.run(
         "t = torch.ones(4, 4)\ndist.all_reduce(t[1]); dist.all_reduce(t.T); dist.all_reduce(t[:1, 2])"
@@ -321,7 +341,7 @@ def test_a_view_that_gloo_would_misread_gets_a_warning(two):
         assert f"line 1: dist.broadcast({view}, 0)" in cell.stderr
 
 
-@pytest.mark.parametrize("source", [0, None])
+@pytest.mark.parametrize("source", [0, on_gloo(None)])
 def test_a_message_of_the_wrong_dtype(two, source):
     two.fail(
         f"dist.recv(torch.ones(2).int(), {source}) if rank else dist.send(torch.ones(2), 1)",
@@ -374,7 +394,8 @@ HEALTHY = {
         "time.sleep(rank == 1); dist.all_reduce(t) if rank else backend.allreduce([t]).wait(); assert t == 4"
     ],
     "awaited later": [
-        "t = torch.ones(1); w = dist.all_reduce(t, async_op=True); r = dist.irecv(t.clone(), rank ^ 1); s = dist.isend(t.clone(), rank ^ 1)",
+        "t = torch.ones(1); w = dist.all_reduce(t, async_op=True)\n"
+        "r, s = [call(torch.ones(1), rank ^ 1) for call in (dist.irecv, dist.isend)[:: 1 if rank % 2 else -1]]",
         "w.wait(); r.wait(); s.wait(); assert t == 4",
     ],
     "thread": [
@@ -382,12 +403,12 @@ HEALTHY = {
         "t.join()",
     ],
     "async_save": [
-        "import torch.distributed.checkpoint as dcp\nsaving = dcp.async_save({'w': torch.ones(99)}, checkpoint_id='saved', process_group=dist.new_group())",
+        "import torch.distributed.checkpoint as dcp\nsaving = dcp.async_save({'w': torch.ones(99)}, checkpoint_id='saved', process_group=dist.new_group(backend='gloo'))",
         "saving.result(); assert os.path.exists('saved/.metadata')",
     ],
     "caught": [
         "try: 1 / rank\nexcept ZeroDivisionError: time.sleep(1.2)\ndist.barrier()",
-        "try: dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)\nexcept RuntimeError: pass",
+        "try: dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)\nexcept (RuntimeError, ValueError): pass",
     ],
     "any source": [
         "dist.send(torch.ones(1), 0) if rank else [time.sleep(0.3) or dist.recv(torch.ones(1)) for _ in range(3)]"
@@ -410,7 +431,9 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize(
+    "name", [on_gloo(name) if "any source" in name else name for name in HEALTHY]
+)
 def test_healthy_code_is_untouched(four, name):
     for code in HEALTHY[name]:
         four.run(code)
@@ -418,6 +441,7 @@ def test_healthy_code_is_untouched(four, name):
     four.run("dist.destroy_process_group()")
 
 
+@pytest.mark.gloo_only  # all groups on NCCL are aborted together
 def test_a_failure_leaves_another_groups_background_work_alone(two):
     two.run(
         "g, go, total = dist.new_group(), threading.Event(), torch.ones(1)\n"
@@ -451,6 +475,8 @@ assert part.item() == [1.5, 4.5][rank] and whole.tolist() == [rank + 1, 3 * rank
 from torch.distributed import _functional_collectives as functional
 assert functional.reduce_scatter_tensor(whole, 'avg', 0, dist.group.WORLD).item() == part.item()
 scatter(part, whole); assert part.item() == [3, 9][rank]""")
-    cell = two.attempt("scatter(part, whole, op=dist.ReduceOp.MAX); assert part.item() == [2, 6][rank]")
+    cell = two.attempt(
+        "scatter(part, whole, op=dist.ReduceOp.MAX); assert part.item() == [2, 6][rank]"
+    )
     assert not cell.ename or "would sum instead" in cell.reply["evalue"], cell.traceback
     two.check_group()

@@ -65,6 +65,7 @@ def test_it_reaches(two, code):
         "dist.all_reduce(t, async_op=True).get_future().wait()",
     ],
 )
+@pytest.mark.gloo_only
 def test_it_reaches_the_middle_of_a_large_message(two, transfer):
     """Gloo forgets such an operation when its connection closes."""
     two.run("t = torch.zeros(20_000_000)")
@@ -77,6 +78,7 @@ def test_it_reaches_the_middle_of_a_large_message(two, transfer):
     two.run(spin)
 
 
+@pytest.mark.gloo_only  # all groups on NCCL are aborted together
 def test_a_thread_that_waits_on_another_group_is_left_alone(two):
     two.run(
         "side, got = dist.new_group(), torch.zeros(1)\n"

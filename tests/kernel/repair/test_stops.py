@@ -2,7 +2,7 @@
 
 import pytest
 import stops
-from harness import IMPORTS, Kernel, until_exists
+from harness import IMPORTS, NCCL, Kernel, until_exists
 from stops import advice
 from training import SETUP
 
@@ -164,7 +164,10 @@ def test_a_wrapper_that_no_handler_knows_is_said_not_to_be_reset(two):
         "class Own(nn.Linear):\n    def forward(self, x): dist.all_reduce(x); return super().forward(x)\nown = Own(2, 2)"
     )
     cell = two.fail("1 / rank; own(torch.ones(2))", "ZeroDivisionError")
-    assert "A step of `own` was cut" in cell.traceback and "it was not reset" in cell.traceback
+    if NCCL:  # the forward ran to its end
+        assert "On rank 1, all_reduce" in cell.traceback and "has no result" in cell.traceback
+    else:
+        assert "A step of `own` was cut" in cell.traceback and "it was not reset" in cell.traceback
 
 
 @pytest.mark.parametrize("kind", stops.SCHEDULED)
@@ -262,7 +265,7 @@ class Saying(transformers.TrainerCallback):
 def build(until):
     torch.manual_seed(0); net, data = Net(4, 4), [{'x': torch.randn(4)} for _ in range(64)]
     arguments = transformers.TrainingArguments(
-        'out', max_steps=until, lr_scheduler_type='constant', save_strategy='no', report_to=[], disable_tqdm=True, use_cpu=True)
+        'out', max_steps=until, lr_scheduler_type='constant', save_strategy='no', report_to=[], disable_tqdm=True, use_cpu=device.type == 'cpu')
     return net, transformers.Trainer(net, arguments, train_dataset=data, callbacks=[Saying()]).train""",
     "Lightning": """
 import lightning
@@ -272,7 +275,7 @@ class Net(lightning.LightningModule):
     def configure_optimizers(self): return torch.optim.AdamW(self.parameters())
 def build(until):
     net, trainer = Net(), lightning.Trainer(
-        accelerator='cpu', devices=2, strategy='ddp', max_steps=until, barebones=True)
+        accelerator=device.type, devices=2, strategy='ddp', max_steps=until, barebones=True)
     return net, lambda: trainer.fit(net, torch.utils.data.DataLoader(range(64)))""",
 }
 
@@ -281,7 +284,9 @@ def build(until):
 def test_a_librarys_own_loop_ends_at_a_whole_step(library):
     with Kernel(2) as kernel:
         kernel.run(
-            f"{IMPORTS}{SETUP}{LIBRARIES[library]}\ndef say(step): step == 5 and print('stop now')"
+            f"{IMPORTS}{SETUP}{LIBRARIES[library]}\ndef say(step): step == 5 and print('stop now')\n"
+            "torch.set_default_device('cpu')\n"
+            "def loss_of(model, shift): return model(torch.full((4,), rank + 1.0 + shift, device=device)).square().sum()"
         )
         for _ in range(3):
             cell = kernel.submit("model, train = build(10**6); train()")

@@ -170,7 +170,7 @@ optimizer, scaler = sgd(model), torch.amp.GradScaler(device.type, growth_interva
 def backward(): optimizer.zero_grad(); held[0].scale(loss_of(model)).backward()
 def step(): held[0].step(optimizer); held[0].update()
 backward(); step(); backward()""")
-    cell = kernel.fail("%%rank 1\nstep(); 1 / 0", "ZeroDivisionError")
+    cell = kernel.fail("held[0].step(optimizer); 1 / rank; held[0].update()", "ZeroDivisionError")
     assert "the loss scale of `scaler`" in cell.traceback
     kernel.run(advice(cell))
     kernel.run("for _ in range(4): backward(); step()\n%ddp compare model --assert")

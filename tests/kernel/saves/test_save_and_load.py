@@ -222,3 +222,9 @@ def test_a_kill_or_a_stop_in_the_middle_leaves_the_earlier_save(kernel, tmp_path
         kernel.interrupt()
     kernel.failed(cell, ename)
     assert re.search(r"\nbest +2 ", kernel.run("%ddp load --list").text)
+
+
+def test_a_save_right_after_a_copy_has_every_rank(kernel):
+    kernel.run("model = DDP(nn.Linear(1, 1))")
+    for _ in range(3):
+        assert "without" not in kernel.run("%ddp copy model --from 0 --to 1\n%ddp save").text
