@@ -35,6 +35,7 @@ ON_ONE_GPU = {
 }
 NCCL = bool(os.environ.get("TEST_ON_NCCL"))
 SIMULATED = "SIM_DIR" in os.environ  # see gpusim/README.md
+# The simulator has a GPU for each rank, so there the kernel places them itself.
 ON_GPUS = {"DDPKERNEL_RANKS": "2", **({} if SIMULATED else ON_ONE_GPU)}
 if NCCL:
     IMPORTS += "; torch.set_default_device(device)"

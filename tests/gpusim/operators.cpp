@@ -269,8 +269,16 @@ void compute(const c10::OperatorHandle& op, Values* stack) {
 }
 
 Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
-  // To and from the host, torch calls cudaMemcpyAsync.
-  if (!(to.is_cuda() && from.is_cuda())) return at::native::copy_(to, from, non_blocking);
+  if (!(to.is_cuda() && from.is_cuda())) {
+    // To and from the host, torch calls cudaMemcpyAsync. For any other layout it adds a kernel.
+    bool plain = to.is_contiguous() && from.is_contiguous() && to.sizes() == from.sizes() &&
+                 to.dtype() == from.dtype();
+    if (plain) return at::native::copy_(to, from, non_blocking);
+    auto like_target = [&](const Tensor& place) {
+      return at::empty(to.sizes(), to.options().device(place.device()));
+    };
+    return to.copy_(like_target(to).copy_(like_target(from).copy_(from)));
+  }
   c10::cuda::CUDAGuard guard(to.device());
   Plain plain;
   C10_CUDA_CHECK(cudaPeekAtLastError());

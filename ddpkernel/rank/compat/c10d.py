@@ -17,8 +17,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 c10d: Any = getattr(dist, "distributed_c10d", None)
 
-# Whichever reduction is asked for. No probe can show that without a second rank.
-GLOO_SCATTERS_ONLY_SUMS = str(torch.__version__).startswith(("2.7.", "2.8."))
+# See collectives/gloo_average.py. No probe can show that without a second rank.
+GLOO_LACKS_AVERAGE = str(torch.__version__).startswith(("2.7.", "2.8."))
 # A backend's communicators, and one abort can wait for ever on a kernel of the next.
 ABORTS_ONE_BY_ONE = str(torch.__version__).startswith("2.7.")
 

@@ -35,6 +35,10 @@ def reader() -> Callable[[Any], int] | None:
     return None
 
 
+def boxed_sum() -> Any:
+    return _classes().ReduceOp()
+
+
 def _classes() -> Any:
     return torch.classes.c10d
 

@@ -382,7 +382,12 @@ def test_a_function_brings_its_helpers_and_its_source(kernel):
 
 
 @pytest.mark.parametrize(
-    "made", ["nn.Linear(5000, 5000)", "torch.rand(25_000_000)", "torch.rand(25_000_000).numpy()"]
+    "made",
+    [
+        "nn.Linear(5000, 5000)",
+        "torch.rand(25_000_000)",
+        "torch.rand(25_000_000, device='cpu').numpy()",
+    ],
 )
 def test_a_copy_takes_no_more_memory_than_one_more_on_the_receiver(kernel, made):
     kernel.run(f"""
@@ -399,6 +404,6 @@ def test_tensors_of_every_kind_arrive_equal_and_views_stay_views(kernel):
     kernel.run("""
 base = torch.arange(12.0) + rank
 kinds = [base, base[2:8].view(2, 3).T, torch.empty(0), base.bfloat16(), base.to(torch.float8_e4m3fn),
-         base.to_sparse(), base > 5, torch.complex(base, base), base.numpy()[::2], base.numpy().copy()]""")
+         base.cpu().to_sparse(), base > 5, torch.complex(base, base), base.cpu().numpy()[::2], base.cpu().numpy().copy()]""")
     copy(kernel, "kinds")
     kernel.run("%ddp compare kinds --assert\nkinds[0][2] = 99; assert kinds[1][0, 0] == 99")

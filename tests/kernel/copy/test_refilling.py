@@ -26,7 +26,7 @@ net = Net(4, 1); model = DDP(net)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
 def step():
-    optimizer.zero_grad(); model(torch.randn(2, 4)).square().mean().backward(); optimizer.step(); schedule.step()
+    optimizer.zero_grad(); model(torch.randn(2, 4, device=device)).square().mean().backward(); optimizer.step(); schedule.step()
 step(); step()
 big, state = torch.arange(5_000_000), {'step': 2, 'weights': net.state_dict()}""")
     kernel.fail("if rank == 0: os._exit(1)\nstep()", "RankDied")
@@ -38,7 +38,7 @@ big, state = torch.arange(5_000_000), {'step': 2, 'weights': net.state_dict()}""
     cell = kernel.run(
         "before = net.weight.clone(); step(); step(); assert not torch.equal(before, net.weight)\n"
         "assert model.module is net and state['step'] == 2 and big.sum() == 4_999_999 * 2_500_000\n"
-        "assert torch.equal(net(torch.zeros(4)), net.bias * (rank + 1))\n"
+        "assert torch.equal(net(torch.zeros(4, device=device)), net.bias * (rank + 1))\n"
         "print(net.weight, schedule.get_last_lr())"
     )
     assert "[rank" not in cell.stdout
@@ -63,7 +63,7 @@ def test_a_copied_ddp_model_inside_another_value_gets_the_right_gradients(
 class Net(nn.Sequential):
     def __init__(self): super().__init__(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
     def forward(self, x): return self[0](self[2](self[1](x)))
-def step(): {inside}.zero_grad(); {inside}(torch.ones(2) * rank).sum().backward()
+def step(): {inside}.zero_grad(); {inside}(torch.ones(2, device=device) * rank).sum().backward()
 held = {wrapped}
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 next(m for m in {inside}.modules() if isinstance(m, DDP)).{hook}

@@ -5,6 +5,7 @@ from harness import IMPORTS, Kernel
 
 WORK = """
 import torch.multiprocessing as mp, socket
+torch.set_default_device('cpu')  # a forked child can't use the GPU
 def work(index, size, port):
     assert not dist.is_initialized()
     os.environ.update(MASTER_ADDR='127.0.0.1', MASTER_PORT=str(port), GLOO_SOCKET_IFNAME='lo')
@@ -20,7 +21,7 @@ ACCELERATE = """
 from accelerate import Accelerator, notebook_launcher
 def reduce(number):
     accelerator = Accelerator()
-    total = accelerator.reduce(torch.tensor(number), 'sum')
+    total = accelerator.reduce(torch.tensor(number, device=accelerator.device), 'sum')
     print(int(total), accelerator.mixed_precision) if accelerator.is_main_process else None
 """
 LIGHTNING = """
@@ -29,9 +30,9 @@ class Net(lightning.LightningModule):
     def __init__(self): super().__init__(); self.layer = nn.Linear(1, 1)
     def training_step(self, batch): return self.layer(batch).sum()
     def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
-    def on_fit_end(self): self.print(int(self.all_gather(torch.ones(1)).sum()), os.getpid() == pid, flush=True)
+    def on_fit_end(self): self.print(int(self.all_gather(torch.ones(1, device=self.device)).sum()), os.getpid() == pid, flush=True)
 def fit(devices, strategy):
-    trainer = lightning.Trainer(accelerator='cpu', devices=devices, strategy=strategy, max_steps=2, barebones=True)
+    trainer = lightning.Trainer(accelerator=device.type, devices=devices, strategy=strategy, max_steps=2, barebones=True)
     trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(12, 1)))
 """
 
@@ -78,6 +79,7 @@ def test_on_one_rank_children_make_their_own_group(kernel, method):
     kernel.check_group()
 
 
+@pytest.mark.gloo_only  # on a GPU they are spawned
 def test_an_agents_children_begin_once_all_are_forked(kernel):
     """One that connects to the agent's store sooner can leave the next with libc's locks held."""
     cell = kernel.run("""%%rank 0

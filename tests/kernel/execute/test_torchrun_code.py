@@ -29,7 +29,10 @@ def test_the_environment_is_torchruns(two):
         "dist.destroy_process_group(); assert not dist.is_initialized(); dist.init_process_group('gloo')",
         "dist.destroy_process_group()",
         "%%rank 0\ndist.destroy_process_group()",
-        "dist.init_process_group('cpu:gloo', init_method='tcp://127.0.0.1:1')",
+        pytest.param(
+            "dist.init_process_group('cpu:gloo', init_method='tcp://127.0.0.1:1')",
+            marks=pytest.mark.gloo_only,
+        ),
     ],
 )
 def test_models_work_after_a_set_up_cell_is_run_again(two, setup):
@@ -73,6 +76,7 @@ def test_destroying_frees_the_subgroups_that_nothing_holds(two):
     assert two.run(count).text == before
 
 
+@pytest.mark.gloo_only
 def test_asking_for_nccl_where_it_cannot_run_says_so(two):
     cell = two.run("dist.init_process_group('nccl'); dist.barrier(dist.new_group(backend='nccl'))")
     assert cell.stderr.count("UserWarning: Using gloo instead of nccl") == 1

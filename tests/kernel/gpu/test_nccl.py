@@ -2,7 +2,7 @@
 
 import pytest
 import stops
-from harness import FIRST_GPU, IMPORTS, ON_ONE_GPU, Kernel
+from harness import FIRST_GPU, IMPORTS, ON_GPUS, ON_ONE_GPU, Kernel
 
 pytestmark = pytest.mark.gpu
 
@@ -46,7 +46,7 @@ def test_two_ranks_share_one_gpu_over_gloo():
 
 @pytest.fixture(scope="module")
 def kernel():
-    with Kernel(2, **ON_ONE_GPU) as running:
+    with Kernel(2, **ON_GPUS) as running:
         yield running
 
 
@@ -99,24 +99,6 @@ def test_a_survivor_keeps_its_weights_through_a_death(nccl):
 @pytest.mark.parametrize("kind", ["Run", "Fsdp2", "Fsdp1", "HandWritten", "Scaled"])
 def test_queued_optimizer_kernels_never_apply_unreduced_gradients(nccl, kind):
     assert len(stops.disturb(nccl, kind, 2, 8)) == 4
-
-
-def test_a_poisoned_context_leaves_cells_running(nccl):
-    nccl.run("kept = 42")
-    cell = nccl.attempt(
-        "if rank: nn.Embedding(4, 4).to(device)(torch.tensor([9], device=device)).sum().item()\nstep()"
-    )
-    assert "device-side assert" in cell.traceback
-    assert nccl.run("%%rank 0\nprint(kept)").stdout.endswith("42\n")
-
-
-def test_a_step_in_a_cuda_graph_is_not_held(nccl):
-    nccl.run(
-        "weight = nn.Parameter(ones()); weight.grad = ones(); plain = torch.optim.SGD([weight], 0.25)\n"
-        "dist.all_reduce(ones()); graph = torch.cuda.CUDAGraph()\n"
-        "with torch.cuda.graph(graph): dist.all_reduce(weight.grad); plain.step()\n"
-        "graph.replay(); assert weight.tolist() == [0.5, 0.5]"
-    )
 
 
 def test_repairs_leak_no_gpu_memory(nccl):

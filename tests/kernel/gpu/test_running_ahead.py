@@ -37,21 +37,23 @@ def kernel(shared, tmp_path):
 
 
 def test_the_cpu_keeps_its_lead_through_steps(kernel):
-    # A statement's first step waits for the GPU once, to note what a resume will need.
+    # A statement's first step waits for the GPU once, to note what a resume will need. DDP's own
+    # logging does so in its first ten.
     kernel.run("""second = torch.cuda.Event()
 def after(i):
-    if i == 0: lag(1)
-    if i == 1: second.record()
-    if i == 3: assert not second.query()
-train(model, opt, 4, after); assert_as_after(6)""")
+    if i == 10: lag(1)
+    if i == 11: second.record()
+    if i == 13: assert not second.query()
+train(model, opt, 14, after); assert_as_after(16)""")
 
 
 def test_slow_steps_that_are_queued_finish_before_an_abort(kernel):
     cell = kernel.fail(
-        "lag(0.7); train(model, opt, 9, lambda i: 1 / (rank or 2 - i))", "ZeroDivisionError"
+        "train(model, opt, 20, lambda i: (i == 10 and lag(0.7), 1 / (rank or 13 - i)))",
+        "ZeroDivisionError",
     )
-    assert "All ranks stopped after step 5" in cell.traceback and "spoiled" not in cell.traceback
-    kernel.run("assert_as_after(5)")
+    assert "All ranks stopped after step 16" in cell.traceback and "spoiled" not in cell.traceback
+    kernel.run("assert_as_after(16)")
 
 
 def test_a_stop_ends_at_a_whole_step(kernel):

@@ -5,7 +5,7 @@ import re
 import pytest
 from harness import until_exists
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.nccl_core]
 
 DDP_MODEL = """
 torch.manual_seed(0)

@@ -56,6 +56,7 @@ def test_a_stop_at_the_next_forward_shows_none_of_torchs_frames(kernel):
 
 
 @pytest.mark.core
+@pytest.mark.nccl_core
 @pytest.mark.parametrize("kind", stops.KINDS)
 def test_seeded_stops_and_failures_leave_an_undisturbed_run(two, kind):
     assert len(stops.disturb(two, kind, 2, 8)) == 4

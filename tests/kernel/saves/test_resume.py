@@ -20,7 +20,7 @@ def test_a_death_and_a_resize_leave_an_undisturbed_run(kernel, kind):
 
 
 def test_a_dead_replica_costs_no_step_and_needs_no_save(kernel):
-    fixed = "\nrandn = torch.randn; torch.randn = lambda *size, device: randn(size, generator=torch.Generator().manual_seed(step))"
+    fixed = "\nrandn = torch.randn; torch.randn = lambda *size, device: randn(size, generator=torch.Generator().manual_seed(step), device='cpu').to(device)"
     build(kernel, "DDP", 3)
     kernel.run(fixed)
     undisturbed = state_at(kernel, 12)
@@ -216,7 +216,8 @@ def test_a_new_kernel_resumes_its_own_notebook_at_the_saves_size(tmp_path):
         expected = state_at(first, 10)
     with Kernel(cwd=tmp_path, JPY_SESSION_NAME="two.ipynb") as other:
         assert "There are no saves" in other.fail("%ddp resume", "UsageError").traceback
-    with Kernel(cwd=tmp_path, JPY_SESSION_NAME="Untitled.ipynb", PYTHONPATH=PRELOADED) as renamed:
+    environment = {"JPY_SESSION_NAME": "Untitled.ipynb", "DDPKERNEL_RANKS": None}
+    with Kernel(cwd=tmp_path, PYTHONPATH=PRELOADED, **environment) as renamed:
         request = renamed.client.session.msg(
             "execute_request",
             {"code": "%ddp resume", "silent": False},

@@ -32,15 +32,15 @@ def test_saving_changes_no_run_and_loading_undoes_it(kernel, kind):
 def test_an_epochs_end_dropout_and_batch_norm_come_back_exactly(kernel):
     kernel.run("""
 from torch.utils.data import DataLoader
-torch.manual_seed(rank); loader = DataLoader(torch.randn(12, 4), 4, shuffle=True); noise = torch.Generator()
-model = DDP(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()), broadcast_buffers=False)
+torch.set_default_device('cpu'); torch.manual_seed(rank); loader = DataLoader(torch.randn(12, 4), 4, shuffle=True); noise = torch.Generator()
+model = DDP(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()).to(device), broadcast_buffers=False)
 opt = torch.optim.Adam(model.parameters()); sched = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)
 ema, epoch, losses = {name: p.detach().clone() for name, p in model.named_parameters()}, 0, []
 def train():
     global epoch
     while epoch < 3:
         for x in loader:
-            x = x + torch.rand(4, generator=noise)
+            x = (x + torch.rand(4, generator=noise)).to(device)
             opt.zero_grad(); loss = model(x).square().mean(); losses.append(loss.item()); loss.backward(); opt.step()
             for name, p in model.named_parameters(): ema[name].lerp_(p.detach(), 0.1)
         sched.step(); epoch += 1; torch.rand(1)

@@ -182,6 +182,7 @@ def test_comparing_an_equal_gigabyte_takes_little_memory():
         assert max(peak - before[pid] for pid, peak in peaks().items()) < 100e6
 
 
+@pytest.mark.gloo_only  # the simulator has no profiler
 def test_a_profile_finds_the_planted_straggler_and_writes_one_aligned_trace(four):
     cell = four.run(
         "%%ddp profile\nfor _ in range(4):\n    time.sleep(0.75 * (rank == 2)); dist.all_reduce(torch.ones(1000).double())"
@@ -205,6 +206,7 @@ def test_a_profile_finds_the_planted_straggler_and_writes_one_aligned_trace(four
         assert max(start for _, start, _ in same) < min(end for *_, end in same) + 1000
 
 
+@pytest.mark.gloo_only
 def test_a_profile_of_even_ranks_names_nobody_and_survives_a_failure(two):
     assert two.run("%%ddp profile\ntime.sleep(4); dist.barrier()").text.startswith(
         "No rank holds the others up."
@@ -217,17 +219,19 @@ def test_a_profile_of_even_ranks_names_nobody_and_survives_a_failure(two):
 
 
 def test_status_has_memory_groups_and_recent_collectives(two):
-    two.run("%ddp restart\n" + IMPORTS + "\ntorch.ones(50_000_000).sum(); pair = dist.new_group()")
+    two.run("%ddp restart\n" + IMPORTS + "\ntorch.ones(50_000_000).sum(); kept = torch.ones(500_000); pair = dist.new_group()")
     two.run(
         "dist.all_reduce(torch.ones(2), group=pair)\ndist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)"
     )
     text = two.run("%ddp status --collectives").text
     current, peak = map(
         int,
-        re.search(r"\n1 +\S+ +\d+ +cpu +idle +(\d+) MB \((\d+) MB\) +[\d.]+ m?s\n", text).groups(),
+        re.search(
+            r"\n1 +\S+ +\d+ +(?:cpu|cuda:1) +idle +(\d+) MB \((\d+) MB\) +[\d.]+ m?s\n", text
+        ).groups(),
     )
     assert peak - current > 150
-    assert re.search(r"\n0 +0-1 +gloo +0 +1\n1 +0-1 +gloo +2 +0\n", text)
+    assert re.search(r"\n0 +0-1 +(gloo|nccl) +0 +1\n1 +0-1 +\1 +2 +0\n", text)
     assert re.search(
         r" 1 +0-1 +all_reduce\(float32\[2\], SUM\) +cell \d+, line 1: dist.all_reduce", text
     )
@@ -245,7 +249,12 @@ def test_the_doctor(tmp_path):
         json.dumps({"argv": ["/gone/python"], "display_name": "x", "language": "python"})
     )
     status, said = attempt(
-        "ddpkernel", "doctor", cwd=tmp_path, JUPYTER_PATH=str(tmp_path), DDPKERNEL_BACKEND="nccl"
+        "ddpkernel",
+        "doctor",
+        cwd=tmp_path,
+        JUPYTER_PATH=str(tmp_path),
+        DDPKERNEL_BACKEND="nccl",
+        CUDA_VISIBLE_DEVICES="",
     )
     assert status == 1
     assert re.search(r"failed  interpreter +/gone/python.*\n +Run .* install", said)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from harness import ANSI
+from harness import ANSI, NCCL
 from notebook_runs import NOTEBOOKS, ROOT, errors, execute, run, torchrun
 
 
+@pytest.mark.gloo_only  # the new environment has no simulator
 def test_the_tour_runs_from_a_built_wheel(tmp_path):
     """The wheel goes in a new environment, which borrows only the dependencies from this one."""
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
@@ -39,9 +40,20 @@ def test_the_tour_runs_from_a_built_wheel(tmp_path):
     outputs = execute(
         NOTEBOOKS / "tour.ipynb", tmp_path, JUPYTER_PATH=str(tmp_path / "jupyter/share/jupyter")
     )
+    check_the_tour(outputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.nccl_core
+def test_the_tour_runs_on_nccl(tmp_path):
+    check_the_tour(execute(NOTEBOOKS / "tour.ipynb", tmp_path))
+
+
+def check_the_tour(outputs):
     text = "".join(output.get("text", "") for output in outputs)
+    device = "cuda:0" if NCCL else "cpu"
     assert text.startswith(
-        "hello from every rank\n[rank 0] I am rank 0 of 2, on cpu\n[rank 1] I am"
+        f"hello from every rank\n[rank 0] I am rank 0 of 2, on {device}\n[rank 1] I am"
     )
     assert text.count("[ranks 0-1] UserWarning: find_unused_parameters=True") == 1
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
@@ -55,17 +67,20 @@ def test_the_tours_training_equals_torchruns(two, tmp_path):
     ][1:3]
     cells.append("if rank == 0: print(losses, [p.tolist() for p in model.parameters()])")
     (tmp_path / "train.py").write_text(
-        "import torch.distributed as dist\ndist.init_process_group('gloo')\n"
-        "rank, world_size, device = dist.get_rank(), dist.get_world_size(), 'cpu'\n"
+        "import torch.distributed as dist\ndist.init_process_group()\n"
+        "rank, world_size = dist.get_rank(), dist.get_world_size()\n"
+        + ("device = rank\n" if NCCL else "device = 'cpu'\n")
         + "\n".join(cells)
         + "\ndist.destroy_process_group()"
     )
     expected = torchrun(2, tmp_path / "train.py")
+    two.run("torch.set_default_device('cpu')")
     printed = [two.run(cell).stdout for cell in cells][-1]
     assert len(printed) > 4000 and printed.removeprefix("[rank 0] ") in expected
 
 
 @pytest.mark.extended
+@pytest.mark.nccl_core
 def test_the_failures_notebook(tmp_path):
     outputs = execute(NOTEBOOKS / "failures.ipynb", tmp_path)
     deadlock = "CollectiveDeadlock"
@@ -79,6 +94,7 @@ def test_the_failures_notebook(tmp_path):
         "RankDied",
     ]
     assert outputs[-1].text == "equal weights on every rank\n"
+    assert "Using gloo" not in str(outputs)
 
 
 @pytest.mark.parametrize(

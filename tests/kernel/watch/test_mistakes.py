@@ -15,7 +15,8 @@ MISTAKES = {
         "cast",
     ),
     "new layer": (
-        "torch.manual_seed(1); model.module.append(nn.Linear(2, 2)); opt = sgd(model)" + TRAIN,
+        "torch.manual_seed(1); model.module.append(nn.Linear(2, 2, device=device)); opt = sgd(model)"
+        + TRAIN,
         "3.weight",
         "wrap it again",
     ),
@@ -26,7 +27,7 @@ MISTAKES = {
         "wrap it again",
     ),
     "unused layer": (
-        "net = mlp(); net[0].spare = nn.Linear(1, 1); model = DDP(net); opt = sgd(model)\n"
+        "net = mlp(); net[0].spare = nn.Linear(1, 1, device=device); model = DDP(net); opt = sgd(model)\n"
         "epoch(model, [next(iter(loader))]); del model",
         "find_unused_parameters",
     ),
@@ -81,14 +82,15 @@ HEALTHY = {
 held_out = DataLoader(data, 4, sampler=DistributedSampler(data))
 for e in range(3):
     sampler.set_epoch(e); epoch(model, loader)
-    with torch.no_grad(): [model(x) for x, in [*held_out, *DataLoader(data, 4)]]
+    with torch.no_grad(): [model(x.to(device)) for x, in [*held_out, *DataLoader(data, 4)]]
 """,
     "one batch": "epoch(model, [data[:4]] * 9)",
-    "ensemble": "model = nn.Linear(8, 2); opt = sgd(model, rank + 1); epoch(model, DataLoader(data, 4))",
-    "BatchNorm": "model = DDP(mlp().append(nn.BatchNorm1d(2))); opt = sgd(model)" + TRAIN,
+    "ensemble": "model = nn.Linear(8, 2, device=device); opt = sgd(model, rank + 1); epoch(model, DataLoader(data, 4))",
+    "BatchNorm": "model = DDP(mlp().append(nn.BatchNorm1d(2, device=device))); opt = sgd(model)"
+    + TRAIN,
     "accumulation": """
 for i, (x,) in enumerate(loader):
-    with (model.no_sync() if i % 2 == 0 else torch.enable_grad()): model(x).sum().backward()
+    with (model.no_sync() if i % 2 == 0 else torch.enable_grad()): model(x.to(device)).sum().backward()
     if i % 2: opt.step(); opt.zero_grad()
 """,
     "local SGD by hand": """
@@ -107,9 +109,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
 opt = Zero(model.parameters(), torch.optim.Adam, lr=0.1); epoch(model, loader)
 """,
     "overflow": """
-scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-30)
+scaler = torch.amp.GradScaler(device.type, init_scale=2.0**127, backoff_factor=2.0**-30)
 for x, in loader:
-    opt.zero_grad(); scaler.scale(model(x * 9).square().sum() * 9).backward()
+    opt.zero_grad(); scaler.scale(model(x.to(device) * 9).square().sum() * 9).backward()
     scaler.step(opt); scaler.update()
 assert scaler.get_scale() < 2.0**127
 """,
@@ -121,10 +123,10 @@ opt = sgd(model); epoch(model, DataLoader(data, 4))
 """,
     "pipeline": """
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-part = nn.Linear(8, 8); opt = sgd(part)
+part = nn.Linear(8, 8, device=device); opt = sgd(part)
 schedule = ScheduleGPipe(PipelineStage(part, rank, world_size, device), 2, nn.MSELoss())
 for x, in DataLoader(data, 8):
-    opt.zero_grad(); schedule.step(*([x] if rank == 0 else []), target=x); opt.step()
+    x = x.to(device); opt.zero_grad(); schedule.step(*([x] if rank == 0 else []), target=x); opt.step()
 """,
     "one group each": """
 own = [dist.new_group([r]) for r in range(world_size)][rank]

@@ -7,6 +7,7 @@ import torch, torch.nn as nn, torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 torch.manual_seed(0)
 data, net = torch.randn(20, 8), nn.Sequential(nn.Linear(8, 5), nn.Tanh(), nn.Linear(5, 2))
+data, net = data.to(device), net.to(device)
 model = fully_shard(net) if fault == "sharded" else nn.parallel.DistributedDataParallel(net)
 opt = torch.optim.SGD(model.parameters(), lr=0.1)
 """
