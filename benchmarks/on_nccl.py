@@ -43,23 +43,29 @@ if leads: print(json.dumps(times))
 """
 
 
-def in_turn():
+def in_turn(prelude):
     with tempfile.TemporaryDirectory() as directory, Kernel(2, **SLOW_COLLECTIVES) as kernel:
         code = [f"DIRECTORY, SIDE = {directory!r}, {side}{STEPS}" for side in (0, 1)]
         for side in "01":
             os.mkfifo(Path(directory, side))
         (script := Path(directory, "steps.py")).write_text(code[1] + "dist.destroy_process_group()")
+        kernel.run(prelude)
         cell = kernel.submit(code[0])
         theirs = json.loads(torchrun(2, script, **SLOW_COLLECTIVES))
         return json.loads(kernel.finish(cell).stdout.removeprefix("[rank 0] ")), theirs
 
 
-if __name__ == "__main__":
-    launches = [in_turn() for _ in range(3)]
+def show(title, prelude):
+    launches = [in_turn(prelude) for _ in range(3)]
     for name in launches[0][0]:
         pairs = [pair for a, b in launches for pair in zip(a[name], b[name], strict=True)]
         ratios = [ours / theirs for ours, theirs in pairs]
         print(
-            f"{name}: torchrun {statistics.median(b for _, b in pairs) * 1e3:.1f} ms a step, ours "
+            f"{name}, {title}: torchrun {statistics.median(b for _, b in pairs) * 1e3:.1f} ms a step, ours "
             f"{statistics.median(ratios):.3f} times that ({min(ratios):.3f} to {max(ratios):.3f})"
         )
+
+
+if __name__ == "__main__":
+    show("on one host", "")
+    show("as across hosts", "get_ipython().kernel._recovery.gate._board.has_all = lambda _: False")

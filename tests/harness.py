@@ -7,9 +7,11 @@ import re
 import sys
 import time
 from dataclasses import dataclass, field
+from importlib import metadata
 
 import IPython
 import psutil
+import pytest
 from jupyter_client import KernelManager
 
 from ddpkernel.compat import clients
@@ -37,6 +39,10 @@ NCCL = bool(os.environ.get("TEST_ON_NCCL"))
 SIMULATED = "SIM_DIR" in os.environ  # see gpusim/README.md
 # The simulator has a GPU for each rank, so there the kernel places them itself.
 ON_GPUS = {"DDPKERNEL_RANKS": "2", **({} if SIMULATED else ON_ONE_GPU)}
+NEEDS_HSDP = pytest.mark.skipif(
+    metadata.version("torch").startswith("2.7.") and not NCCL,
+    reason="torch 2.7 asserts in a backward on a 2D mesh of CPUs, also under torchrun",
+)
 if NCCL:
     IMPORTS += "; torch.set_default_device(device)"
 

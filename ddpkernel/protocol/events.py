@@ -102,6 +102,7 @@ class Ran(_Event, frozen=True, tag=8):
     random: RandomStates = {}
     sample: str = ""  # of weights and gradients at that step, which is equal on replicas
     issued: int = 0  # as in Snapshot
+    queued: bool = False  # the GPU was not seen to get through it, so it may yet fail there
 
 
 class Observed(_Event, frozen=True, tag=10):

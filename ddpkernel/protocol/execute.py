@@ -59,7 +59,7 @@ class Failure(Struct, frozen=True):
 
     @property
     def out_of_memory(self) -> bool:
-        return self.ename == "OutOfMemoryError"
+        return self.ename == "OutOfMemoryError" or "CUDA error: out of memory" in self.evalue
 
     def is_knock_on(self, deaths: bool) -> bool:
         """Whether the kernel's abort or another rank's death caused it."""

@@ -58,6 +58,7 @@ class Evening:
     diverged: dict[str, tuple[Ranks, ...]] = field(default_factory=dict)  # with those that agree
     counters: list[UnevenCounter] = field(default_factory=list)
     spoiled: list[Mapping[int, OptimizerState]] = field(default_factory=list)
+    pending: list[Mapping[int, OptimizerState]] = field(default_factory=list)
     sharded: bool = False  # some optimizer or its model is
 
     obstacle: str = ""  # why nothing can
@@ -109,6 +110,7 @@ class Incident:
     start_errors: dict[int, str] = field(default_factory=dict)  # of replacements
     discarded: set[str] = field(default_factory=set)  # models whose half-done step was
     lost_gpus: dict[int, str] = field(default_factory=dict)  # each with its error
+    launch_blocking: bool = False  # as in TrainingState
     ran_past: dict[int, Op] = field(default_factory=dict)  # as in TrainingState
     reset_graphs: set[str] = field(default_factory=set)  # likewise
     memory: dict[int, MemoryUse] = field(default_factory=dict)  # after a rank has run out

@@ -38,6 +38,7 @@ class OptimizerState(Struct, frozen=True):
     stepped: bool = True  # in this cell, or began to
     torn: bool = False  # the step after those was begun and not finished
     spoiled: bool = False  # a step may have run on the result of an operation that was aborted
+    pending: bool = False  # a backward has left gradients that no step has applied
     sharded: bool = False
     replicated: bool = False  # its parameters belong to a DDP model
     sample: str = ""  # of its weights and gradients at the cell's first step
@@ -75,6 +76,7 @@ class TrainingState(Struct, frozen=True):
     ran_past: Op | None = None  # the first that was aborted with later work queued behind it
     reset_graphs: tuple[str, ...] = ()  # CUDA graphs that an abort has emptied; '' if unnamed
     memory: MemoryUse | None = None
+    launch_blocking: bool = False  # so an error of its GPU was raised at the line that caused it
 
 
 class LimitSteps(Struct, frozen=True):

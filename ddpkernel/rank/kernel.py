@@ -99,7 +99,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.InteractiveTB.debugger_cls = RankPdb
         register_magics(self.shell)
         self._running_file = ""
-        self._last_error = LastError(self.shell, self._recovery.groups.device)
+        self._last_error = LastError(self.shell, self._recovery.groups.device, self._warn)
         comparison = Comparison(self.shell.user_ns, self._recovery, self._interrupts)
         self._profiler = Profiler(spec.rank, self._recovery.groups.device)
         self._widgets = self.shell.widgets = Widgets(self._interrupts, self._event_writer.diverting)
@@ -215,11 +215,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         if request.replay:
             self._event_writer.emit(Mark("mute"))
         while self._notices and not (request.silent or request.hidden or request.replay):
-            self._event_writer.emit(Warned("UserWarning", self._notices.pop(0)))
-        # Freeing a tensor on a GPU that has failed can end the process.
+            self._warn(self._notices.pop(0))
         gpu_error = self._recovery.health.error()
-        if not gpu_error and (notice := self._last_error.begin_cell(request)):
-            self._event_writer.emit(Warned("UserWarning", notice))
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
         with self._interrupts.serving(request.token):
@@ -235,12 +232,15 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._prompts.begin(request)
             self._saves.begin_cell(request)
             self._watcher.begin_cell(request.watch)
+            if not gpu_error:  # freeing a tensor there could end the process
+                self._last_error.begin_cell(request)
             failed = None
             try:
                 with self._surroundings(request), self._debugger.cell(request.traced):
                     failed = await self.shell.run_part(request)
             finally:
                 outran_stop = self._recovery.steps.end()
+                self._last_error.end_cell()
                 new_error = "" if gpu_error else self._recovery.health.error()
                 finished = not (failed or self._interrupts.halted or new_error)
                 self._watcher.end_cell(finished)
@@ -283,6 +283,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             if request.hidden:
                 stack.enter_context(self._routes.past_the_cell(request))
             yield
+
+    def _warn(self, text: str) -> None:
+        self._event_writer.emit(Warned("UserWarning", text))
 
     def _training_state(self, request: GetTrainingState) -> TrainingState:
         state, device = self._recovery.training_state(request), self._recovery.groups.device

@@ -24,6 +24,7 @@ Invariants:
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -223,7 +224,7 @@ class RankRecovery:
     def training_state(self, request: GetTrainingState) -> TrainingState:
         graphs, passed = self._graphs.take_reset(), self.op_log.ran_past()
         if self.health.error():  # nothing on the GPU can be read
-            return TrainingState()
+            return TrainingState(launch_blocking=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1")
         names = module_names(self._namespace, graphs) if graphs else {}
         return replace(
             self.training.state(request),

@@ -30,6 +30,7 @@ def plan_evening(
     evening = Evening(
         even=[one for one in stepped if not _is_uneven(one)],
         uneven=uneven,
+        pending=[one for one in optimizers if any(part.pending for part in one.values())],
         diverged=diverged,
         counters=[_describe(path, by_rank) for path, by_rank in counters.items()],
         sharded=any(part.sharded for one in optimizers for part in one.values()),

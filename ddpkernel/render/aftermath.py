@@ -7,7 +7,7 @@ from ddpkernel.render import gpus
 from ddpkernel.render.hosts import unreachable
 from ddpkernel.render.labels import agree, alike, at_most
 from ddpkernel.render.sources import Sources
-from ddpkernel.render.training import about_steps
+from ddpkernel.render.training import about_gradients, about_steps
 
 
 def what_is_left(incident: Incident, sources: Sources) -> list[str]:
@@ -63,6 +63,8 @@ def about_models(incident: Incident) -> list[str]:
             f"Any step under way in {_quoted(incident.discarded) or 'a model'} was discarded: "
             "start again from zero_grad() and the forward."
         )
+    else:
+        lines += about_gradients(incident.evening)
     lines += sorted(incident.caveats)
     if incident.unknown_models:
         lines.append(

@@ -31,8 +31,8 @@ def about_memory(incident: Incident) -> list[str]:
 def _holding(use: MemoryUse) -> str:
     parts = [f"{name} {size_text(size)}" for name, size in use.largest]
     if use.elsewhere > use.held * _WORTH_EXPLAINING:
-        graphs = f", as of {', '.join(use.with_graphs[:4])}," if use.with_graphs else ""
-        parts.append(f"{size_text(use.elsewhere)} in autograd graphs{graphs} or torch's buffers")
+        graphs = f", such as the graph of {', '.join(use.with_graphs[:4])}" * bool(use.with_graphs)
+        parts.append(f"{size_text(use.elsewhere)} in no variable{graphs}")
     return f"{size_text(use.held)} on the GPU" + (f": {'; '.join(parts)}." if parts else ".")
 
 
@@ -47,12 +47,12 @@ def about_queued_work(incident: Incident, sources: Sources) -> list[str]:
     )
     if named := sorted(filter(None, incident.reset_graphs)):
         lines.append(
-            f"{', '.join(f'`{name}`' for name in named)} must be captured again: NCCL can't abort "
-            "beside a CUDA graph that holds one of its collectives."
+            f"{', '.join(f'`{name}`' for name in named)} must be captured again. It held a "
+            "collective, so it had to be emptied for the repair."
         )
     if "" in incident.reset_graphs:
         lines.append(
-            "CUDA graphs that held a collective were emptied, since NCCL can't abort beside them. "
+            "CUDA graphs that held a collective had to be emptied for the repair. "
             "Capture them again. For those of torch.compile, call torch.compiler.reset()."
         )
     return lines
@@ -64,11 +64,14 @@ def about_lost_gpus(incident: Incident) -> list[str]:
     others = sorted(incident.activity.keys() - set(lost) - incident.deaths.keys())
     error = incident.lost_gpus[lost[0]].removeprefix("CUDA error: ")
     has, its = agree(lost, "has its", "have their").split()
-    return [
+    lines = [
         f"{name_ranks(lost).capitalize()} {has} lost every tensor on {its} GPU, and can't use it "
         f"or a group on it again ({error}). What is on the CPU is still there"
         + (f", and so are the variables of {name_ranks(others)}." if others else "."),
         incident.resume or "`%ddp restart` gives new ranks.",
-        "CUDA reports such an error late, at any later line. With `--env CUDA_LAUNCH_BLOCKING=1` "
-        "after that command, it is raised at the true one.",
     ]
+    late = (
+        "CUDA reports such an error late, at any later line. With `--env CUDA_LAUNCH_BLOCKING=1` "
+        "after that command, it is raised at the true one."
+    )
+    return lines if incident.launch_blocking else [*lines, late]

@@ -24,6 +24,16 @@ def about_steps(evening: Evening, world_size: int) -> list[str]:
     return lines + _remedy(evening, world_size)
 
 
+def about_gradients(evening: Evening) -> list[str]:
+    if evening.uneven or not evening.pending:
+        return []
+    names = " and ".join(at_most([*map(_name, evening.pending)], 4))
+    return [
+        f"There are gradients that {names} has not applied, and the next backward adds to them. "
+        "To take that step from its start, begin with zero_grad()."
+    ]
+
+
 def _name(optimizer: Optimizer) -> str:
     first = next(iter(optimizer.values()))
     return f"`{first.name}`" if first.name else f"the {first.kind} optimizer"

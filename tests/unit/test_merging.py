@@ -354,3 +354,19 @@ def test_progress_bars_never_shrink_the_cell_and_end_in_rank_order(seed, own_los
     assert heights[-1] == (8 if own_loss else 2) == run.finish().text.count("\n")
     for text in (live, run.page.text):
         assert re.findall(r"\[rank (\d)\]", text) == list("01230123") * own_loss
+
+
+def test_a_failed_gpu_is_told_of_once_and_other_errors_of_nccl_stay():
+    stack = b"Exception raised from query at CUDAEvent.h:111 (most recent call first):\nframe #0: a\nframe #1: b\n\n"
+    asserts = b"".join(
+        b"/pytorch/Loss.cu:250: nll_loss: block: [0,0,0], thread: [%d,0,0] Assertion `t >= 0` failed.\n"
+        % n
+        for n in range(3)
+    )
+    watchdog = b"[rank1]:[E1230 03:02:49.7 PG.cpp:2192] [Rank 1] Process group watchdog thread terminated with exception: CUDA error: device-side assert triggered\nmore\n\n"
+    failed = b"[rank1]:[E1230 03:07:21.2 PG.cpp:657] Collective raised the following async exception: NCCL error: unhandled system error\nncclSystemError: x\nLast error:\n%s\n"
+    left, [warning] = extract_warnings(
+        b"a\n" + asserts + watchdog + stack + failed % b"" + stack + b"b\n"
+    )
+    assert (left, warning.message) == (b"a\nb\n", "On the GPU: Assertion `t >= 0` failed.")
+    assert extract_warnings(real := failed % b"socket closed" + stack) == (real, [])

@@ -33,6 +33,10 @@ class Recording:
             if (held_up_at := member.snapshot.held_up_at) is not None:
                 ran[member.rank] = [one for one in ran[member.rank] if one.issued < held_up_at]
                 unfinished.add(member.rank)
+            # Any statement that its GPU had yet to get through may be the one that broke it.
+            while member.snapshot.gpu_error and ran[member.rank] and ran[member.rank][-1].queued:
+                ran[member.rank] = ran[member.rank][:-1]
+                unfinished.add(member.rank)
         return with_statements(self._entry, ran, unfinished)
 
     def _cells(self) -> list[Entry]:

@@ -140,9 +140,10 @@ async def _repair_groups(cluster: Cluster, incident: Incident, token: str, damag
     incident.lost_gpus = {rank: one.gpu_error for rank, one in found.items() if one.gpu_error}
     partitions = incident.partitions = cluster.known_partitions = cluster.partitions()
     plan = plan_repair(snapshots, fresh, whole=not incident.unreplaced, partitions=partitions)
+    told = cluster.unrepaired  # their logs are still those of an earlier failure
     broken = cluster.unrepaired = {*plan.rebuild, *plan.discard, *plan.disable}
     incident.lost_groups.update(plan.lost)
-    damage.aborted_in_backward |= aborted_in_backward(snapshots, fresh)  # the repair wipes the logs
+    damage.aborted_in_backward |= aborted_in_backward(snapshots, fresh) - told  # now, before a wipe
     if broken:
         cluster.epoch += 1
         keys = plan.rebuild, plan.discard, plan.disable
@@ -183,6 +184,7 @@ async def _repair_models(cluster: Cluster, incident: Incident, token: str, damag
     not_reset = {error.name for found in errors.values() for error in found}
     incident.discarded |= models.discarded_steps(states, keys) - not_reset
     incident.caveats |= models.caveats(states, keys)
+    incident.launch_blocking = any(state.launch_blocking for state in states.values())
     incident.memory = {rank: state.memory for rank, state in states.items() if state.memory}
     incident.reset_graphs.update(name for state in states.values() for name in state.reset_graphs)
     if damage.failed:

@@ -316,7 +316,7 @@ class Supervisor:
         if self._phase is Phase.UNRESPONSIVE:
             parts.append(notes.unresponsive(busy, {} if self._tries else places, sources))
         elif self._levelling and (awaited := self._levelling.awaited):
-            parts.append(notes.levelling(awaited, places, sources))
+            parts.append(notes.levelling(awaited, places, sources, self._incident.interrupted))
         elif self._phase is Phase.OVERDUE:
             parts.append(notes.repairing(busy))
         elif diagnosis and self._phase in (Phase.RUNNING, Phase.GRACE_PERIOD):

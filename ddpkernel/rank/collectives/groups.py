@@ -47,7 +47,7 @@ class Group:
         self.pairs: dict[Ranks, Any] = {}  # see nccl_connections.py
         # Between _start_ and _end_coalescing: each operation, and what is left to issue it.
         self.batch: list[tuple[OpRecord, Callable[[], object]]] | None = None
-        self.aborted = self.faulted = self.discarded = False
+        self.aborted = self.faulted = self.discarded = self.disabled = False
         self.bypassed = False  # the user has called its backend directly, so its log is incomplete
         # Of another backend, we can tell only that an operation was issued.
         self.followed_to_the_end = all(
@@ -59,12 +59,15 @@ class Group:
         return self.backend == "gloo" and not self.nccl
 
     def refusal(self) -> Exception:
-        remedy = (
-            "One of its members died, or no longer holds it. Make it again, on all ranks, along "
-            "with any DeviceMesh or model that uses it."
-            if self.discarded
-            else "It was aborted to release a rank, and has not been repaired yet."
-        )
+        if self.discarded:
+            remedy = (
+                "One of its members died, or no longer holds it. Make it again, on all ranks, "
+                "along with any DeviceMesh or model that uses it."
+            )
+        elif self.disabled:
+            remedy = "One of its members has lost its process, its connection or its GPU."
+        else:
+            remedy = "It was aborted to release a rank, and has not been repaired yet."
         return CollectiveDeadlock(
             f"The group of {name_ranks(self.members)} can't be used. {remedy}"
         )
@@ -216,6 +219,8 @@ class Groups:
         deadline = time.monotonic() + _DRAIN_SECONDS
         while not self._wake_stranded() and time.monotonic() < deadline:
             time.sleep(0.002)
+        for key, one in self._by_key.items():
+            one.disabled = key in disable
         for key in discard:
             self._op_log.forget(key)
             if group := self._by_key.pop(key, None):

@@ -206,12 +206,14 @@ class Intercept:
             return None
         caller = sys._getframe(2) if on_main or background else frames.main_frame()
         frame = frames.cell_frame(caller)
-        key = (schema, facts, frame and (frame.f_code.co_filename, frame.f_lineno))
+        # NCCL pairs messages by their order alone, and a batched one never with a plain one.
+        way = (args[schema.tag], group.batch is not None) if schema.tag and log.on_nccl else ()
+        key = (schema, facts, way, frame and (frame.f_code.co_filename, frame.f_lineno))
         origin: Origin | None = log.origins.get(key)
         if origin is None:
             if len(log.origins) > _MOST_ORIGINS:
                 log.origins.clear()
-            call = describe(schema.operator, facts, group.members)
+            call = describe(schema.operator, facts, group.members, *way)
             handshake = schema.tag is not None and pipelining.in_handshake(sys._getframe())
             call = replace(call, code=0) if handshake else call
             origin = log.origin(call, frame, group.arguments["group_rank"])

@@ -177,9 +177,12 @@ def has_gaps(facts: Facts) -> bool:
     return False
 
 
-def describe(operator: Operator, facts: Facts, members: Ranks) -> Call:
+def describe(
+    operator: Operator, facts: Facts, members: Ranks, tag: int = 0, batched: bool = False
+) -> Call:
     tensors, reduction, root, exchange = facts
     options = [] if reduction is None else [_REDUCTIONS.get(reduction, str(reduction))]
+    options += [f"tag {tag}"] * bool(tag) + ["in a batch"] * batched
     if root is not None:
         options.append(f"root {members[root] if 0 <= root < len(members) else root}")
     shown = [

@@ -75,6 +75,15 @@ class Health:
         if self._mark:
             self._mark.is_completed()
 
+    def is_behind(self) -> bool:
+        """Whether some of what was queued has not run, or has failed."""
+        try:
+            return self._mark is not None and (
+                capturing() or not torch.cuda.current_stream().query()
+            )
+        except RuntimeError:
+            return True
+
     def error(self) -> str:
         if not self._error:
             try:

@@ -4,10 +4,9 @@ The frames are whole for as long as only a debugger's cells run. When another ce
 traceback gets stand-ins for them, with the same lines and all variables but those on the GPU.
 
 A model that one of those functions was training would go too. So it is kept in the variable
-`_kept`, until a cell runs that function again and needs the room.
+`_kept`, until that function runs again and needs the room.
 """
 
-import ast
 import contextlib
 import gc
 import re
@@ -16,14 +15,15 @@ import sysconfig
 import traceback
 import types
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda
+from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.ipython import tracebacks
 from ddpkernel.rank.training.find_objects import everything, identities, is_a, variables
 from ddpkernel.rank.training.gpu_memory import tensors_in
@@ -45,38 +45,69 @@ class Freed:
         return self._text
 
 
+class _Maker(NamedTuple):
+    """Where the kept objects came from."""
+
+    function: str = ""
+    cell: str = ""
+    callers: frozenset[str] = frozenset()  # the functions on the way to the error
+
+
 class LastError:
-    def __init__(self, shell: Any, device: torch.device) -> None:
-        self._shell, self._device, self._on_gpu = shell, device, device.type != "cpu"
+    def __init__(self, shell: Any, device: torch.device, warn: Callable[[str], None]) -> None:
+        self._shell, self._device, self._warn = shell, device, warn
         self._source = ""  # of the running cell
         self._unreleased = False
-        self._kept_from: tuple[str, set[str]] = ("", set())  # a cell, and the functions
+        self._maker = _Maker()
 
-    def begin_cell(self, request: Execute) -> str:
-        """Returns a notice, if it has let go of a trained model."""
-        self._source = request.source
-        if request.silent or request.hidden or request.comm or _DEBUGS.search(request.source):
-            return ""
-        error = getattr(sys, "last_value", None)
-        held = self._unreleased and error is not None and self._replace_frames(error)
-        self._unreleased, notice = False, ""
-        if KEPT in self._shell.user_ns and self._runs_afresh(request.source):
-            del self._shell.user_ns[KEPT]
-            self._kept_from = ("", set())
-            notice = f"`{KEPT}` was freed, since this cell runs the function again that made it."
-        if held or notice:
-            gc.collect()  # frames and models are in cycles
-            cuda.free_cache(self._device)  # or a smaller batch would split its large blocks
-        return notice
+    def begin_cell(self, request: Execute) -> None:
+        self._source = source = request.source
+        if request.silent or request.hidden or request.comm or _DEBUGS.search(source):
+            return
+        error, unreleased, self._unreleased = (
+            getattr(sys, "last_value", None),
+            self._unreleased,
+            False,
+        )
+        if unreleased and error is not None:
+            with contextlib.suppress(Exception):  # the frames stay whole, and the cell must run
+                if self._replace_frames(error):
+                    self._collect()
+        words = set(re.findall(r"\w+", source))
+        may_call = source == self._maker.cell or not words.isdisjoint(self._maker.callers)
+        if may_call and KEPT in self._shell.user_ns and KEPT not in words and not sys.getprofile():
+            sys.setprofile(self._free_at_the_call)
+
+    def end_cell(self) -> None:
+        if sys.getprofile() == self._free_at_the_call:
+            sys.setprofile(None)
+
+    @untraced
+    def _free_at_the_call(self, frame: types.FrameType, event: str, _: Any) -> None:
+        # Not sooner, or a typo in the call would cost the model.
+        if event == "call" and frame.f_code.co_name == self._maker.function:
+            sys.setprofile(None)
+            if self._shell.user_ns.pop(KEPT, None):
+                self._warn(f"`{KEPT}` was freed, since {self._maker.function}() runs again.")
+                self._collect()
+
+    def _collect(self) -> None:
+        gc.collect()  # frames and models are in cycles
+        cuda.free_cache(self._device)  # or a smaller batch would split its large blocks
 
     def note(self, error: BaseException) -> tuple[str, ...]:
         """Returns the names under which `_kept` now holds a function's training."""
-        self._unreleased = self._on_gpu
-        functions = list(_users_functions(error)) if self._on_gpu else []
+        self._unreleased = self._device.type != "cpu"
+        functions = list(_users_functions(error)) if self._unreleased else []
         with contextlib.suppress(Exception):  # then nothing is claimed to be kept
             if found := self._training_in(functions):
                 self._shell.user_ns[KEPT] = types.SimpleNamespace(**found)
-                self._kept_from = (self._source, {frame.f_code.co_name for frame in functions})
+                kept = set(map(id, found.values()))
+                names = [frame.f_code.co_name for frame in functions]
+                owner = next(
+                    f for f in functions if kept.intersection(map(id, f.f_locals.values()))
+                )
+                self._maker = _Maker(owner.f_code.co_name, self._source, frozenset(names))
                 return tuple(found)
         return ()
 
@@ -107,26 +138,10 @@ class LastError:
         found: dict[str, Any] = {}
         for name, value, parts in sorted(held, key=lambda one: -len(one[2])):
             own = set(map(id, parts.values()))
-            if own - known and name not in found:
+            is_alias = any(value is other for other in found.values())
+            if (own - known or is_alias) and name not in found:
                 found[name], known = value, known | own
         return found
-
-    def _runs_afresh(self, source: str) -> bool:
-        cell, functions = self._kept_from
-        if not functions or KEPT in source:
-            return False
-        try:
-            statements = ast.parse(
-                self._shell.input_transformer_manager.transform_cell(source)
-            ).body
-        except SyntaxError:
-            return False
-        definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-        nodes = (n for s in statements if not isinstance(s, definitions) for n in ast.walk(s))
-        calls = [node for node in nodes if isinstance(node, ast.Call)]
-        used = [one for call in calls for one in (call.func, *call.args)]
-        names = {getattr(one, "id", None) or getattr(one, "attr", None) for one in used}
-        return source == cell or not names.isdisjoint(functions - {"forward", "__call__", "step"})
 
     def _replace_frames(self, error: BaseException) -> bool:
         """Returns whether they held anything on the GPU."""
@@ -175,9 +190,9 @@ def _stand_in(
     return made
 
 
-def _raising(code: types.CodeType, *namespaces: dict[str, Any]) -> Iterator[Any]:
+def _raising(code: types.CodeType, *namespaces: dict[str, Any]) -> Iterator[types.TracebackType]:
     """A generator, since the frame of a function would hold on to its callers' variables."""
     try:
         exec(code, *namespaces)
     except ZeroDivisionError as raised:
-        yield raised.__traceback__.tb_next  # type: ignore[union-attr]
+        yield raised.__traceback__.tb_next  # type: ignore[union-attr,misc]

@@ -53,7 +53,7 @@ class SaveHandlers:
         self._load: Load | None = None
         self._guard: FileGuard | None = None
         self._saved: dict[str, Any] = {}  # the rank's file in the save that a replay leads to
-        self._token = ""
+        self._token, self._had_a_gpu = "", True
         self._replayed: dict[Position, RandomStates] | None = None
         self._at_start: Staged | None = None  # what a forward changes, from before the first
         self.reached_first_step = False  # in a replay
@@ -63,6 +63,7 @@ class SaveHandlers:
 
     def begin_cell(self, request: Execute) -> None:
         self._token, self.reached_first_step = request.token, False
+        self._had_a_gpu = not self._recovery.health.error()
         self._replayed = dict(request.replay.random) if request.replay else None
         self.automatic.begin(request.token, request.save_every)
         if request.save_every is not None:
@@ -105,7 +106,8 @@ class SaveHandlers:
             self.automatic.step_ends(optimizer)
 
     def _emit_ran(self, ran: Ran) -> None:
-        self._emit(replace(ran, issued=self._recovery.op_log.issued))
+        queued = self._had_a_gpu and self._recovery.health.is_behind()
+        self._emit(replace(ran, issued=self._recovery.op_log.issued, queued=queued))
 
     def _cut(self) -> NoReturn:
         self.reached_first_step = True
@@ -173,7 +175,7 @@ class SaveHandlers:
 
     def _refuse_if_lost(self) -> None:
         if error := self._recovery.health.error():
-            raise SaveError(f"rank {self._spec.rank} has lost all that was on its GPU ({error}).")
+            raise SaveError(f"all that was on the GPU is lost ({error}).")
 
     def _hold(self, label: str, staged: Staged) -> None:
         self._writing = self._import("writing").Writing(

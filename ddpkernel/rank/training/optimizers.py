@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.optim.lr_scheduler import LRScheduler
 
 from ddpkernel.protocol.training import OptimizerState
@@ -26,6 +27,8 @@ _TORN = "_ddpkernel_torn"
 _SPOILED = "_ddpkernel_spoiled"
 _SAMPLED = 8  # elements
 
+_Gradient = tuple[Callable[[], Any], int]  # a weak reference, and its version
+
 
 @dataclass
 class _InThisCell:
@@ -40,6 +43,7 @@ class Optimizers:
         self._namespace, self._counters = namespace, counters
         self.last: Callable[[], Any] = lambda: None  # that stepped
         self.last_step = 0
+        self._applied: weakref.WeakKeyDictionary[Any, _Gradient] = weakref.WeakKeyDictionary()
         self.begin_cell()
 
     def begin_cell(self) -> None:
@@ -58,6 +62,8 @@ class Optimizers:
     def step_ends(self, optimizer: Any, whole: bool) -> None:
         self.last, self.last_step = weakref.ref(optimizer), steps_of(optimizer) + whole
         vars(optimizer).update({_STEPS: self.last_step, _TORN: not whole})
+        if (gradient := _last_gradient(optimizer)) is not None:
+            self._applied[optimizer] = weakref.ref(gradient), modules.version(gradient)
 
     def scheduler_is_due(self) -> bool:
         """Whether one that has followed each step so far has yet to follow the last."""
@@ -77,8 +83,26 @@ class Optimizers:
         states = []
         for optimizer in {id(one): one for one in (*stepped, *named)}.values():
             with contextlib.suppress(Exception):  # then nothing is claimed of it
-                states.append(_state(optimizer, stepped.get(optimizer), held, replicated))
+                state = _state(optimizer, stepped.get(optimizer), held, replicated)
+                states.append(replace(state, pending=self._has_new_gradients(optimizer)))
         return states
+
+    def _has_new_gradients(self, optimizer: Any) -> bool:
+        if (gradient := _last_gradient(optimizer)) is None:
+            return False
+        applied, version = self._applied.get(optimizer, (lambda: None, 0))
+        same = applied() is gradient and version == modules.version(gradient)
+        return not same and bool(c10d.local_part(gradient).any())
+
+
+def _last_gradient(optimizer: Any) -> Any:
+    """Of the last parameter that has one, which a backward reaches first."""
+    with contextlib.suppress(Exception):  # a wrapper's groups may fail
+        for group in reversed(optimizer.param_groups):
+            for parameter in reversed(group["params"]):
+                if parameter.grad is not None:
+                    return parameter.grad
+    return None
 
 
 def _schedulers_in(namespace: Mapping[str, Any]) -> list[tuple[weakref.ref[Any], int]]:

@@ -89,7 +89,7 @@ def main(size):
     batch = megabytes(size)""")
     cell = kernel.fail("main(60)", "OutOfMemoryError")
     assert "is kept as `_kept.net`, `_kept.its`" in cell.traceback
-    kernel.fail("a_typo", "NameError")
+    kernel.fail("main(1, typo=2)", "TypeError")
     kernel.run("step(_kept.net, _kept.its); assert_as_after(_kept.net, 4)")
     assert "`_kept` was freed" in kernel.run("main(1)").stderr
 
@@ -114,7 +114,8 @@ def test_an_assert_on_all_ranks_is_told_once_with_the_way_back_and_the_true_line
     [option] = re.findall(r"`(--env \S+)`", cell.traceback)
     kernel.run(f"%ddp resume {option}")
     kernel.run("assert_as_after(model, 2)")
-    assert "torch.embedding(" in kernel.attempt("step(model, opt, 9)").traceback
+    blocking = kernel.attempt("step(model, opt, 9)").traceback
+    assert "torch.embedding(" in blocking and "such an error late" not in blocking
     kernel.run("%ddp restart --env CUDA_LAUNCH_BLOCKING=0")
 
 
@@ -134,6 +135,11 @@ def test_after_an_assert_on_one_rank_the_others_state_brings_the_run_back(kernel
 def test_an_assert_that_no_call_has_heard_of_still_fails_its_own_cell(kernel):
     cell = kernel.attempt("rows = model.module[0](torch.tensor([9 * rank]))")
     assert cell.ename == "AcceleratorError" and "Rank 1 has lost" in cell.traceback
+    later = kernel.attempt("step(model, opt)").traceback + kernel.attempt("1 / rank").traceback
+    assert "its connection or its GPU" in later and "kind of model" not in later
+    kernel.run("on_the_cpu = 7")
+    kernel.run("%ddp resume")
+    kernel.run("assert on_the_cpu == 7; assert_as_after(model, 2)")
 
 
 GRAPH = """

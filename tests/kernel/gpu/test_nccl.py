@@ -73,6 +73,14 @@ def nccl(kernel):
             "CollectiveDeadlock",
         ),
         ("dist.all_reduce(ones(2, torch.int32 if rank else torch.float32))", "CollectiveMismatch"),
+        (
+            "dist.recv(ones(), 0, tag=2) if rank else dist.send(ones(), 1, tag=1)",
+            "CollectiveMismatch",
+        ),
+        (
+            "dist.recv(ones(), 0) if rank else dist.batch_isend_irecv([dist.P2POp(dist.isend, ones(), 1)])",
+            "CollectiveMismatch",
+        ),
         ("dist.all_reduce(ones(400_000 if rank else 4))", "CollectiveMismatch"),
         # NCCL connects each of these on its first use.
         ("1 / rank; dist.all_reduce(ones(1 << 24))", "ZeroDivisionError"),

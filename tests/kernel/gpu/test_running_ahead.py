@@ -114,3 +114,13 @@ def test_lines_that_ran_past_a_stuck_collective_are_not_replayed(kernel):
     kernel.fail("if rank: dist.all_reduce(x.clone())\nlater = 1", "CollectiveDeadlock")
     kernel.run("%ddp resume")
     kernel.run("assert_as_after(2)")
+
+
+def test_with_a_peer_on_another_host_a_step_waits_for_the_gpu_and_is_never_spoiled(kernel):
+    kernel.run("get_ipython().kernel._recovery.gate._board.has_all = lambda ranks: False")
+    cell = kernel.fail(
+        "train(model, opt, 9, lambda i: rank and i == 1 and os._exit(1))", "RankDied"
+    )
+    assert "from the live state, and loses no step" in cell.traceback
+    kernel.run("%ddp resume")
+    kernel.run("assert_as_after(4)")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import stops
-from harness import until_exists
+from harness import NEEDS_HSDP, until_exists
 from training import SETUP
 
 pytestmark = [pytest.mark.core, pytest.mark.nccl_core]
@@ -26,7 +26,17 @@ backward(); optimizer.step()
 
 
 @pytest.mark.parametrize(
-    "kind", ["Run", "Zero", "Fsdp2", "Fsdp1", "Scaled", "GPipe", "Hsdp", "InterleavedFsdp2"]
+    "kind",
+    [
+        "Run",
+        "Zero",
+        "Fsdp2",
+        "Fsdp1",
+        "Scaled",
+        "GPipe",
+        pytest.param("Hsdp", marks=NEEDS_HSDP),
+        "InterleavedFsdp2",
+    ],
 )
 def test_an_error_between_backward_and_step_leaves_one_whole_step(four, kind):
     four.run(stops.SETUP + HSDP)
@@ -56,7 +66,12 @@ def test_quitting_a_debugger_before_the_step_leaves_it_untaken(kernel):
 
 
 def test_the_gradients_are_still_there_for_a_step_in_the_next_cell(kernel):
-    kernel.fail("backward(); 1 / rank; optimizer.step()", "ZeroDivisionError")
+    unapplied = "gradients that `optimizer` has not applied"
+    assert unapplied not in kernel.fail("1 / rank", "ZeroDivisionError").traceback
+    assert (
+        unapplied
+        in kernel.fail("backward(); 1 / rank; optimizer.step()", "ZeroDivisionError").traceback
+    )
     kernel.run("""optimizer.step(); twin = DDP(mlp()); its = sgd(twin)
 for _ in range(2): its.zero_grad(); loss_of(twin).backward(); its.step()
 assert_alike(model, twin)""")

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import until_exists
+from harness import NEEDS_HSDP, until_exists
 
 pytestmark = [pytest.mark.core, pytest.mark.nccl_core]
 
@@ -137,6 +137,7 @@ def test_a_wrapped_model_is_named_and_a_replaced_one_is_not_told_again(two):
     assert "The replicas of a DDP model" in cell.traceback
 
 
+@NEEDS_HSDP
 def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
     four.run(SHARDED)
     four.fail("step(*hurt, lambda: 1 / (rank - 1))", "ZeroDivisionError")
@@ -152,6 +153,7 @@ def test_fsdp_and_its_mesh_train_on_as_if_nothing_had_happened(four):
     )
 
 
+@NEEDS_HSDP
 def test_a_sharded_model_that_only_some_ranks_stepped_is_reported(four):
     four.run(SHARDED + "hurt[0](torch.ones(2, 4)).sum().backward()")
     cell = four.fail("%%rank 0-2\nhurt[1].step(); 1 / 0", "ZeroDivisionError")
@@ -474,6 +476,7 @@ scatter(part, whole, op=dist.ReduceOp.AVG, async_op=True).wait()
 assert part.item() == [1.5, 4.5][rank] and whole.tolist() == [rank + 1, 3 * rank + 3]
 from torch.distributed import _functional_collectives as functional
 assert functional.reduce_scatter_tensor(whole, 'avg', 0, dist.group.WORLD).item() == part.item()
+mean = whole.clone(); dist.all_reduce(mean, dist.ReduceOp.AVG); assert mean.tolist() == [1.5, 4.5]
 scatter(part, whole); assert part.item() == [3, 9][rank]""")
     cell = two.attempt(
         "scatter(part, whole, op=dist.ReduceOp.MAX); assert part.item() == [2, 6][rank]"

@@ -219,7 +219,11 @@ def test_a_profile_of_even_ranks_names_nobody_and_survives_a_failure(two):
 
 
 def test_status_has_memory_groups_and_recent_collectives(two):
-    two.run("%ddp restart\n" + IMPORTS + "\ntorch.ones(50_000_000).sum(); kept = torch.ones(500_000); pair = dist.new_group()")
+    two.run(
+        "%ddp restart\n"
+        + IMPORTS
+        + "\ntorch.ones(50_000_000).sum(); kept = torch.ones(500_000); pair = dist.new_group()"
+    )
     two.run(
         "dist.all_reduce(torch.ones(2), group=pair)\ndist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)"
     )

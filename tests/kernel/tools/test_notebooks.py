@@ -43,7 +43,7 @@ def test_the_tour_runs_from_a_built_wheel(tmp_path):
     check_the_tour(outputs)
 
 
-@pytest.mark.gpu
+@pytest.mark.skipif(not NCCL, reason="needs NCCL")
 @pytest.mark.nccl_core
 def test_the_tour_runs_on_nccl(tmp_path):
     check_the_tour(execute(NOTEBOOKS / "tour.ipynb", tmp_path))
