@@ -34,10 +34,10 @@ for name, wrap, seconds in (("DDP", DDP, 0.03), ("FSDP2", fully_shard, 0.06)):
         if leads: mine.read(1)
         store.set(f'{name}{turn}', '') if leads else store.get(f'{name}{turn}')
         start = time.perf_counter()
-        for _ in range(40):
+        for _ in range(30):
             compute(seconds); optimizer.zero_grad(); model(batch).sum().backward(); optimizer.step()
         torch.cuda.synchronize()
-        times[name] += [(time.perf_counter() - start) / 40] * bool(turn)  # the first warms up
+        times[name] += [(time.perf_counter() - start) / 30] * bool(turn)  # the first warms up
         if leads: theirs.write(b"x")
 if leads: print(json.dumps(times))
 """

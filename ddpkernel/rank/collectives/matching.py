@@ -8,7 +8,6 @@ for the run, since its digest covers those before it.
 Where that doesn't work out, as with a member on another host, the rank waits for its stream.
 """
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable
@@ -30,7 +29,7 @@ class Matching:
     def await_operations(self) -> set[int]:
         """Until none of them can hold up the stream. Returns the ranks that they depend on."""
         unmatched, partners = self._op_log.unmatched, set[int]()
-        issued, stream = list(unmatched), functools.cache(cuda.StreamMark)
+        issued, stream = list(unmatched), None
         still_open: dict[ChannelLog, list[OpRecord]] = {}
         for log, run in itertools.groupby(issued, operator.attrgetter("log")):
             entries = still_open.pop(log, []) + list(run)
@@ -39,7 +38,8 @@ class Matching:
                 partners.update(log.channel.members)
                 self._board.post(f"{log.salt} offers", self._offer(last))
             if not (local and (last.done or self._is_matched(last))):
-                self._wait(last, local, stream(), issued)
+                stream = stream or cuda.StreamMark()
+                self._wait(last, local, stream, issued)
             if not (last.done or last.holds_up_stream or (local and self._is_matched(last))):
                 still_open[log] = [entry for entry in entries if not entry.done]  # none awaits it
             elif local:

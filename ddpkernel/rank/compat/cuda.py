@@ -13,6 +13,8 @@ import torch
 from ddpkernel.protocol.insights import Memory
 from ddpkernel.rank.frames import start_service_thread
 
+_C: Any = torch._C
+_CUDA = torch.device("cuda")
 _RELAXED_CAPTURE = 2
 _thread = threading.local()
 
@@ -21,7 +23,7 @@ class StreamMark:
     """Stands in for the Work of a synchronous NCCL call, which has none."""
 
     def __init__(self) -> None:
-        self._event = torch.cuda.Event()
+        self._event = torch.Event(_CUDA)  # torch.cuda's own goes through much Python
         self._event.record()
 
     def is_completed(self) -> bool:
@@ -115,7 +117,7 @@ def capturing() -> bool:
 
 
 def on_default_stream() -> bool:
-    return bool(torch.cuda.current_stream() == torch.cuda.default_stream())
+    return not _C._cuda_getCurrentRawStream(_C._cuda_getDevice())
 
 
 def prepare_thread(device: torch.device) -> None:
