@@ -64,7 +64,7 @@ class CudaGraphs:
         @untraced
         def replay(graph: Any) -> None:
             captured = self._captured.get(graph)
-            if captured is None:
+            if captured is None or not (captured.operations or captured.optimizers):
                 real(graph)
             elif (optimizer := next(iter(captured.optimizers), None)) is None:
                 launch(graph, captured)

@@ -61,8 +61,12 @@ class NcclConnections:
 
     def _connect(self, group: Group) -> None:
         self._came_to.add((self._rendezvous.epoch, group.key))
-        self._rendezvous.meet(f"{group.key}/{COMMUNICATOR}", len(group.members))
-        self._rendezvous.run_abandonable(partial(self._groups.make_communicator, group))
+        try:
+            self._rendezvous.meet(f"{group.key}/{COMMUNICATOR}", len(group.members))
+            self._rendezvous.run_abandonable(partial(self._groups.make_communicator, group))
+        except BaseException:
+            group.faulted = True  # the meeting has counted this rank, and only a repair forgets it
+            raise
 
     def in_its_own_pair(
         self, group: Group, entry: OpRecord, schema: Schema, args: Sequence[Any]

@@ -125,3 +125,10 @@ def test_messages_work_after_a_repair(nccl):
         "for work in dist.batch_isend_irecv(ops): work.wait()\n"
         "dist.recv(got, 0) if rank else dist.send(got, 1)\nassert got.sum() == 2"
     )
+
+
+def test_a_batch_that_is_a_subgroups_first_call_needs_all_its_members(nccl):
+    batch = "dist.batch_isend_irecv([dist.P2POp(dist.irecv if rank else dist.isend, t, 1 - rank, side)])[0].wait()"
+    cell = nccl.fail(f"t = ones() * (1 - rank)\nif rank: {batch}", "CollectiveDeadlock")
+    assert "rank 1 waits in its group's first call for rank 0" in cell.traceback
+    nccl.run(f"{batch}; assert t.sum() == 2")
