@@ -75,9 +75,6 @@ def emptied(kernel):
         kernel.manager.restart_kernel(now=True)
         kernel.client.wait_for_ready(60)
     kernel.cells.clear()
-    # torch.compile removes its own globals when collected, and %reset fails if that comes midway.
-    if "__builtins_dict" in kernel.run("print(*list(globals()))").text:
-        kernel.run("%ddp restart")
     # Frozen, or each reset would spend a second collecting among torch's own objects.
     kernel.run("%reset -f\n__import__('gc').freeze()")
     kernel.run(IMPORTS)

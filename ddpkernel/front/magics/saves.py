@@ -93,9 +93,14 @@ async def prepare_load(context: Context, command: Command) -> Run:
 
 
 def newest(context: Context) -> Save:
-    if save := context.saves.newest():
-        return save
     directory = context.saves.directory
+    if save := context.saves.newest():
+        if newer := directory.unreadable_since(save.manifest.time):
+            raise SaveError(
+                f"The newest save, `{newer[0]}`, is damaged or needs a newer ddpkernel. To use the "
+                f"one before it, from step {save.manifest.step}, give its name: `{save.name}`."
+            )
+        return save
     if names := directory.names():
         raise UsageError(f"Give the NAME of a save in {directory.path}: {', '.join(names)}.")
     raise UsageError(f"There are no saves in {directory.path}. `%ddp save` makes one.")

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import socket
+import time
 import uuid
 import zlib
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from ddpkernel.protocol.saves import FORMAT_VERSION, TENSORS, Manifest
 MANIFEST, CELLS = "save.json", "cells.json"
 _KEPT = {"periodic": 3, "first": 2, "live": 2}  # of one run's automatic saves, by kind
 _REPLACED = ".replaced-"
+_ABANDONED_SECONDS = 24 * 3600  # for a save that another host began, whose processes we can't see
 
 
 class Save(NamedTuple):
@@ -94,6 +96,14 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _is_abandoned(partial: Path) -> bool:
+    try:
+        written = max(path.stat().st_mtime for path in (partial, *partial.rglob("*")))
+    except OSError:  # it is being written, or has just been finished
+        return False
+    return time.time() - written > _ABANDONED_SECONDS
+
+
 class SaveDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -113,6 +123,13 @@ class SaveDirectory:
                 found.append(read_save(self.path / name))
         return sorted(found, key=lambda save: -save.manifest.time)
 
+    def unreadable_since(self, moment: float) -> list[str]:
+        """The names of those written later whose manifest can't be read, the newest first."""
+        readable = {save.name for save in self.saves()}
+        others = (name for name in self.names() if name not in readable)
+        written = {name: (self.path / name / TENSORS).stat().st_mtime for name in others}
+        return sorted((n for n in written if written[n] > moment), key=lambda n: -written[n])
+
     def find(self, name: str) -> Save:
         if name not in (names := self.names()):
             hint = suggest(name, names) if names else "It has none."
@@ -130,10 +147,12 @@ class SaveDirectory:
         prefix = f".partial-{socket.gethostname()}-"
         for stale in self.path.glob(".partial-*"):
             pid = stale.name.removeprefix(prefix).partition("-")[0]
-            if pid.isdigit() and not psutil.pid_exists(int(pid)):
+            ours = stale.name.startswith(prefix) and pid.isdigit()
+            if not psutil.pid_exists(int(pid)) if ours else _is_abandoned(stale):
                 shutil.rmtree(stale, ignore_errors=True)
         partial = self.path / f"{prefix}{os.getpid()}-{uuid.uuid4().hex[:8]}"
-        (partial / TENSORS).mkdir(parents=True)
+        partial.mkdir(mode=0o700, parents=True)  # it holds the user's data and code
+        (partial / TENSORS).mkdir()
         return partial
 
     def seal(self, partial: Path, manifest: Manifest, cells: Sequence[Entry]) -> Manifest:
@@ -143,6 +162,8 @@ class SaveDirectory:
         }
         manifest = msgspec.structs.replace(manifest, files=files)
         (partial / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+        # In each save, since the folder around it may be one of the user's own.
+        (partial / ".gitignore").write_text("*\n")
         for path in (*partial.iterdir(), partial):
             _sync(path)
         return manifest

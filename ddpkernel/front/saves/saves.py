@@ -12,11 +12,11 @@ from typing import TypeVar
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankHandle
-from ddpkernel.front.saves.directory import Save, SaveDirectory, read_save
+from ddpkernel.front.saves.directory import MANIFEST, Save, SaveDirectory, read_save
 from ddpkernel.front.saves.notebook import Notebook
 from ddpkernel.front.session.session import Session
 from ddpkernel.protocol import saves
-from ddpkernel.protocol.errors import KernelError, SaveError
+from ddpkernel.protocol.errors import KernelError, SaveError, UsageError
 from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.requests import Request
@@ -47,7 +47,10 @@ class Saves:
 
     def find(self, name: str) -> Save:
         if "/" in name:
-            return read_save(self.notebook.directory / Path(name).expanduser())
+            path = self.notebook.directory / Path(name).expanduser()
+            if not ((path / MANIFEST).exists() or (path / saves.TENSORS).exists()):
+                raise UsageError(f"There is no save at {path}.")
+            return read_save(path)
         return self.directory.find(name)
 
     def newest(self) -> Save | None:

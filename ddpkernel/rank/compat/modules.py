@@ -1,5 +1,6 @@
 """The private names of modules, tensors, storages and GradScaler that the kernel uses."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any
@@ -75,6 +76,13 @@ def is_parallel_forward(code: CodeType) -> bool:
 def outermost_module_on(passed: Sequence[FrameType]) -> Any:
     forwards = (frame for frame in passed if frame.f_code is _FORWARD)
     return next((frame.f_locals.get("self") for frame in forwards), None)
+
+
+def names_of_compiled_code(namespace: dict[str, Any]) -> list[str]:
+    """The globals that torch.compile has added there, and will delete."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    by_code = list(utils.CleanupManager.instance.values.values()) if utils else []
+    return [hook.name for hooks in by_code for hook in hooks if hook.scope is namespace]
 
 
 def is_shard(parameter: Any) -> bool:

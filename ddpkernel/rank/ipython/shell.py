@@ -19,6 +19,7 @@ from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Failure
 from ddpkernel.rank import frames
+from ddpkernel.rank.compat import modules
 from ddpkernel.rank.environment import Environment
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks
@@ -323,7 +324,12 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         self.push(missing, interactive=False)
 
     def reset(self, *args: Any, **kwargs: Any) -> None:
+        # torch.compile deletes globals of its own when their code is collected, which IPython's
+        # loop doesn't expect. So nothing is collected during it, and their names stay.
+        held, compiled = dict(self.user_ns), modules.names_of_compiled_code(self.user_ns)
         super().reset(*args, **kwargs)
+        self.user_ns.update(dict.fromkeys(compiled))
+        held.clear()
         self.define_own_variables()
 
     def init_prompts(self) -> None:

@@ -230,3 +230,12 @@ def test_text_progress_bars_update_in_place_and_end_as_one(four):
         seen = len(cell.messages)
         four.until(lambda seen=seen: len(cell.messages) > seen)
     assert re.fullmatch(r"100%\|.{10}\| 8/8 \[.*\] *\n", four.finish(cell).text)
+
+
+def test_reset_after_torch_compile(two):
+    two.run("""import gc
+for i in range(20):
+    exec(f'def f{i}(x): return x + {i}'); torch.compile(globals()[f'f{i}'], backend='eager')(torch.ones(1))
+torch.compiler.reset()""")
+    cell = two.run("%reset -f\nimport gc; gc.collect(); assert 'f0' not in globals()")
+    assert cell.stderr == ""

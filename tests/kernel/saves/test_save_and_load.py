@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -180,6 +181,7 @@ def test_a_model_of_another_shape_is_refused_and_nothing_changes(kernel, change,
         ("save --every", "a number of steps such as 500"),
         ("save --every soon", "a time such as 10m"),
         ("load bset", "Did you mean best"),
+        ("load ./nope", "There is no save at"),
         ("resume bset", "Did you mean best"),
         ("resume --dry", "Did you mean --dry-run"),
         ("resume -n 0", "from 1 up"),
@@ -228,3 +230,32 @@ def test_a_save_right_after_a_copy_has_every_rank(kernel):
     kernel.run("model = DDP(nn.Linear(1, 1))")
     for _ in range(3):
         assert "without" not in kernel.run("%ddp copy model --from 0 --to 1\n%ddp save").text
+
+
+def test_only_its_owner_can_read_a_save_and_git_ignores_it(kernel, tmp_path):
+    kernel.run(f"{DDP}train(2)\n%ddp save two")
+    assert (tmp_path / "saves/nb/two").stat().st_mode & 0o777 == 0o700
+    (tmp_path / "saves/nb/notes.txt").touch()
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    seen = subprocess.check_output(["git", "status", "--short", "-uall"], cwd=tmp_path, text=True)
+    assert seen == "?? saves/nb/notes.txt\n"
+    (tmp_path / "saves/nb/two/.gitignore").unlink()
+    kernel.run("%ddp load two")
+
+
+def test_an_older_save_is_never_loaded_in_place_of_a_damaged_one_unasked(kernel, tmp_path):
+    kernel.run(f"{DDP}train(2)\n%ddp save two\ntrain(4)\n%ddp save four\ntrain(5)")
+    (tmp_path / "saves/nb/four/save.json").write_text("{")
+    said = kernel.fail("%ddp load", "SaveError").traceback
+    assert "`four`, is damaged" in said and "`two`" in said
+    kernel.run("assert step == 5\n%ddp load two\ntrain(3)\n%ddp save\n%ddp load\nassert step == 3")
+
+
+def test_what_another_host_left_half_written_is_removed_after_a_day(kernel, tmp_path):
+    old, recent = (tmp_path / f"saves/nb/.partial-elsewhere-1-{name}" for name in ("old", "recent"))
+    for folder in (old, recent):
+        (folder / "tensors").mkdir(parents=True)
+        os.utime(folder, (0, 0))
+    os.utime(old / "tensors", (0, 0))
+    kernel.run("kept = 1\n%ddp save")
+    assert (old.exists(), recent.exists()) == (False, True)
