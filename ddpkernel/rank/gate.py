@@ -15,8 +15,10 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import RankSpec
@@ -56,7 +58,8 @@ class Gate:
         self._training, self._interrupts, self._health = training, interrupts, health
         self.arrivals = Arrivals(board, spec.rank)
         self._matching = Matching(board, op_log, self._wait_until)
-        self._peers: dict[int, Ranks] = {}  # by the id of an optimizer's first parameter
+        # By an optimizer's first parameter, since a loop may make a new optimizer for each step.
+        self._peers: MutableMapping[Any, Ranks] = WeakIdKeyDictionary()
         self._issued_at_step: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._queued: weakref.WeakKeyDictionary[Any, cuda.StreamMark] = weakref.WeakKeyDictionary()
         self._partners: set[int] = set()
@@ -65,7 +68,8 @@ class Gate:
     def begin_cell(self, request: Execute) -> None:
         self._board.begin_cell(request.token)
         self.arrivals.begin_cell(request.ranks)
-        self._peers, self._op_log.waiting = {}, None
+        self._peers.clear()
+        self._op_log.waiting = None
 
     def await_operations(self) -> None:
         if self._op_log.unmatched:
@@ -109,13 +113,13 @@ class Gate:
             self._peers[_first_parameter(optimizer)] = ranks
 
     def _peers_of(self, optimizer: Any) -> Ranks:
-        if (first := _first_parameter(optimizer)) not in self._peers:
-            peers: Ranks = ()
+        if (peers := self._peers.get(first := _first_parameter(optimizer))) is None:
+            peers = ()
             with contextlib.suppress(Exception):  # a broken model, which a repair will name
                 members, size = self._groups.members_of, self._spec.world_size
                 peers = find_peers(optimizer, self._training, members, size)
-            self._peers[first] = peers if self._board.has_all(peers) else ()
-        return self._peers[first]
+            peers = self._peers[first] = peers if self._board.has_all(peers) else ()
+        return peers
 
     def _wait_until(
         self, condition: Callable[[], bool], sleep: Callable[[float], object] = time.sleep
@@ -147,5 +151,5 @@ class Gate:
             return []
 
 
-def _first_parameter(optimizer: Any) -> int:
-    return next((id(p) for group in parameter_groups(optimizer) for p in group["params"]), 0)
+def _first_parameter(optimizer: Any) -> Any:
+    return next((p for group in parameter_groups(optimizer) for p in group["params"]), optimizer)

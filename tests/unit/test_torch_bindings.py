@@ -72,12 +72,19 @@ def test_torch_reads_the_variables_that_keep_ranks_alive():
     assert not wanted
 
 
+def test_torch_has_the_quick_calls_for_streams_and_events():
+    stubs = (TORCH / "_C/__init__.pyi").read_text()
+    for name in ("_cuda_getCurrentRawStream", "_cuda_getDevice"):
+        assert hasattr(torch._C, name) if torch.version.cuda else f"def {name}(" in stubs
+    # With no stream given, the call gets as far as the device, and the CPU has no events.
+    with pytest.raises(RuntimeError, match="support events"):
+        torch.Event(torch.device("cpu")).record()
+
+
 def test_cuda_takes_our_calls(monkeypatch):
     """Each of torch's functions is a mock with its real signature, which a wrong call breaks."""
     returns = {
         "set_device": None,
-        "current_stream": "side",
-        "default_stream": "default",
         "is_initialized": True,
         "is_current_stream_capturing": True,
         "memory_allocated": 1,
@@ -87,15 +94,10 @@ def test_cuda_takes_our_calls(monkeypatch):
         monkeypatch.setattr(
             torch.cuda, name, create_autospec(getattr(torch.cuda, name), return_value=value)
         )
-    event = create_autospec(torch.cuda.Event, instance=True)
-    event.query.return_value = False
-    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
     device = torch.device("cuda:1")
 
-    assert cuda.capturing() and not cuda.on_default_stream()
+    assert cuda.capturing()
     assert cuda.memory(device) == Memory(1, 2)
-    assert not cuda.StreamMark().is_completed()
-    event.record.assert_called_once_with()
     backend = create_autospec(dist.ProcessGroup, instance=True)
     assert cuda.abort_together([backend], device, 30)
     backend.abort.assert_called_once_with()
