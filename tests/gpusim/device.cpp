@@ -16,6 +16,7 @@ namespace {
 
 constexpr long kLaunchQueueDepth = 1024;
 constexpr int kCallsBeforeFailureIsKnown = 64;
+constexpr std::chrono::milliseconds kIdleTime{100};
 constexpr int kThreadsInAWarp = 32;
 
 using Lock = std::unique_lock<std::mutex>;
@@ -58,7 +59,10 @@ void serve(Stream* stream) {
   current_device() = stream->device;
   Lock held(state().mutex);
   while (true) {
-    stream->has_work.wait(held, [&] { return !stream->tasks.empty(); });
+    // An idle stream has no thread, so that tests can count the product's own.
+    stream->has_thread =
+        stream->has_work.wait_for(held, kIdleTime, [&] { return !stream->tasks.empty(); });
+    if (!stream->has_thread) return;
     Task task = std::move(stream->tasks.front());
     stream->tasks.pop_front();
     held.unlock();

@@ -1,5 +1,6 @@
 """The private names of modules, tensors, storages and GradScaler that the kernel uses."""
 
+import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType, TracebackType
@@ -43,6 +44,17 @@ def untyped_storage(value: Any) -> tuple[torch.UntypedStorage, torch.dtype] | No
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
     # As unpickling a tensor expects it.
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+@contextlib.contextmanager
+def no_default_device() -> Iterator[None]:
+    """Suspends torch.set_default_device."""
+    chosen = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    torch.set_default_device(None)
+    try:
+        yield
+    finally:
+        torch.set_default_device(chosen and chosen.device)
 
 
 def finish_unpickling() -> None:

@@ -81,7 +81,8 @@ def loads(pickled: Pickled, find: Callable[[list[Any]], Any]) -> Any:
     namespace, before = _namespace(), dict(_namespace())
     _finders.append(find)
     try:
-        return unpickler.load()
+        with modules.no_default_device():  # torch would rebuild a sparse tensor there
+            return unpickler.load()
     finally:
         _finders.pop()
         modules.finish_unpickling()

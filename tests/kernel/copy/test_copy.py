@@ -407,3 +407,4 @@ kinds = [base, base[2:8].view(2, 3).T, torch.empty(0), base.bfloat16(), base.to(
          base.cpu().to_sparse(), base > 5, torch.complex(base, base), base.cpu().numpy()[::2], base.cpu().numpy().copy()]""")
     copy(kernel, "kinds")
     kernel.run("%ddp compare kinds --assert\nkinds[0][2] = 99; assert kinds[1][0, 0] == 99")
+    kernel.run("assert kinds[5].is_cpu and torch.ones(1).device == base.device")

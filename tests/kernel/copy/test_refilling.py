@@ -39,7 +39,7 @@ big, state = torch.arange(5_000_000), {'step': 2, 'weights': net.state_dict()}""
         "before = net.weight.clone(); step(); step(); assert not torch.equal(before, net.weight)\n"
         "assert model.module is net and state['step'] == 2 and big.sum() == 4_999_999 * 2_500_000\n"
         "assert torch.equal(net(torch.zeros(4, device=device)), net.bias * (rank + 1))\n"
-        "print(net.weight, schedule.get_last_lr())"
+        "print(net.weight.tolist(), schedule.get_last_lr())"
     )
     assert "[rank" not in cell.stdout
 

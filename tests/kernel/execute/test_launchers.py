@@ -30,7 +30,7 @@ class Net(lightning.LightningModule):
     def __init__(self): super().__init__(); self.layer = nn.Linear(1, 1)
     def training_step(self, batch): return self.layer(batch).sum()
     def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
-    def on_fit_end(self): self.print(int(self.all_gather(torch.ones(1, device=self.device)).sum()), os.getpid() == pid, flush=True)
+    def on_train_end(self): self.print(int(self.all_gather(torch.ones(1, device=self.device)).sum()), os.getpid() == pid, flush=True)
 def fit(devices, strategy):
     trainer = lightning.Trainer(accelerator=device.type, devices=devices, strategy=strategy, max_steps=2, barebones=True)
     trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(12, 1)))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import IMPORTS, Kernel
+from harness import IMPORTS, NCCL, Kernel
 from notebook_runs import attempt
 
 MODEL = "torch.manual_seed(0); net = nn.Linear(3, 2); net(torch.ones(3)).sum().backward()\n"
@@ -228,12 +228,9 @@ def test_status_has_memory_groups_and_recent_collectives(two):
         "dist.all_reduce(torch.ones(2), group=pair)\ndist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)"
     )
     text = two.run("%ddp status --collectives").text
-    current, peak = map(
-        int,
-        re.search(
-            r"\n1 +\S+ +\d+ +(?:cpu|cuda:1) +idle +(\d+) MB \((\d+) MB\) +[\d.]+ m?s\n", text
-        ).groups(),
-    )
+    row = r"\n1 +\S+ +\d+ +(?:cpu|cuda:1) +idle +(\d+) MB \((\d+) MB\) +[\d.]+ m?s"
+    on_its_gpu = r" +(\d+) MB \((\d+) MB\)" if NCCL else ""
+    *_, current, peak = map(int, re.search(rf"{row}{on_its_gpu}\n", text).groups())
     assert peak - current > 150
     assert re.search(r"\n0 +0-1 +(gloo|nccl) +0 +1\n1 +0-1 +\1 +2 +0\n", text)
     assert re.search(
