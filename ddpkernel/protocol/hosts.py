@@ -86,9 +86,13 @@ class RankSpec(Struct, frozen=True):
     notice: str = ""  # a warning for its first cell
 
     @property
+    def on_this_host(self) -> tuple[int, ...]:
+        first = self.rank - self.local_rank
+        return tuple(range(first, first + int(self.environment["LOCAL_WORLD_SIZE"])))
+
+    @property
     def alone(self) -> bool:
-        # On its host.
-        return self.environment["LOCAL_WORLD_SIZE"] == "1"
+        return len(self.on_this_host) == 1
 
 
 class _Message(Struct, frozen=True, tag=True):

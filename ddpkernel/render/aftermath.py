@@ -5,7 +5,7 @@ from ddpkernel.protocol.ranksets import format_ranks, name_ranks
 from ddpkernel.protocol.training import ModelError
 from ddpkernel.render import gpus
 from ddpkernel.render.hosts import unreachable
-from ddpkernel.render.labels import agree, alike, at_most
+from ddpkernel.render.labels import agree, alike, at_most, quoted
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.training import about_gradients, about_steps
 
@@ -60,7 +60,7 @@ def about_models(incident: Incident) -> list[str]:
     lines, size = model_errors(incident), len(incident.activity)
     if incident.discarded:
         lines.append(
-            f"Any step under way in {_quoted(incident.discarded) or 'a model'} was discarded: "
+            f"Any step under way in {quoted(incident.discarded) or 'a model'} was discarded: "
             "start again from zero_grad() and the forward."
         )
     else:
@@ -68,7 +68,7 @@ def about_models(incident: Incident) -> list[str]:
     lines += sorted(incident.caveats)
     if incident.unknown_models:
         lines.append(
-            f"A step of {_quoted(incident.unknown_models) or 'a model'} was cut in the middle of "
+            f"A step of {quoted(incident.unknown_models) or 'a model'} was cut in the middle of "
             "its collectives. The kernel doesn't know that kind of model, so it was not reset."
         )
     return lines + about_steps(incident.evening, size)
@@ -84,7 +84,3 @@ def model_errors(incident: Incident) -> list[str]:
         f"reset on {name_ranks(where)} ({error.error}). Make it again before you train it."
         for error, where in ranks.items()
     )
-
-
-def _quoted(names: set[str]) -> str:
-    return ", ".join(f"`{name}`" for name in sorted(names) if name)

@@ -3,7 +3,7 @@
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import name_ranks
 from ddpkernel.protocol.training import MemoryUse
-from ddpkernel.render.labels import agree, alike, at_most, label
+from ddpkernel.render.labels import agree, alike, at_most, label, quoted
 from ddpkernel.render.sources import Sources
 from ddpkernel.render.tables import size_text
 
@@ -45,9 +45,9 @@ def about_queued_work(incident: Incident, sources: Sources) -> list[str]:
         ],
         4,
     )
-    if named := sorted(filter(None, incident.reset_graphs)):
+    if named := quoted(incident.reset_graphs):
         lines.append(
-            f"{', '.join(f'`{name}`' for name in named)} must be captured again. It held a "
+            f"{named} must be captured again. It held a "
             "collective, so it had to be emptied for the repair."
         )
     if "" in incident.reset_graphs:

@@ -23,6 +23,11 @@ def agree(ranks: Ranks, one: str, many: str) -> str:
     return one if len(ranks) == 1 else many
 
 
+def quoted(names: Iterable[str]) -> str:
+    """The variables that have a name, in order: `a`, `b`."""
+    return ", ".join(f"`{name}`" for name in sorted(names) if name)
+
+
 def alike(
     by_rank: Mapping[int, T], key: Callable[[T], Hashable] = lambda value: value
 ) -> list[tuple[Ranks, T]]:

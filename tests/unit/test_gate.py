@@ -38,10 +38,7 @@ def mapped(size, make):
 
 
 def boards(size):
-    environment = {"LOCAL_WORLD_SIZE": str(size)}
-    specs = [
-        types.SimpleNamespace(rank=r, local_rank=r, environment=environment) for r in range(size)
-    ]
+    specs = [types.SimpleNamespace(rank=r, on_this_host=range(size)) for r in range(size)]
     made = mapped(size * BOARD_ROW_BYTES, lambda file: [Board(spec, file) for spec in specs])
     for board in made:
         board.begin_cell("cell")

@@ -148,7 +148,8 @@ class SaveDirectory:
         for stale in self.path.glob(".partial-*"):
             pid = stale.name.removeprefix(prefix).partition("-")[0]
             ours = stale.name.startswith(prefix) and pid.isdigit()
-            if not psutil.pid_exists(int(pid)) if ours else _is_abandoned(stale):
+            in_use = psutil.pid_exists(int(pid)) if ours else not _is_abandoned(stale)
+            if not in_use:
                 shutil.rmtree(stale, ignore_errors=True)
         partial = self.path / f"{prefix}{os.getpid()}-{uuid.uuid4().hex[:8]}"
         partial.mkdir(mode=0o700, parents=True)  # it holds the user's data and code

@@ -18,9 +18,9 @@ _SLOTS = _WORDS // 2 - 1
 
 class Board:
     def __init__(self, spec: RankSpec, descriptor: int) -> None:
-        first, count = spec.rank - spec.local_rank, int(spec.environment["LOCAL_WORLD_SIZE"])
-        words = memoryview(mmap.mmap(descriptor, count * BOARD_ROW_BYTES)).cast("Q")
-        self._rows = {first + at: words[at * _WORDS : (at + 1) * _WORDS] for at in range(count)}
+        ranks = spec.on_this_host
+        words = memoryview(mmap.mmap(descriptor, len(ranks) * BOARD_ROW_BYTES)).cast("Q")
+        self._rows = {rank: words[at * _WORDS : (at + 1) * _WORDS] for at, rank in enumerate(ranks)}
         self._own = self._rows[spec.rank]
         self._own[:] = memoryview(bytes(BOARD_ROW_BYTES)).cast("Q")  # it may be a dead rank's
         self._cell = ""

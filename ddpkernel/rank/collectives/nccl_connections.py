@@ -72,8 +72,10 @@ class NcclConnections:
         self, group: Group, entry: OpRecord, schema: Schema, args: Sequence[Any]
     ) -> Sequence[Any]:
         """Where torch needs it, gives a message a backend with no other communicator to abort."""
+        if not c10d.ABORTS_ONE_BY_ONE or schema.peer is None:
+            return args
         pair = tuple(sorted(set(entry.log.channel.members)))
-        if not c10d.ABORTS_ONE_BY_ONE or schema.peer is None or len(pair) != 2:
+        if len(pair) != 2:
             return args
         own, name = pair.index(group.rank), f"{group.key}/{pair}"
         if pair not in group.pairs:

@@ -64,11 +64,8 @@ class LastError:
         self._source = source = request.source
         if request.silent or request.hidden or request.comm or _DEBUGS.search(source):
             return
-        error, unreleased, self._unreleased = (
-            getattr(sys, "last_value", None),
-            self._unreleased,
-            False,
-        )
+        error = getattr(sys, "last_value", None)
+        unreleased, self._unreleased = self._unreleased, False
         if unreleased and error is not None:
             with contextlib.suppress(Exception):  # the frames stay whole, and the cell must run
                 if self._replace_frames(error):

@@ -27,8 +27,7 @@ class Reporter:
     ) -> None:
         self._emit, self._describe_file, self._pid = emit, describe_file, os.getpid()
         self.everyone = tuple(range(spec.world_size))
-        first, size = spec.rank - spec.local_rank, int(spec.environment["LOCAL_WORLD_SIZE"])
-        self.on_this_host = tuple(range(first, first + size))
+        self.on_this_host = spec.on_this_host
         self.watching = False
         self._waiting: deque[tuple[cuda.Download, Callable[[Any], None]]] = deque()
 
