@@ -62,17 +62,24 @@ class Interval(NamedTuple):
     steps: int  # or else 0
     seconds: float
 
+    @property
+    def is_default(self) -> bool:
+        """Only long training is then saved, and at little cost: see front/saves/automatic.py."""
+        return self.text == "auto"
+
 
 def _interval(text: str) -> Interval | None:
     if text in ("off", "none", "0"):
         return None
+    if text == "auto":
+        return Interval(text, 0, 0.0)
     if match := re.fullmatch(r"([1-9][0-9_,]{0,11}) ?(steps?)?", text):
         return Interval(text, int(re.sub("[_,]", "", match[1])), 0.0)
     match = re.fullmatch(
         r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?)", text
     )
     if not match or not float(match[1]):
-        raise ValueError("a number of steps such as 500, a time such as 10m, or off")
+        raise ValueError("a number of steps such as 500, a time such as 10m, auto or off")
     return Interval(text, 0, float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]])
 
 
@@ -146,7 +153,10 @@ class Settings:
         1_000_000, _size, "--output-limit", "How much text a cell shows, 1MB by default"
     )
     save_every: Interval | None = _setting(  # noqa: RUF009
-        None, _interval, "--save-every", "Save during training: every 500 (steps), 10m, or off"
+        _interval("auto"),
+        _interval,
+        "--save-every",
+        "Save during training: every 500 (steps), 10m, or off. auto saves long training",
     )
     save_dir: str = _setting(
         "ddp-saves",

@@ -55,7 +55,7 @@ class Dispatcher:
 
     async def execute(self, request: Request) -> Result:
         self._last_result = None
-        self._saves.notebook.note_cell(request.cell_id)
+        self._saves.catalogue.notebook.note_cell(request.cell_id)
         self._began |= not request.unseen
         self.running = True
         if request.hidden:

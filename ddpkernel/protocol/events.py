@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from ddpkernel.protocol.evidence import Observation
-from ddpkernel.protocol.journal import Position, RandomStates, Role
+from ddpkernel.protocol.journal import Facts, Position, RandomStates, Role
 from ddpkernel.protocol.snapshots import Site
 
 Bundle = dict[str, Any]
@@ -99,8 +99,10 @@ class Ran(_Event, frozen=True, tag=8):
 
     position: Position
     role: Role
+    facts: Facts
     random: RandomStates = {}
     sample: str = ""  # of weights and gradients at that step, which is equal on replicas
+    steps: int = 0  # that the optimizer had taken before
     issued: int = 0  # as in Snapshot
     queued: bool = False  # the GPU was not seen to get through it, so it may yet fail there
 

@@ -118,6 +118,10 @@ class Incident:
     unrepaired: str = ""  # why the repair was given up
 
     @property
+    def needs_resume(self) -> bool:
+        return bool(self.deaths or self.unrepaired or self.lost_gpus or self.evening.spoiled)
+
+    @property
     def failed(self) -> bool:
         """An interrupt that every rank caught, and that broke nothing, is no failure."""
         trouble = self.failures or self.deaths or self.verdict or self.stalled_by or self.unrepaired

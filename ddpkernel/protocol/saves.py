@@ -1,37 +1,54 @@
 """Writing a save and loading one. The front leads, so that neither needs a process group.
 
-Stage            main thread     gathers the state; an automatic save does so by itself
-TakeInventory    saving thread   lists the tensors, with digests of those that may be replicas
-WriteSave        saving thread   writes this rank's share of them, and its own values
+Stage            main thread     pickles the variables; an automatic save does so by itself
+TakeInventory    saving thread   names each piece of data by its digest
+WriteSave        saving thread   writes this rank's share of the pieces, and its own file
 FinishSave       saving thread   on one rank: writes the checkpoint's metadata
+
 PrepareLoad      main thread     reads and checks everything, and changes nothing
 CommitLoad       main thread     once every rank has
+
+BeginReplay      main thread     on new ranks. From here on no file can be changed
+RestoreValues    main thread     unpickles all that refers to nothing rebuilt
+FinishRestore    main thread     after the statements: fills what they built, and loads the rest
+EndReplay        main thread
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TENSORS = "tensors"  # the directory of the distributed checkpoint
+VALUES = "values"  # that of all other large data
+PIECES = "pieces.json"  # where each piece lies
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # a shard's offset and size
-Kind = Literal["manual", "periodic", "first", "live"]
+Kind = Literal["manual", "periodic", "default", "first", "live"]
 
 
 def rank_file(rank: int) -> str:
     return f"rank-{rank}.pt"
 
 
+class Location(NamedTuple):
+    """Of a piece, which is one tensor as torch.save writes it. Its name is `FOLDER/DIGEST`."""
+
+    file: str
+    offset: int
+    length: int
+
+
 class Item(Struct, frozen=True, array_like=True):
     """What a rank has of one entry in the checkpoint."""
 
     key: str
+    nesting: tuple[str | int, ...]  # its keys in a nested state dict
+    dtype: str  # empty for what is no tensor
     shape: tuple[int, ...]
     boxes: tuple[Box, ...]
-    size: int  # in bytes
+    pieces: tuple[str, ...]  # one for each box
     owners: tuple[int, ...]  # the ranks that it is spread over; empty for all
-    digest: int = 0
     is_parameter: bool = False
 
 
@@ -45,13 +62,36 @@ class Stepping(Struct, frozen=True):
     spoiled: bool = False  # as in OptimizerState
 
 
+class Contents(Struct, frozen=True, omit_defaults=True):
+    """What became of the variables, on one rank or on any."""
+
+    rebuilt: tuple[str, ...] = ()  # they hold what only a statement can make
+    late: tuple[str, ...] = ()  # those, and all that refer to such a thing
+    unpicklable: tuple[str, ...] = ()  # their statements may make them anew
+    holders: tuple[str, ...] = ()  # those rebuilt or left out that hold a model or an optimizer
+    lacks: dict[str, str] = {}  # why a variable is left out
+    remarks: dict[str, str] = {}  # why one will not be quite as it was
+    layouts: dict[str, list[list[int]]] = {}  # of DDP models' buckets, which all ranks must share
+    modules: dict[str, tuple[str, str]] = {}  # the user's own, each with its path and digest
+    needed_modules: tuple[str, ...] = ()  # those that a pickle refers to
+
+    @property
+    def lost_training(self) -> list[str]:
+        return [name for name in self.holders if name in self.lacks]
+
+
 class Inventory(Struct, frozen=True):
     step: int  # of the optimizer that stepped last
     optimizers: dict[str, Stepping] = {}
     models: tuple[str, ...] = ()
     items: tuple[Item, ...] = ()
-    trained: tuple[str, ...] = ()  # the values that training changed
-    left_out: tuple[str, ...] = ()  # those among them that can't be saved
+    variables: tuple[str, ...] = ()
+    pieces: dict[str, int] = {}  # with their sizes
+    lasting: dict[str, str] = {}  # digests of the variables that a step doesn't bind afresh
+    changing: tuple[str, ...] = ()  # those among them that training may have changed
+    contents: Contents = Contents()
+    stall: float = 0.0  # seconds for which staging held the training up
+    is_copied: bool = True  # or else training waits for all of the writing too
 
 
 class Manifest(Struct, frozen=True):
@@ -68,13 +108,52 @@ class Manifest(Struct, frozen=True):
     files: dict[str, tuple[int, int | None]]  # each one's size, and CRC unless it holds its own
     variants: dict[str, list[tuple[int, ...]]]  # keys whose value differs, with who shares each
     by_rank: tuple[str, ...]  # parameters that differ between ranks
-    trained: tuple[str, ...]
-    left_out: tuple[str, ...]
     environment: dict[str, str | None]  # that the notebook set before it imported torch
+    contents: Contents = Contents()
+    variables: dict[str, tuple[int, ...]] = {}  # each with the ranks that lack it
+    own: dict[int, tuple[str, ...]] = {}  # what another rank's values could not stand in for
+    lasting: tuple[str, ...] = ()  # what training changes, and no step binds afresh
+    experiment: str = ""  # it changes when training starts over
+    cell_ids: tuple[str, ...] = ()  # of its notebook
+    trained: tuple[str, ...] = ()  # in format 1, the values that training changed
+    left_out: tuple[str, ...] = ()  # and those among them that could not be saved
 
     @property
     def size(self) -> int:
         return sum(size for size, _ in self.files.values())
+
+
+class LiveState(NamedTuple):
+    """What the running ranks hold."""
+
+    step: int
+    world_size: int
+    ranks: tuple[int, ...]
+    contents: Contents
+
+    @property
+    def absent(self) -> tuple[int, ...]:
+        return tuple(rank for rank in range(self.world_size) if rank not in self.ranks)
+
+    def as_manifest(self, contents: Contents) -> Manifest:
+        """That of a save of it, as far as it is known without making one."""
+        where = (self.step, self.world_size, self.ranks)
+        return Manifest(FORMAT_VERSION, "live", 0.0, *where, "", "", {}, {}, (), {}, contents)
+
+
+class Borrowing(NamedTuple):
+    """Where a resume can't give every rank its own values."""
+
+    takers: tuple[int, ...]
+    donor: int
+    dropped: tuple[int, ...]  # the ranks that there are no longer
+    names: tuple[str, ...]  # that differ between ranks, or may
+    died: bool
+
+
+def donor_of(rank: int, ranks: tuple[int, ...]) -> int:
+    """Whose values it gets. Without its own the last rank's, since rank 0 is often special."""
+    return rank if rank in ranks else ranks[-1]
 
 
 def variant_key(key: str, ranks: tuple[int, ...], index: int) -> str:
@@ -100,11 +179,13 @@ class TakeInventory(Struct, frozen=True):
 
 class WriteSave(Struct, frozen=True):
     label: str
-    keys: dict[str, str]  # of the items that this rank writes, with the key to store each under
+    pieces: tuple[str, ...]
 
 
 class FinishSave(Struct, frozen=True):
     label: str
+    items: tuple[Item, ...]  # under the keys that the checkpoint is to have
+    locations: dict[str, Location]
 
 
 class PollSave(Struct, frozen=True):
@@ -116,6 +197,7 @@ class PollSave(Struct, frozen=True):
 class Polled(Struct, frozen=True):
     done: bool
     inventory: Inventory | None = None
+    locations: dict[str, Location] = {}
 
 
 class DropSave(Struct, frozen=True):
@@ -134,6 +216,7 @@ class SaveAt(Struct, frozen=True):
 class Pace(Struct, frozen=True):
     begun: int
     per_second: float
+    seconds: float = 0.0  # since the request's first step
 
 
 class PrepareLoad(Struct, frozen=True):
@@ -142,16 +225,36 @@ class PrepareLoad(Struct, frozen=True):
 
 
 class CommitLoad(Struct, frozen=True):
-    """Answered with the names of what did not come back."""
+    """Answered with Restored."""
 
     replayed: bool
 
 
 class BeginReplay(Struct, frozen=True):
-    """Sets the saved values, which later statements may need in place of those left out."""
-
     directory: str
     manifest: Manifest | None
+
+
+class RestoreValues(Struct, frozen=True):
+    token: str
+    withheld: tuple[str, ...] = ()  # the donor's variables that this rank never had
+
+
+class FinishRestore(Struct, frozen=True):
+    """Answered with Restored."""
+
+    token: str
+    remade: tuple[str, ...] = ()  # the variables that stay as the statements made them
+
+
+class Restored(Struct, frozen=True):
+    missing: dict[str, str] = {}  # each with the reason, if one is known
+    remarks: dict[str, str] = {}  # on what is back, but not quite as it was
+    remade: tuple[str, ...] = ()
+    computed: tuple[str, ...] = ()  # again, for this rank and size
+    left: tuple[str, ...] = ()  # by a load, as the user has set them since
+    changed_modules: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()  # the names in `_kept` of a function's models and optimizers
 
 
 class EndReplay(Struct, frozen=True):

@@ -4,11 +4,12 @@ import ctypes
 import functools
 import os
 import sys
+import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator
 from traceback import walk_tb
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -18,6 +19,8 @@ from ddpkernel.protocol.stacks import Frame, Thread
 
 KERNEL_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_NOT_THE_USERS = (KERNEL_DIRECTORY, _TORCH, _STANDARD, "<")
 _DISTRIBUTED = _TORCH + "distributed" + os.sep
 _COMMUNICATION = frozenset({
     "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all",
@@ -124,6 +127,33 @@ def passed_by(error: BaseException) -> list[FrameType]:
 
 def is_kernels(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(KERNEL_DIRECTORY)
+
+
+def is_users(frame: FrameType) -> bool:
+    return frame.f_code.co_filename in cell_files or is_users_file(frame.f_code.co_filename)
+
+
+def is_users_module(module: ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return type(file) is str and file.endswith(".py") and is_users_file(file)
+
+
+def is_users_file(file: str) -> bool:
+    return not (file.startswith(_NOT_THE_USERS) or _is_installed(file))
+
+
+def _is_installed(file: str) -> bool:
+    return "/site-packages/" in file or "/dist-packages/" in file
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    """Whether it only passes a call on: as the standard library, IPython and the kernel do."""
+    file = frame.f_code.co_filename
+    if _is_installed(file) and not is_kernels(frame):
+        return any(
+            f"/{name}/" in file for name in ("IPython", "ipykernel", "pexpect", "ptyprocess")
+        )
+    return file.startswith((KERNEL_DIRECTORY, _STANDARD, "<"))
 
 
 def is_debuggers(frame: FrameType) -> bool:

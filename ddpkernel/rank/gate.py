@@ -32,8 +32,8 @@ from ddpkernel.rank.collectives.matching import Matching
 from ddpkernel.rank.collectives.op_log import OpLog
 from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.interrupts import Interrupts
+from ddpkernel.rank.state.find import parameter_groups
 from ddpkernel.rank.training import optimizers
-from ddpkernel.rank.training.find_objects import parameter_groups
 from ddpkernel.rank.training.peers import find_peers
 from ddpkernel.rank.training.state import Training
 

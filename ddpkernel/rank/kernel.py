@@ -82,7 +82,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._recovery = RankRecovery(spec, descriptors, self._interrupts, self.shell.user_ns)
         self._copy = CopyHandlers(self.shell.user_ns, self._recovery, spec)
         self._saves = self.shell.saves = SaveHandlers(
-            self.shell.user_ns, self._recovery, spec, self._event_writer.emit
+            self.shell, self._recovery, spec, self._event_writer.emit
         )
         self._environment = self.shell.environment = Environment(spec)
         reporter = Reporter(spec, self._event_writer.emit, self._describe_file)
@@ -121,6 +121,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.define_own_variables()
         self._notices = [spec.notice] if spec.notice else []
         self._notices += support.missing(thorough=False)
+        saver = self._saves.saver
         for kind, handler in (
             (Execute, self._execute),
             (CheckSyntax, self.shell.check_syntax),
@@ -139,20 +140,19 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (Allocate, self._copy.allocate),
             (Chunk, self._copy.chunk),
             (Load, self._copy.load),
-            (saves.Survey, self._repairing(self._saves.survey)),
-            (saves.Stage, self._saves.stage),
-            (
-                saves.TakeInventory,
-                lambda r: self._saves.writing(r.label).take_inventory(r.directory),
-            ),
-            (saves.WriteSave, lambda r: self._saves.writing(r.label).write(r.keys)),
-            (saves.FinishSave, lambda r: self._saves.writing(r.label).finish()),
-            (saves.PollSave, lambda r: self._saves.writing(r.label).poll()),
+            (saves.Survey, self._repairing(saver.survey)),
+            (saves.Stage, saver.stage),
+            (saves.TakeInventory, lambda r: saver.writing(r.label).take_inventory(r.directory)),
+            (saves.WriteSave, lambda r: saver.writing(r.label).write(r.pieces)),
+            (saves.FinishSave, lambda r: saver.writing(r.label).finish(r)),
+            (saves.PollSave, lambda r: saver.writing(r.label).poll()),
             (saves.DropSave, self._saves.drop),
             (saves.SaveAt, self._saves.automatic.save_at),
             (saves.PrepareLoad, self._saves.prepare_load),
             (saves.CommitLoad, self._saves.commit_load),
             (saves.BeginReplay, self._saves.begin_replay),
+            (saves.RestoreValues, self._repairing(self._saves.restore_values)),
+            (saves.FinishRestore, self._repairing(self._saves.finish_restore)),
             (saves.EndReplay, self._saves.end_replay),
             (GetSnapshot, lambda request: self._recovery.snapshot(request.deep)),
             (insights.Fingerprint, comparison.fingerprint),
@@ -174,11 +174,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
 
     def weights_sample(self) -> str:
         """`ddpkernel run --same` evaluates this after each cell."""
-        return weights_sample(self.shell.user_ns, self._saves.weights())
+        return weights_sample(self.shell.user_ns, self._saves.stager.weights())
 
     def announce(self) -> None:
         frames.note_service_threads()
         self._environment.changes()  # those of IPython's start-up files
+        self._saves.stager.process.note_start()
         self._event_writer.emit(Mark("ready"))
 
     def pre_handler_hook(self) -> None:
@@ -196,7 +197,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         async def serve(stream: Any, identities: Any, message: dict[str, Any]) -> None:
             buffers = []
             try:
-                result = handler(msgspec.convert(message["content"], kind), *message["buffers"])
+                result = handler(
+                    msgspec.convert(message["content"], kind, str_keys=True), *message["buffers"]
+                )
                 result = await result if inspect.isawaitable(result) else result
                 if isinstance(result, memoryview):
                     result, buffers = None, [result]
@@ -244,7 +247,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
                 new_error = "" if gpu_error else self._recovery.health.error()
                 finished = not (failed or self._interrupts.halted or new_error)
                 self._watcher.end_cell(finished)
-                self._saves.end_cell(finished)
+                self._saves.end_cell()
                 self._recovery.end_cell(finished)
                 self._prompts.end()
                 self._restore_input()
@@ -261,7 +264,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         failure = failed[1] if failed else None
         if failed and failure:
             names = parameter_names.explain(failed[0], self._recovery.training.ddp.models())
-            kept = () if gpu_error or new_error else self._last_error.note(failed[0])
+            kept = (
+                () if gpu_error or new_error or request.replay else self._last_error.note(failed[0])
+            )
             failure = msgspec.structs.replace(
                 failure, traceback=failure.traceback + names, kept=kept
             )
@@ -270,7 +275,15 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
         snapshot, steps = self._recovery.snapshot(), self._recovery.steps.begun
-        outcome = (failure, payload, expressions, status, steps, outran_stop)
+        outcome = (
+            failure,
+            payload,
+            expressions,
+            status,
+            steps,
+            self._recovery.steps.seconds,
+            outran_stop,
+        )
         environment = (self._environment.changes(), self._environment.has_torch)
         return Executed(snapshot, seconds, *outcome, *environment, self.shell.caught, time.time())
 
@@ -331,7 +344,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._debugger.resume()
 
     def _input_request(self, prompt: str, ident: Any, parent: Any, password: bool = False) -> str:
-        return self._prompts.ask(prompt, password)
+        answer = self._prompts.ask(prompt, password)
+        self._saves.prompted(answer, password)
+        return answer
 
     def _push(self, content: dict[str, Any]) -> None:
         # From any thread, to whoever sent the last control request: the front.

@@ -19,7 +19,7 @@ import torch
 from ddpkernel.protocol.hosts import FAREWELL_SIGNAL, Descriptors, RankSpec
 from ddpkernel.rank import patches
 from ddpkernel.rank.engine import run_engine
-from ddpkernel.rank.training.find_objects import is_a
+from ddpkernel.rank.state.find import is_a
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_PTRACER = 0x59616D61

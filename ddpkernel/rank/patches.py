@@ -124,6 +124,11 @@ _ROWS = [
         "DDP models are not reset after a failure",
     ),
     *_each(
+        "torch.distributed:_compute_bucket_assignment_by_size",
+        "While a saved DDP model is rebuilt, it gives the buckets that the model had.",
+        "the first step after a resume may sum its gradients in another order",
+    ),
+    *_each(
         "torch.distributed:Reducer.prepare_for_backward",
         "A reducer has no getter for whether it awaits a backward.",
         "a DDP forward that only some ranks ran is not undone",

@@ -53,7 +53,7 @@ from ddpkernel.rank.compat import c10d, cuda
 from ddpkernel.rank.cuda_graphs import CudaGraphs
 from ddpkernel.rank.gate import Gate
 from ddpkernel.rank.interrupts import Interrupts
-from ddpkernel.rank.training.find_objects import module_names
+from ddpkernel.rank.state.find import module_names
 from ddpkernel.rank.training.state import Training
 from ddpkernel.rank.training.steps import Steps
 

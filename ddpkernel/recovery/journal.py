@@ -1,14 +1,14 @@
-"""The record of what ran, and the plan for running it again."""
+"""The record of what ran."""
 
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import groupby
-from typing import NamedTuple, get_args
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
 from ddpkernel.protocol.events import Ran
-from ddpkernel.protocol.journal import Entry, Position, RandomStates, Replay, Role, Statement
+from ddpkernel.protocol.journal import Entry, Facts, Position, RandomStates, Role, Statement
+from ddpkernel.protocol.saves import Manifest
 
 _ROLES = get_args(Role)
 
@@ -17,16 +17,38 @@ class Journal:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.run = uuid.uuid4().hex  # names these ranks' training, and that of any who resume it
-        self.incomplete = False  # a subshell has assigned something, which no replay can place
+        self.experiment = uuid.uuid4().hex  # it changes when training starts over, or goes back
+        self.half_resumed = ""  # the path of a save that these ranks have only a part of
+        self.is_half_replayed = False  # likewise, where there was no save
+        self._saved_step = 0
         self.step = 0  # the last that a rank was seen at
         self.replicated = False  # the last training had equal weights and gradients on all ranks
 
     def add(self, entry: Entry) -> None:
         """Running a cell again at once adds nothing, unless it builds something."""
         repeats = self.entries and _outline(self.entries[-1]) == _outline(entry)
-        builds = any(one.role in ("setup", "derived") for one in entry.statements)
+        builds = any(one.role in ("library", "setup", "derived") for one in entry.statements)
         if entry.copy or (entry.statements and (builds or not repeats)):
             self.entries.append(entry)
+
+    def note_training(self, steps_before: int) -> None:
+        self.half_resumed, self.is_half_replayed = "", False
+        if steps_before < self.step:
+            self.start_over()
+
+    def start_over(self) -> None:
+        self.experiment, self._saved_step = uuid.uuid4().hex, 0
+
+    def experiment_at(self, step: int) -> str:
+        """For a save. One cell may train several models in turn."""
+        if step < self._saved_step:
+            self.start_over()
+        self._saved_step = step
+        return self.experiment
+
+    def go_on_from(self, save: Manifest) -> None:
+        self.step, self.run, self.half_resumed = save.step, save.run, ""
+        self.experiment, self._saved_step = save.experiment, save.step
 
     def note_samples(self, ran: Mapping[int, Sequence[Ran]], world_size: int) -> None:
         samples = [
@@ -61,41 +83,39 @@ def with_statements(
                 for rank, one in by_rank.items()
                 if one.random
             },
+            _merged([one.facts for one in by_rank.values()]),
+            _partly_bound(by_rank, entry.world_size),
         )
         for position, by_rank in sorted(found.items())
     )
     return replace(entry, statements=tuple(statements))
 
 
-class Segment(NamedTuple):
-    """Statements that are replayed in one request."""
-
-    role: Role
-    statements: tuple[Statement, ...]
-    world_size: int  # when they first ran
-
-    @property
-    def may_fail(self) -> bool:
-        # It first ran on trained weights, and now meets others.
-        return self.role != "setup"
-
-    def replay_on(self, rank: int) -> Replay:
-        return Replay(
-            tuple((s.position, self._random(s, rank)) for s in self.statements), self.role
-        )
-
-    def _random(self, statement: Statement, rank: int) -> RandomStates:
-        if rank < self.world_size:
-            return statement.random.get(rank, {})
-        # A new rank draws what the others drew only if they all drew alike.
-        first, *others = (statement.random.get(old, {}) for old in range(self.world_size))
-        return {n: s for n, s in first.items() if others and all(o.get(n) == s for o in others)}
+def _merged(facts: Sequence[Facts]) -> Facts:
+    """What it did on any rank."""
+    if len(distinct := set(facts)) == 1:
+        return facts[0]
+    worst = max(distinct, key=lambda one: (not one.guarded, one.effect))
+    listed: dict[str, Any] = {
+        field: tuple(sorted({item for one in distinct for item in getattr(one, field)}))
+        for field in ("reads", "binds", "deletes", "sized", "depends")
+    }
+    builds, communicated = any(f.builds for f in facts), any(f.communicated for f in facts)
+    return replace(worst, builds=builds, communicated=communicated, **listed)
 
 
-def segments(entry: Entry) -> Iterator[Segment]:
-    for role, run in groupby(entry.statements, lambda statement: statement.role):
-        statements = tuple(run)
-        if role == "setup":
-            yield Segment(role, statements, entry.world_size)
-        elif role != "reading":
-            yield from (Segment(role, (one,), entry.world_size) for one in statements)
+def _partly_bound(by_rank: Mapping[int, Ran], world_size: int) -> dict[str, tuple[int, ...]]:
+    ranks: dict[str, list[int]] = {}
+    for rank, one in by_rank.items():
+        for name in one.facts.binds:
+            ranks.setdefault(name, []).append(rank)
+    return {name: tuple(some) for name, some in ranks.items() if len(some) < world_size}
+
+
+def random_states_for(statement: Statement, rank: int, world_size: int) -> RandomStates:
+    """`world_size` is that at which it first ran."""
+    if rank < world_size:
+        return statement.random.get(rank, {})
+    # A new rank draws what the others drew only if they all drew alike.
+    first, *others = (statement.random.get(old, {}) for old in range(world_size))
+    return {n: s for n, s in first.items() if others and all(o.get(n) == s for o in others)}

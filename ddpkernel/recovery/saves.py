@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from ddpkernel.protocol.errors import SaveError
 from ddpkernel.protocol.ranksets import Ranks, name_ranks
-from ddpkernel.protocol.saves import Box, Inventory, Item, variant_key
+from ddpkernel.protocol.saves import Contents, Inventory, Item, variant_key
 
 Inventories = Mapping[int, Inventory]
 _Copy = dict[int, Item]  # one value of a key, by the ranks that have a part of it
@@ -38,8 +40,7 @@ def whole_ranks(
         shared = replicated or any(one.spans_world for one in parts.values())
         ranks -= {r for r, one in parts.items() if one.torn or (shared and one.steps < furthest)}
         ranks -= set(replacements) - parts.keys()
-    models = {name for found in inventories.values() for name in found.models}
-    ranks -= {r for r in replacements if r in inventories and models and not inventories[r].models}
+    ranks -= {r for r in ranks & set(replacements) if _is_unfilled(r, inventories, replacements)}
     if missing := [rank for rank in range(world_size) if rank not in ranks]:
         lacks = f"{name_ranks(missing)} died, or did not finish the last step"
         if not ranks:
@@ -51,6 +52,18 @@ def whole_ranks(
             if not all(map(_is_complete, copies)):
                 raise SaveError(f"{lacks}, and no other rank has the same shard of `{key}`.")
     return tuple(sorted(ranks))
+
+
+def _is_unfilled(rank: int, inventories: Inventories, replacements: Collection[int]) -> bool:
+    """Whether a rank that took a dead one's place has yet to get what the others have."""
+    own, others = (
+        inventories[rank],
+        [one for r, one in inventories.items() if r not in replacements],
+    )
+    if any(one.models for one in inventories.values()):
+        return not own.models
+    shared = set.intersection(*(set(one.variables) for one in others)) if others else set()
+    return not own.variables or not shared.issubset(own.variables)
 
 
 def _copies(inventories: Inventories) -> dict[str, list[_Copy]]:
@@ -67,22 +80,21 @@ def _is_complete(copy: _Copy) -> bool:
     return sum(math.prod(size) for _, size in boxes) == math.prod(shape)
 
 
-class Shares(NamedTuple):
-    keys: dict[int, dict[str, str]]  # what each rank writes, and under which key
+class Checkpoint(NamedTuple):
+    items: tuple[Item, ...]
     variants: dict[str, list[Ranks]]
     by_rank: tuple[str, ...]  # the parameters among those, and those that only some ranks have
 
 
-def share_out(inventories: Inventories) -> Shares:
-    """Each distinct value is written once, by whoever has it and has the least to write."""
-    keys: dict[int, dict[str, str]] = {rank: {} for rank in inventories}
-    variants, by_rank, load = {}, [], Counter[int]()
+def checkpoint_of(inventories: Inventories) -> Checkpoint:
+    """Each distinct value is in it once."""
+    items, variants, by_rank = list[Item](), {}, []
     models = {name for found in inventories.values() for name in found.models}
     everywhere = tuple(f"{n}." for n in models if all(n in f.models for f in inventories.values()))
     for key, copies in _copies(inventories).items():
         distinct: dict[object, _Copy] = {}
         for copy in copies:
-            contents = frozenset((i.shape, i.boxes, i.digest) for i in copy.values())
+            contents = frozenset((i.shape, i.boxes, i.pieces) for i in copy.values())
             distinct.setdefault(contents, {}).update(copy)
         if len(distinct) > 1:
             variants[key] = [tuple(copy) for copy in distinct.values()]
@@ -90,11 +102,51 @@ def share_out(inventories: Inventories) -> Shares:
         if next(iter(copies[0].values())).is_parameter and (key in variants or partial):
             by_rank.append(key)
         for index, copy in enumerate(distinct.values()):
-            holders: dict[tuple[Box, ...], list[int]] = {}
-            for rank, item in copy.items():
-                holders.setdefault(item.boxes, []).append(rank)
-            for ranks in holders.values():
-                writer = min(ranks, key=load.__getitem__)
-                load[writer] += copy[writer].size
-                keys[writer][key] = variant_key(key, tuple(copy), index)
-    return Shares(keys, variants, tuple(by_rank))
+            stored = variant_key(key, tuple(copy), index)
+            for item in {item.boxes: item for item in reversed(copy.values())}.values():
+                items.append(replace(item, key=stored, nesting=(stored,)) if index else item)
+    return Checkpoint(tuple(items), variants, tuple(by_rank))
+
+
+def share_out(inventories: Inventories, stored: Collection[str]) -> dict[int, tuple[str, ...]]:
+    """Each new piece is written once, by whoever has it and has the least to write."""
+    holders: dict[str, list[int]] = {}
+    for rank, found in inventories.items():
+        for piece in (piece for piece in found.pieces if piece not in stored):
+            holders.setdefault(piece, []).append(rank)
+    shares, load = {rank: list[str]() for rank in inventories}, Counter[int]()
+    for piece, ranks in sorted(holders.items(), key=lambda one: len(one[1])):
+        writer = min(ranks, key=load.__getitem__)
+        load[writer] += inventories[writer].pieces[piece]
+        shares[writer].append(piece)
+    return {rank: tuple(pieces) for rank, pieces in shares.items()}
+
+
+def contents_of(inventories: Inventories) -> Contents:
+    """Of all the ranks together. Where they differ, the lowest has its way."""
+    parts = [inventories[rank].contents for rank in sorted(inventories, reverse=True)]
+    merged: dict[str, Any] = {}
+    for field in Contents.__struct_fields__:
+        values = [getattr(part, field) for part in parts]
+        if isinstance(values[0], dict):
+            merged[field] = {key: value for one in values for key, value in one.items()}
+        else:
+            merged[field] = tuple(dict.fromkeys(name for one in values for name in one))
+    return Contents(**merged)
+
+
+def lacking_ranks(inventories: Inventories) -> dict[str, Ranks]:
+    had = {rank: set(found.variables) for rank, found in inventories.items()}
+    names = sorted(set().union(*had.values()))
+    return {name: tuple(rank for rank in had if name not in had[rank]) for name in names}
+
+
+def own_values(inventories: Inventories, remade: Collection[str]) -> dict[int, tuple[str, ...]]:
+    """For each rank, what it would lose if it died and got another's values."""
+    own = {}
+    for rank, found in inventories.items():
+        donor = inventories[max((other for other in inventories if other != rank), default=rank)]
+        differing = (name for name, one in found.lasting.items() if donor.lasting.get(name) != one)
+        if names := tuple(name for name in differing if name not in remade):
+            own[rank] = names
+    return own

@@ -22,8 +22,8 @@ def about_memory(incident: Incident) -> list[str]:
         where = "" if len(ranks) == len(incident.activity) else f" on {name_ranks(ranks)}"
         kept = ", ".join(at_most([f"`_kept.{name}`" for name in names], 8))
         lines.append(
-            f"What the function was training is kept{where} as {kept}, until you run it again or "
-            "`del _kept`."
+            f"What the function was training is kept{where} as {kept}, beside its other locals. "
+            "Give it a name before you run the function again."
         )
     return lines
 

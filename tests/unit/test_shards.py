@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpkernel.rank.saves.shards import _boxes
+from ddpkernel.rank.state.shards import _boxes
 
 
 @given(st.lists(st.integers(1, 4), max_size=4).map(tuple), st.data())

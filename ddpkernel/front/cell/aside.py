@@ -126,7 +126,7 @@ class AsideExecution:
                 remedy = f" Under `%%rank {others}` it runs on the others." if answering else ""
                 raise UsageError(f"{absent}, so nothing was run.{remedy}")
             if assigns:
-                self._session.used = self._session.journal.incomplete = True
+                self._session.used = True
             await self._run_on(answering, request_for, members)
             even = pause.held
         self._remark(absent and f"{absent}, so this did not run there.")

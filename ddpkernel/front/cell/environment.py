@@ -1,17 +1,17 @@
 """Makes variables such as CUDA_VISIBLE_DEVICES take effect, though ranks start with torch imported.
 
-If the notebook has not imported torch yet, the ranks are started again with the variables, and its
-statements so far are replayed. Otherwise it is too late, and a warning says so.
+If the notebook has not imported torch yet, the ranks are started again with the variables, as a
+resume would do it. Otherwise it is too late, and a warning says so.
 """
 
 import shlex
 from collections.abc import Mapping
 
 from ddpkernel.front.context import Context
-from ddpkernel.front.magics.replay import Replayer
+from ddpkernel.front.magics.resume import restart_with
 from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.errors import SaveError, UsageError
-from ddpkernel.protocol.events import Warned
+from ddpkernel.protocol.events import SUMMARY_STREAM, Warned
 from ddpkernel.protocol.execute import Executed
 
 _OF_THE_LOADER = "LD_LIBRARY_PATH"  # read as Python starts, so a cell is always too late for it
@@ -64,14 +64,14 @@ def _warn(context: Context, results: Mapping[int, Executed], text: str) -> None:
 
 async def _start_again(context: Context, changes: Changes) -> None:
     session, names = context.session, ", ".join(changes)
-    entries = list(session.journal.entries)
-    context.publisher.note(f"Starting ranks with {names}...")
     try:
-        with session.trying_environment(session.environment | changes):
-            await context.cell.interruptible(session.start({}, discard=True))
-        await Replayer(context, lambda _: None).run(entries, None)
+        lines = await restart_with(context, changes)
     except SaveError as error:
         raise UsageError(f"The ranks were started again for {names}, and {error}") from None
     finally:
         context.publisher.note("")
+    # In the stream that no baseline compares, as the line on where the ranks run is.
+    context.publisher.print(f"The ranks were started again, for {names}.", SUMMARY_STREAM)
+    if lines:
+        context.publisher.print("\n".join(lines))
     session.say_notices()

@@ -269,10 +269,7 @@ class Execution:
             incident = await self.supervise(job, keep_going)
         finally:
             recording.end()
-        if self._context.saves.in_background and not incident.failed:
-            self._publisher.note("Finishing the automatic save...")
-            await self.interruptible(self._context.saves.settle())
-            self._publisher.note("")
+        await recording.finish_saving(incident)
         return incident
 
     async def _attach_gdb(
@@ -297,7 +294,7 @@ class Execution:
         return await Supervisor(self._session.cluster, job, user, keep_going).run()
 
     async def _fail(self, incident: Incident) -> None:
-        if incident.deaths or incident.unrepaired or incident.lost_gpus or incident.evening.spoiled:
+        if incident.needs_resume:
             survivors = len(incident.deaths) < len(self._session.cluster.members)
             with contextlib.suppress(Interrupted, KernelError, OSError):
                 incident.resume = await self.interruptible(self._context.saves.offer(survivors))

@@ -73,6 +73,7 @@ def requests_for(
             check=check,
             watch=session.settings().watch and not request.unseen,
             save_every=every.steps if every and not request.unseen else None,
+            save_first=bool(every and not (every.is_default or request.unseen)),
             allow_stdin=request.allow_stdin,
             traced=rank in stops.traced,
             stops=rank in stops.prompting,

@@ -3,7 +3,8 @@
 from ddpkernel.front.context import Context
 from ddpkernel.front.saves.automatic import AutomaticSaves
 from ddpkernel.front.supervise.job import Job
-from ddpkernel.protocol.events import Warned
+from ddpkernel.protocol.events import SUMMARY_STREAM, Warned
+from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.journal import Entry
 from ddpkernel.recovery.journal import with_statements
 
@@ -13,18 +14,43 @@ class Recording:
         self._context, self._job, self._entry = context, job, entry
         self._journal, every = context.session.journal, context.session.settings().save_every
         self._before = len(self._journal.entries)
-        self._warned: set[str] = set()
+        self._is_unasked = bool(every and every.is_default)
+        self._noted_training = False
+        self._unsaid: list[str] = []
         self._automatic = every and AutomaticSaves(
-            context.saves, job, every, self._cells, self._warn
+            context.session, context.saves, job, every, self._cells, self._say
         )
 
     def end(self) -> None:
         self._journal.add(self._so_far())
-        self._journal.note_samples(self._job.statements, self._entry.world_size)
-        if any(one.role == "training" for notes in self._job.statements.values() for one in notes):
+        if self._note_training():
             self._journal.step = max(member.snapshot.step for member in self._job.members)
         if self._automatic:
             self._automatic.end()
+
+    async def finish_saving(self, incident: Incident) -> None:
+        context, automatic = self._context, self._automatic
+        is_whole = not incident.needs_resume
+        try:
+            if automatic and automatic.wants_a_last_save and is_whole:
+                context.publisher.note("Saving...")
+                await context.cell.interruptible(automatic.save_at_the_end())
+                context.publisher.note("")
+            elif context.saves.in_background and not incident.failed:
+                await context.cell.interruptible(context.saves.settle())
+        finally:
+            for text in self._unsaid:
+                context.publisher.end()
+                context.publisher.print(text, SUMMARY_STREAM)
+
+    def _note_training(self) -> bool:
+        ran = self._job.statements
+        self._journal.note_samples(ran, self._entry.world_size)
+        trainings = [one for notes in ran.values() for one in notes if one.role == "training"]
+        if trainings and not self._noted_training:
+            self._noted_training = True
+            self._journal.note_training(trainings[0].steps)
+        return bool(trainings)
 
     def _so_far(self) -> Entry:
         ran, unfinished = dict(self._job.statements), self._job.unfinished()
@@ -40,10 +66,12 @@ class Recording:
         return with_statements(self._entry, ran, unfinished)
 
     def _cells(self) -> list[Entry]:
-        self._journal.note_samples(self._job.statements, self._entry.world_size)
+        self._note_training()
         return [*self._journal.entries[: self._before], self._so_far()]
 
-    def _warn(self, text: str) -> None:
-        for rank in self._job.ranks if text not in self._warned else ():
-            self._context.publisher.add(rank, [Warned("UserWarning", text)])
-        self._warned.add(text)
+    def _say(self, category: str, text: str) -> None:
+        if self._is_unasked and not self._context.attended:
+            self._unsaid.append(text)  # whether a run takes that long must not change its outputs
+        else:
+            for rank in self._job.ranks:
+                self._context.publisher.add(rank, [Warned(category, text)])

@@ -46,8 +46,8 @@ def options_of(command: Command) -> config.Layer:
     if {"-h", "--help"} & set(command.words):
         return {}
     if command.name == "resume":
-        _, dry_run, layer = parse_resume(command)
-        return {} if dry_run else layer
+        options = parse_resume(command)
+        return {} if options.dry_run else options.layer
     starts = command.name in ("start", "restart")
     return config.flag_layer(command.words, f"%ddp {command.name}") if starts else {}
 
@@ -145,7 +145,7 @@ COMMANDS = {
     "restart": Definition(
         "[options]", "Start new ranks, with empty namespaces", partial(_start, discard=True)
     ),
-    "save": Definition("[NAME] | --every N|10m|off", "Save the training state", prepare_save),
+    "save": Definition("[NAME] | --every N|10m|auto|off", "Save the variables", prepare_save),
     "load": Definition(
         "[NAME] | --list",
         "Put a save back into the live objects",
@@ -153,8 +153,8 @@ COMMANDS = {
         interruptible=False,
     ),
     "resume": Definition(
-        "[NAME] [--dry-run] [options]",
-        "Start new ranks, and bring the training state to them",
+        "[NAME] [--live] [--dry-run] [options]",
+        "Start new ranks, and bring the variables to them",
         prepare_resume,
         interruptible=False,
     ),

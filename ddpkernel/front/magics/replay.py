@@ -1,9 +1,12 @@
-"""Runs a journal's statements again, on new ranks."""
+"""Brings variables to new ranks: from a save, and by running some statements again."""
 
 import asyncio
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from ddpkernel.front.context import Context, Interrupted
 from ddpkernel.front.magics.copy import copy_variables, parse_copy
@@ -11,74 +14,146 @@ from ddpkernel.front.saves.directory import Save
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.syntax import parse_cell
 from ddpkernel.protocol.errors import SaveError, UsageError
+from ddpkernel.protocol.events import Ran
 from ddpkernel.protocol.execute import Execute
-from ddpkernel.protocol.incidents import Incident
-from ddpkernel.protocol.journal import Entry
+from ddpkernel.protocol.journal import Entry, Replay, Statement
 from ddpkernel.protocol.ranksets import Ranks
-from ddpkernel.protocol.saves import BeginReplay, EndReplay
-from ddpkernel.recovery.journal import Journal, Segment, segments
+from ddpkernel.protocol.requests import Request
+from ddpkernel.protocol.saves import BeginReplay, EndReplay, FinishRestore, Restored, RestoreValues
+from ddpkernel.recovery.journal import Journal, random_states_for, with_statements
+from ddpkernel.recovery.resuming import Resuming, set_up_of
 from ddpkernel.render import saves as render
 from ddpkernel.render.report import cause
 
+T = TypeVar("T")
+
 
 class Replayer:
-    def __init__(self, context: Context, say: Callable[[str], None]) -> None:
-        self._context, self._session, self._say = context, context.session, say
+    """Use it with `async with`, during which no rank can change a file."""
 
-    async def run(self, entries: Sequence[Entry], save: Save | None) -> set[str]:
-        """Returns the paths of the files that it was kept from changing."""
-        members, kept = self._session.cluster.members, set[str]()
+    def __init__(self, context: Context, save: Save | None, say: Callable[[str], None]) -> None:
+        self._context, self._session, self._save, self._say = context, context.session, save, say
+        self._members = context.session.cluster.members
+        self.kept_files: set[str] = set()  # that it was kept from changing
+        self._announced: Entry | None = None
+
+    async def __aenter__(self) -> "Replayer":
         self._session.used, self._session.journal = True, Journal()
+        save = self._save
         begin = BeginReplay(str(save.path), save.manifest) if save else BeginReplay("", None)
         try:
-            await self._context.cell.interruptible(
-                asyncio.gather(*(m.ask(begin, NoneType) for m in members))
-            )
-            for entry in entries:
-                await self._replay(entry)
-                self._session.journal.add(entry)
-        finally:
-            ends = (member.ask(EndReplay(), list[str]) for member in members if not member.death)
-            for paths in await asyncio.gather(*ends, return_exceptions=True):
-                kept.update(paths if isinstance(paths, list) else ())
-        return kept
+            await self._ask_each(lambda _: begin, NoneType)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
 
-    async def _replay(self, entry: Entry) -> None:
-        cluster = self._session.cluster
-        size = len(cluster.members)
-        self._say(render.replay_line(entry, remark(entry, size)))
-        if not (ranks := _ranks_of(entry, size)):
-            return
-        if entry.copy:
-            try:
-                copying = copy_variables(cluster, parse_copy(list(entry.copy), size), None)
-                await self._context.cell.interruptible(copying)
-            except UsageError as error:
-                self._say(f"    This failed, and was left out: {error}")
-        for segment in segments(entry):
-            async with self._context.debugging.prompts(ranks):
-                incident = await self._context.cell.supervise(
-                    job := self._job(entry, segment, ranks)
+    async def __aexit__(self, *_: object) -> None:
+        ends = (member.ask(EndReplay(), list[str]) for member in self._members if not member.death)
+        for paths in await asyncio.gather(*ends, return_exceptions=True):
+            self.kept_files.update(paths if isinstance(paths, list) else ())
+
+    async def _ask_each(self, request: Callable[[int], Request], kind: type[T]) -> list[T]:
+        asking = (member.ask(request(member.rank), kind) for member in self._members)
+        return await self._context.cell.interruptible(asyncio.gather(*asking))
+
+    async def restore(self, resuming: Resuming) -> dict[int, Restored]:
+        steps, token, loaded = resuming.steps(), uuid.uuid4().hex, False
+
+        async def load_values() -> bool:
+            await self._ask_each(lambda r: RestoreValues(token, resuming.withheld(r)), NoneType)
+            return True
+
+        for by_rank in steps:
+            entry, statement, *_ = next(iter(by_rank.values()))
+            if statement.role != "library":
+                self._announce(entry, statement)
+            if not loaded and (statement.role != "library" or resuming.reads_values(by_rank)):
+                loaded = await load_values()
+            replays = {
+                rank: Replay(
+                    statement.position,
+                    statement.role,
+                    random_states_for(statement, rank, entry.world_size),
+                    step.saved if loaded else (),
+                    step.sized,
                 )
-            self._session.has_torch |= any(done.has_torch for done in job.results.values())
-            if incident.interrupted:
-                raise Interrupted
-            if incident.failed:
-                self._failed(entry, segment, incident)
+                for rank, step in by_rank.items()
+            }
+            await self._run(entry, statement, replays, may_fail=not resuming.is_essential(by_rank))
+        loaded = loaded or await load_values()
+        done = await self._ask_each(lambda r: FinishRestore(token, resuming.remade(r)), Restored)
+        self._session.journal.entries = list(resuming.entries)
+        return dict(enumerate(done))
 
-    def _failed(self, entry: Entry, segment: Segment, incident: Incident) -> None:
-        error = cause(incident, self._context.sources)
-        if not segment.may_fail or incident.deaths or incident.unrepaired:
-            raise SaveError(
-                "\n".join([f"cell {entry.count} failed in the replay.", *error.traceback])
+    async def set_up_again(self, entries: Sequence[Entry]) -> None:
+        """Where there is no save, or one of format 1."""
+        size, skipped = len(self._members), False
+        for entry in entries:
+            ran: dict[int, list[Ran]] = {}
+            if entry.copy:
+                await self._copy(entry)
+            for statement, why_not in set_up_of(entry, has_facts=self._save is None):
+                if why_not:
+                    self._say(f"{render.replay_line(entry, statement)}  (left out: it {why_not})")
+                    skipped = True
+                    continue
+                self._announce(entry, statement)
+                replays = {
+                    rank: Replay(
+                        statement.position,
+                        statement.role,
+                        random_states_for(statement, rank, entry.world_size),
+                    )
+                    for rank in range(size)
+                }
+                may_fail = skipped or statement.role in ("derived", "training")
+                for rank, notes in (await self._run(entry, statement, replays, may_fail)).items():
+                    ran.setdefault(rank, []).extend(notes)
+            self._session.journal.add(with_statements(replace(entry, world_size=size), ran, ()))
+
+    def _announce(self, entry: Entry, statement: Statement) -> None:
+        if entry is not self._announced or statement.role == "training":
+            self._announced = entry
+            self._say(render.replay_line(entry, statement))
+
+    async def _copy(self, entry: Entry) -> None:
+        self._say(f"[{entry.count}] %ddp copy {' '.join(entry.copy)}")
+        try:
+            copy = parse_copy(list(entry.copy), len(self._members))
+            await self._context.cell.interruptible(
+                copy_variables(self._session.cluster, copy, None)
             )
-        line, first = segment.statements[0].position[0], error.evalue.partition("\n")[0][:200]
-        self._say(f"    Line {line} failed, and was left out: {error.ename}: {first}")
+        except UsageError as error:
+            self._say(f"    This failed, and was left out: {error}")
 
-    def _job(self, entry: Entry, segment: Segment, ranks: Ranks) -> Job:
+    async def _run(
+        self, entry: Entry, statement: Statement, replays: Mapping[int, Replay], may_fail: bool
+    ) -> Mapping[int, list[Ran]]:
+        ranks = tuple(rank for rank in _ranks_of(entry, len(self._members)) if rank in replays)
+        if not ranks:
+            return {}
+        async with self._context.debugging.prompts(ranks):
+            job = self._job(entry, {rank: replays[rank] for rank in ranks})
+            incident = await self._context.cell.supervise(job)
+        self._session.has_torch |= any(done.has_torch for done in job.results.values())
+        if incident.interrupted:
+            raise Interrupted
+        if not incident.failed:
+            return job.statements
+        error = cause(incident, self._context.sources)
+        if not may_fail or incident.deaths or incident.unrepaired:
+            failed = f"cell {entry.count} failed in the replay."
+            raise SaveError("\n".join([failed, *error.traceback]))
+        first = error.evalue.partition("\n")[0][:200]
+        self._say(f"{render.replay_line(entry, statement)}  (failed: {error.ename}: {first})")
+        return {}
+
+    def _job(self, entry: Entry, replays: Mapping[int, Replay]) -> Job:
         context, cluster, token = self._context, self._session.cluster, uuid.uuid4().hex
         cell, file = parse_cell(entry.code), context.debugging.router.files.path(entry.code)
         context.sources.add(file, entry.count, entry.code)
+        is_format_1 = self._save is not None and self._save.manifest.version == 1
         requests = {
             rank: Execute(
                 token=token,
@@ -91,33 +166,20 @@ class Replayer:
                 groups_named=cluster.groups_named,
                 store_history=False,
                 show_result=False,
-                allow_stdin=context.attended,
+                allow_stdin=context.attended and is_format_1,  # which holds no answers
                 first=False,
                 chosen=True,
-                ranks=() if len(ranks) == len(cluster.members) else tuple(ranks),
+                ranks=() if len(replays) == len(cluster.members) else tuple(replays),
                 stops=False,
-                replay=segment.replay_on(rank),
+                replay=replay,
             )
-            for rank in ranks
+            for rank, replay in replays.items()
         }
         return Job(cluster, token, requests)
 
 
 def _ranks_of(entry: Entry, size: int) -> Ranks:
     try:
-        return (
-            parse_copy(list(entry.copy), size).targets
-            if entry.copy
-            else parse_cell(entry.code).selected(size)
-        )
-    except UsageError:
+        return parse_cell(entry.code).selected(size)
+    except UsageError:  # it is for ranks that are gone
         return ()
-
-
-def remark(entry: Entry, size: int) -> str:
-    roles = {segment.role for segment in segments(entry)}
-    if not _ranks_of(entry, size):
-        return "skipped: it is for ranks that are gone"
-    if not (roles or entry.copy):
-        return "skipped: it built nothing"
-    return "up to its first step" if "training" in roles else ""

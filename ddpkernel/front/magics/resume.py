@@ -1,51 +1,71 @@
-"""`%ddp resume`: new ranks, rebuilt by replaying cells and filled by loading a save."""
+"""`%ddp resume`: new ranks, which get the variables of a save or of the old ranks."""
 
 import asyncio
 import contextlib
 import os
 import shlex
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from ddpkernel import config
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.context import Context, Interrupted, Run
-from ddpkernel.front.magics.replay import Replayer, remark
+from ddpkernel.front.magics.replay import Replayer
 from ddpkernel.front.magics.saves import load, newest, refuse_other_size
-from ddpkernel.front.saves.directory import Save, verify
-from ddpkernel.front.saves.saves import NotWhole, refuse_unshared
+from ddpkernel.front.saves.directory import Save, SaveDirectory, remove, verify
+from ddpkernel.front.saves.writing import NotWhole, refuse_unshared
+from ddpkernel.front.supervise.watch import take_snapshots
 from ddpkernel.front.syntax import Command
-from ddpkernel.protocol.errors import KernelError, SaveError
+from ddpkernel.protocol.environment import Changes
+from ddpkernel.protocol.errors import KernelError, SaveError, UsageError
 from ddpkernel.protocol.journal import Entry
+from ddpkernel.protocol.saves import LiveState
+from ddpkernel.recovery.rebuilding import completed
+from ddpkernel.recovery.resuming import Resuming, set_up_of
 from ddpkernel.render import saves as render
 from ddpkernel.render.labels import at_most
 
+_SWITCHES = ("--dry-run", "--live")
 
-def parse_resume(command: Command) -> tuple[str, bool, config.Layer]:
-    """The save's name, whether it is a dry run, and the options of `%ddp start`."""
-    words = [word for word in command.words if word.replace("_", "-") != "--dry-run"]
-    dry_run = words != command.words
+
+class Options(NamedTuple):
+    name: str
+    dry_run: bool
+    live: bool
+    layer: config.Layer  # as `%ddp start` takes them
+
+
+def parse_resume(command: Command) -> Options:
+    given = [word.replace("_", "-") for word in command.words]
+    words = [word for word, flag in zip(command.words, given, strict=True) if flag not in _SWITCHES]
     name = words.pop(0) if words and not words[0].startswith("-") else ""
     if not name and len(words) > 2 and words[-3] in ("-n", "--ranks") and words[-1][:1] != "-":
         name = words.pop()
-    return name, dry_run, config.flag_layer(words, "%ddp resume", ["--dry-run"])
+    layer = config.flag_layer(words, "%ddp resume", _SWITCHES)
+    if name and "--live" in given:
+        raise UsageError("%ddp resume takes a NAME or --live, not both.")
+    return Options(name, "--dry-run" in given, "--live" in given, layer)
 
 
 async def prepare_resume(context: Context, command: Command) -> Run:
-    name, dry_run, layer = parse_resume(command)
+    name, dry_run, _, layer = options = parse_resume(command)
     session, settings = context.session, context.session.settings({**context.options, **layer})
     config.check_options(layer, settings)
     if not session.used:  # a new kernel takes on the save's size, and goes on saving
         with contextlib.suppress(KernelError):
-            manifest = (context.saves.find(name) if name else newest(context)).manifest
+            manifest = (context.saves.catalogue.find(name) if name else newest(context)).manifest
             if settings.ranks is None and config.launcher_of(settings) == "local":
                 layer["ranks"] = (str(manifest.world_size), "the save's size")
+            is_default = settings.save_every and settings.save_every.is_default
             if (
                 manifest.save_every
-                and not settings.save_every
+                and is_default
                 and "save_every" not in {**session.chosen, **layer}
             ):
                 layer["save_every"] = (manifest.save_every, "the save's --every")
-    resume = _Resume(context, name, layer)
+    resume = _Resume(context, options)
     if dry_run:
         return resume.show_plan
     context.options, context.discards = {**context.options, **layer}, True
@@ -55,34 +75,46 @@ async def prepare_resume(context: Context, command: Command) -> Run:
 
 
 class _Resume:
-    def __init__(self, context: Context, name: str, layer: config.Layer) -> None:
-        self._context, self._name, self._layer = context, name, layer
+    def __init__(self, context: Context, options: Options) -> None:
+        self._context, self._options = context, options
         self._session, self._saves = context.session, context.saves
         self._say = context.publisher.print
 
-    async def _source(self) -> tuple[int | None, Save | None]:
-        """The live state's step if that is whole, and the save to use instead of it, if any."""
+    async def _source(self) -> tuple[LiveState | None, Save | None]:
+        """The live state if that is whole, and the save to use instead of it, if any."""
         await self._saves.settle()
-        live = await self._saves.live_step() if self._session.used else None
-        if self._name:
-            return live, self._saves.find(self._name)
-        if live or (self._session.journal.entries and not self._saves.newest()):
-            return live, None
-        return live, newest(self._context)
+        journal, name = self._session.journal, self._options.name
+        if journal.half_resumed:  # so the ranks hold nothing that is worth keeping
+            return None, self._saves.catalogue.find(name or journal.half_resumed)
+        live = await self._saves.live_state() if self._session.used else None
+        if name:
+            return live, self._saves.catalogue.find(name)
+        if self._options.live and not live:
+            raise SaveError("the running ranks don't hold a whole state, so leave out --live.")
+        if self._options.live or not (save := self._saves.instead_of(live)):
+            return live, None if live or journal.entries else newest(self._context)
+        return live, save if live and live.step else newest(self._context)
 
     async def show_plan(self) -> None:
         live, save = await self._context.cell.interruptible(self._source())
-        entries = await asyncio.to_thread(verify, save) if save else self._session.journal.entries
-        size = self._session.settings(self._layer).ranks or len(self._session.cluster.members)
+        session = self._session
+        entries = await asyncio.to_thread(verify, save, True) if save else session.journal.entries
+        size = session.settings(self._options.layer).ranks or len(session.cluster.members)
         source = (
-            "nothing, as there is no save" if live is None else f"step {live} from the live state"
+            save.manifest if save else live and live.as_manifest(completed(live.contents, entries))
         )
-        source = f"step {save.manifest.step} from `{save.name}`" if save else source
-        lines = [
-            render.replay_line(entry, remark(entry, size or entry.world_size)) for entry in entries
-        ]
-        ranks = f"{size} new rank(s)" if size else "new ranks"
-        self._say("\n".join([f"It would replay these on {ranks}, and load {source}.", *lines]))
+        size = size or (source.world_size if source else 0)
+        if source and source.version > 1:
+            refuse_other_size(save, size) if save else None
+            resuming = Resuming(source, entries, size)
+            steps = [next(iter(by_rank.values()))[:2] for by_rank in resuming.steps()]
+            lines = render.incomplete(source.contents) + render.borrowed(resuming.borrowing())
+        else:
+            steps = [
+                (e, s) for e in entries for s, why_not in set_up_of(e, not save) if not why_not
+            ]
+            lines = []
+        self._say(render.plan(source, save.name if save else "", size, steps, lines))
 
     async def run(self) -> None:
         session, context = self._session, self._context
@@ -94,70 +126,124 @@ class _Resume:
             context.publisher.note("")
         old = session.journal
         try:
-            await context.cell.interruptible(self._start(save))
-            await self._rebuild(save, entries)
+            environment = save.manifest.environment if save else session.environment
+            await _start(context, self._options.layer, environment, save)
+            lines = await _bring_back(context, save, entries, self._say)
         except (KernelError, Interrupted) as error:
-            if not save:
-                session.journal = old
             if session.journal is old and session.used:
                 raise  # the old ranks are still there
+            if save:
+                session.journal.half_resumed = str(save.path)
+            else:
+                session.journal, old.is_half_replayed = old, True
             how = "it was interrupted." if isinstance(error, Interrupted) else error
             raise SaveError(f"the resume did not finish: {how}\n{_how_to_go_on(save)}") from None
         finally:
             context.publisher.note("")
-        if old.incomplete:
-            self._say(
-                "What subshells ran was not replayed, so a variable that one has set may be gone, "
-                "or back at its cell's value."
-            )
         session.journal.replicated = old.replicated and bool(save and save.manifest.run == old.run)
+        size = len(session.cluster.members)
+        self._say("\n".join([*lines, render.resumed(save and (save.name, save.manifest), size)]))
 
     async def _secure(self) -> tuple[Save | None, list[Entry]]:
         """Puts the live state on disk, also if another is asked for, and checks what is to load."""
         live, save = await self._source()
-        entries = (
-            await asyncio.to_thread(verify, save) if save else list(self._session.journal.entries)
-        )
-        if live or (live is not None and not save):
+        entries, is_used = list(self._session.journal.entries), self._session.used
+        if save:
+            entries = await asyncio.to_thread(verify, save, is_used)
+            _refuse_without_modules(self._context, save, bool(live))
+        elif self._session.journal.is_half_replayed:
+            return None, entries
+        if live and (live.step or not save):
             self._context.publisher.note("Saving the live state...")
             try:
-                kept = await self._saves.save_now("live", prune=not save)
+                kept = await self._saves.save_now("live")
             except NotWhole:
                 save = save or newest(self._context)
-                return save, await asyncio.to_thread(verify, save)
+                return save, await asyncio.to_thread(verify, save, is_used)
             if save:
                 self._say(f"The live state is kept as `{kept.name}`.")
+            else:
+                _refuse_without_modules(self._context, kept, True)
+                _refuse_to_lose_training(kept)
+                await self._saves.prune()
             save = save or kept
         return save, entries
 
-    async def _start(self, save: Save | None) -> None:
-        async def check(cluster: Cluster, size: int) -> None:
-            if save:
-                refuse_other_size(save, size)
-                await refuse_unshared(cluster, save.path)
 
-        self._context.publisher.note("Starting ranks...")
-        with self._session.trying_environment(
-            save.manifest.environment if save else self._session.environment
-        ):
-            await self._session.start(self._layer, discard=True, check=check)
-        self._context.publisher.note("")
-
-    async def _rebuild(self, save: Save | None, entries: Sequence[Entry]) -> None:
-        cluster = self._session.cluster
-        kept = await Replayer(self._context, self._say).run(entries, save)
-        lines = await load(self._context, save, replayed=True) if save else []
-        if files := [os.path.relpath(path) for path in sorted(kept)]:
-            lines.append(
-                f"The replay left these files as they were: {', '.join(at_most(files, 8))}."
+def _refuse_without_modules(context: Context, save: Save, has_live_state: bool) -> None:
+    contents, cluster = save.manifest.contents, context.session.cluster
+    for name in contents.needed_modules if has_live_state and not cluster.remote else ():
+        if not (context.saves.catalogue.notebook.directory / contents.modules[name][0]).exists():
+            raise SaveError(
+                f"`{save.name}` needs the module `{name}`, and {contents.modules[name][0]} is "
+                "gone. Put it back, or run `%ddp restart` first to resume without what needs it."
             )
-        ranks = f"{len(cluster.members)} rank{'s' * (len(cluster.members) > 1)}"
-        reached = (
-            f"at step {save.manifest.step}, from `{save.name}`"
-            if save
-            else "at step 0, with no save"
+
+
+def _refuse_to_lose_training(kept: Save) -> None:
+    contents = kept.manifest.contents
+    lost = [name for name in contents.lost_training if name in kept.manifest.variables]
+    if lost and len(kept.manifest.ranks) == kept.manifest.world_size:
+        raise SaveError(
+            f"`{lost[0]}` would not come back: {contents.lacks[lost[0]]}. To resume without it, "
+            f"run `%ddp resume {shlex.quote(kept.name)}`."
         )
-        self._say("\n".join([*lines, f"Resumed {reached}, on {ranks}."]))
+
+
+async def _start(
+    context: Context, layer: config.Layer, changes: Changes, save: Save | None
+) -> None:
+    async def check(cluster: Cluster, size: int) -> None:
+        if save:
+            refuse_other_size(save, size)
+            await refuse_unshared(cluster, save.path)
+
+    context.publisher.note("Starting ranks...")
+    with context.session.trying_environment(changes):
+        await context.cell.interruptible(context.session.start(layer, discard=True, check=check))
+    context.publisher.note("")
+
+
+async def _bring_back(
+    context: Context, save: Save | None, entries: Sequence[Entry], say: Callable[[str], None]
+) -> list[str]:
+    """Returns lines on all that is not as it was."""
+    session, lines = context.session, []
+    async with Replayer(context, save, say) as replayer:
+        if save and save.manifest.version > 1:
+            resuming = Resuming(save.manifest, entries, len(session.cluster.members))
+            restored = await replayer.restore(resuming)
+            lacks = {rank: resuming.lacks(rank) for rank in restored}
+            lines = render.outcome(save.manifest, restored, lacks, resuming.stale())
+            lines += render.borrowed(resuming.borrowing())
+            await take_snapshots(session.cluster)  # or a rank that dies would seem to be at step 0
+            session.journal.go_on_from(save.manifest)
+        else:
+            await replayer.set_up_again(entries)
+    if save and save.manifest.version == 1:
+        lines = await load(context, save, replayed=True)
+    if files := [os.path.relpath(path) for path in sorted(replayer.kept_files)]:
+        lines.append(f"The replay left these files as they were: {', '.join(at_most(files, 8))}.")
+    return lines
+
+
+async def restart_with(context: Context, changes: Changes) -> list[str]:
+    """New ranks with these environment variables, and the old ones' variables. See _bring_back."""
+    session, entries = context.session, list(context.session.journal.entries)
+    with tempfile.TemporaryDirectory(prefix="ddpkernel-restart-") as scratch:
+        into = None if session.cluster.remote else SaveDirectory(Path(scratch))
+        save, lines = None, []
+        try:
+            save = await context.cell.interruptible(context.saves.save_now("live", into=into))
+        except SaveError as error:
+            lines = [f"Their variables could not be saved, so the set-up ran again: {error}"]
+        run = session.journal.run
+        await _start(context, {}, session.environment | changes, save)
+        lines += await _bring_back(context, save, entries, lambda _: None)
+        session.journal.run = run
+        if save:
+            remove(save.path)
+    return lines
 
 
 def _how_to_go_on(save: Save | None) -> str:

@@ -1,17 +1,19 @@
 """`%ddp save` and `%ddp load`."""
 
 import asyncio
+import os
 import time
 from types import NoneType
 
 from ddpkernel.cluster.rank_handle import RankError
 from ddpkernel.front.context import Context, Run
+from ddpkernel.front.saves.catalogue import sources_of
 from ddpkernel.front.saves.directory import Save, check_name, verify
-from ddpkernel.front.saves.saves import refuse_unshared
+from ddpkernel.front.saves.writing import refuse_unshared
 from ddpkernel.front.supervise.watch import take_snapshots
 from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.errors import SaveError, UsageError, suggest
-from ddpkernel.protocol.saves import CommitLoad, DropSave, PrepareLoad
+from ddpkernel.protocol.saves import CommitLoad, DropSave, PrepareLoad, Restored
 from ddpkernel.render import saves as render
 
 
@@ -32,10 +34,12 @@ async def prepare_save(context: Context, command: Command) -> Run:
         context.publisher.note("Saving...")
         try:
             save = await context.saves.save_now("manual", name)
+            await context.saves.prune()
         except SaveError as error:
             raise SaveError(f"nothing was saved: {error}") from None
         finally:
             context.publisher.note("")
+        context.saves.said |= {*save.manifest.contents.lacks, *save.manifest.contents.remarks}
         context.publisher.print(render.saved(save.name, save.manifest))
 
     return run
@@ -62,19 +66,21 @@ def _only_name(command: Command, *flags: str) -> str:
 async def prepare_load(context: Context, command: Command) -> Run:
     async def show_list() -> None:
         await context.saves.settle()
-        directory = context.saves.directory
-        readable = {save.name: save.manifest for save in directory.saves()}
-        damaged = [name for name in directory.names() if name not in readable]
-        if readable or damaged:
-            context.publisher.show(
-                render.saves_table(readable, damaged, str(directory.path), time.time())
-            )
+        directory, (ours, others) = (
+            context.saves.catalogue.directory,
+            context.saves.catalogue.sorted(),
+        )
+        readable = {_name_of(context, save, ours): save.manifest for save in ours}
+        damaged, foreign = directory.unreadable_since(0), _candidates(context, others)
+        if readable or damaged or foreign:
+            where, now = str(directory.path), time.time()
+            context.publisher.show(render.saves_table(readable, damaged, foreign, where, now))
         else:
             context.publisher.print(f"There are no saves in {directory.path}.")
 
     async def run() -> None:
         await context.saves.settle()
-        save = context.saves.find(name) if name else newest(context)
+        save = context.saves.catalogue.find(name) if name else newest(context)
         if not await context.cell.check_ranks():
             return
         try:
@@ -93,17 +99,43 @@ async def prepare_load(context: Context, command: Command) -> Run:
 
 
 def newest(context: Context) -> Save:
-    directory = context.saves.directory
-    if save := context.saves.newest():
+    directory, (ours, others) = context.saves.catalogue.directory, context.saves.catalogue.sorted()
+    for save in ours[:1]:
         if newer := directory.unreadable_since(save.manifest.time):
             raise SaveError(
                 f"The newest save, `{newer[0]}`, is damaged or needs a newer ddpkernel. To use the "
                 f"one before it, from step {save.manifest.step}, give its name: `{save.name}`."
             )
         return save
+    if others:
+        lines = ["No save is known to be this notebook's. To use one of these, give its name:"]
+        raise UsageError("\n".join(lines + _candidates(context, others)))
     if names := directory.names():
         raise UsageError(f"Give the NAME of a save in {directory.path}: {', '.join(names)}.")
     raise UsageError(f"There are no saves in {directory.path}. `%ddp save` makes one.")
+
+
+def _name_of(context: Context, save: Save, ours: list[Save]) -> str:
+    """What `%ddp load` takes for it."""
+    catalogue = context.saves.catalogue
+    first = next((one for one in ours if one.name == save.name), None)
+    if first is save or (first is None and save.path.parent == catalogue.directory.path):
+        return save.name
+    return os.path.relpath(save.path, catalogue.notebook.directory)
+
+
+def _candidates(context: Context, others: list[Save]) -> list[str]:
+    """The newest of each run."""
+    ours, by_run = (
+        context.saves.catalogue.sorted()[0],
+        {s.manifest.run: s for s in reversed(others)},
+    )
+    return [
+        render.candidate(
+            _name_of(context, save, ours), save.manifest, sources_of(save), time.time()
+        )
+        for save in [save for save in others if by_run[save.manifest.run] is save][:8]
+    ]
 
 
 def refuse_other_size(save: Save, size: int) -> None:
@@ -128,8 +160,8 @@ async def load(context: Context, save: Save, replayed: bool) -> list[str]:
         for failure in filter(None, await context.cell.interruptible(reading)):
             raise SaveError(f"`{save.name}` can't be loaded: {failure}")
         # No interrupt from here on, which could leave some ranks loaded and others not.
-        commits = (member.ask(CommitLoad(replayed), list[str]) for member in cluster.members)
-        missing = dict(enumerate(await asyncio.gather(*commits)))
+        commits = (member.ask(CommitLoad(replayed), Restored) for member in cluster.members)
+        restored = dict(enumerate(await asyncio.gather(*commits)))
     except RankError as error:
         raise RankError(
             f"`{save.name}` is only partly loaded, so load or resume again: {error}"
@@ -139,8 +171,7 @@ async def load(context: Context, save: Save, replayed: bool) -> list[str]:
         for member in cluster.members:
             member.post(DropSave())
     await take_snapshots(cluster)  # or a rank that dies would be remembered at its old step
-    context.session.journal.step, context.session.journal.run = (
-        save.manifest.step,
-        save.manifest.run,
-    )
-    return render.not_back(missing)
+    context.session.journal.go_on_from(save.manifest)
+    if not replayed:  # what is trained from here on must not push out what was trained before
+        context.session.journal.start_over()
+    return render.outcome(None, restored, {}, ())

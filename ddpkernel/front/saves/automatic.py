@@ -1,49 +1,78 @@
-"""Follows a running cell, and writes each save that its ranks stage."""
+"""Follows a running cell, writes each save that its ranks stage, and saves at its end."""
 
 import asyncio
 import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import cast
 
 from ddpkernel.config import Interval
+from ddpkernel.front.saves.directory import Save, remove
 from ddpkernel.front.saves.saves import Saves
+from ddpkernel.front.saves.writing import Writing
+from ddpkernel.front.session.session import Session
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.saves import DropSave, Kind, Pace, SaveAt
+from ddpkernel.render import saves as render
 
+DEFAULT_SECONDS = 600.0
+_MOST_STALL = 0.01  # of the time between two saves that nobody asked for
 _POLL_SECONDS = 0.02
 
 
 class AutomaticSaves:
     def __init__(
         self,
+        session: Session,
         saves: Saves,
         job: Job,
         every: Interval,
         cells: Callable[[], list[Entry]],
-        warn: Callable[[str], None],
+        say: Callable[[str, str], None],
     ) -> None:
-        self._saves, self._job, self._every, self._cells, self._warn = (
-            saves,
-            job,
-            every,
-            cells,
-            warn,
-        )
+        """`say` takes a warning's category and its text."""
+        self._session, self._saves, self._job, self._every = session, saves, job, every
+        self._cells, self._say = cells, say
+        self._kind: Kind = "default" if every.is_default else "periodic"
+        self._seconds = DEFAULT_SECONDS if every.is_default else every.seconds or math.inf
+        self._next_time = time.monotonic() + self._seconds
         self._seen: dict[str, bool] = {}  # labels, and whether each has been dealt with
-        self._next_time = time.monotonic() + (every.seconds or math.inf)
+        self._said = saves.said if every.is_default else set()
+        self._last: Save | None = None
         self._lead = 0.2  # seconds from naming a step until the ranks come to it
         self._ended = asyncio.Event()
-        self._task = asyncio.ensure_future(self._follow())
-        saves.in_background.add(self._task)
-        self._task.add_done_callback(saves.in_background.discard)
+        delay = self._seconds * every.is_default  # so that a short cell costs nothing
+        self._start = asyncio.get_running_loop().call_later(delay, self._begin)
+
+    def _begin(self) -> None:
+        task = asyncio.ensure_future(self._follow())
+        self._saves.in_background.add(task)
+        task.add_done_callback(self._saves.in_background.discard)
 
     def end(self) -> None:
         """The job has. What is staged is still written."""
+        self._start.cancel()
         self._ended.set()
+
+    @property
+    def wants_a_last_save(self) -> bool:
+        done = self._job.results.values()
+        long_enough = any(one.trained_seconds >= self._seconds for one in done) or self._seen
+        return any(one.steps for one in done) and bool(long_enough or not self._every.is_default)
+
+    async def save_at_the_end(self) -> None:
+        await self._saves.settle()
+        try:
+            last, save = self._last, await self._saves.save_now(self._kind)
+        except KernelError as error:
+            self._failed(str(error))
+            return
+        if last and last.manifest.step == save.manifest.step:  # this one has all that followed too
+            remove(last.path)
+            save = Save(save.path.rename(last.path), save.manifest)
+        await self._written(save)
 
     async def _follow(self) -> None:
         while True:
@@ -64,30 +93,56 @@ class AutomaticSaves:
         self._seen |= {label: False for label in labels.values() if label not in self._seen}
         if (label := next((one for one, done in self._seen.items() if not done), None)) is None:
             return False
-        staged = {rank for rank in labels if labels[rank] == label}
+        staged, stall = {rank for rank in labels if labels[rank] == label}, 0.0
         others = set(job.ranks) - staged
         if not staged:
             self._failed("the ranks did not all come to the same step.")
         elif others & job.running() and not ended:
             return False
-        elif others and (job.failures or job.halted or others - job.results.keys()):
-            for member in job.members:  # the cell was cut short before they came to it
+        elif others:  # the cell ended before they came to it
+            for member in job.members:
                 member.post(DropSave(label))
         else:
-            await self._write(label, staged)
+            stall = await self._write(label, staged)
         self._seen[label] = True
-        self._next_time = time.monotonic() + (self._every.seconds or math.inf)
+        stretched = stall / _MOST_STALL * self._every.is_default
+        self._next_time = time.monotonic() + max(self._seconds, stretched)
         return True
 
-    async def _write(self, label: str, staged: set[int]) -> None:
+    async def _write(self, label: str, staged: set[int]) -> float:
+        """Returns the seconds for which training waited."""
+        kind: Kind = "first" if label.startswith("first") else self._kind
+        catalogue = self._saves.catalogue
+        writing = Writing(self._session, catalogue, kind, label, self._cells(), staged)
         try:
-            await self._saves.write(cast(Kind, label.split()[0]), "", label, self._cells(), staged)
+            save = await writing.write(catalogue.directory)
         except KernelError as error:
             self._failed(str(error))
+        else:
+            self._last = save if kind != "first" else None
+            await self._written(save)
+        return writing.stall
+
+    async def _written(self, save: Save) -> None:
+        if self._every.is_default:
+            self._once("Note", "first", render.first_default_save(str(save.path)))
+        contents, said = save.manifest.contents, self._saves.said
+        if news := {*contents.lacks, *contents.remarks} - said:
+            said |= news
+            lines = render.incomplete(contents, news)
+            self._say(
+                "UserWarning", "\n".join([f"The save `{save.name}` is not complete.", *lines])
+            )
         await self._saves.prune()
 
     def _failed(self, why: str) -> None:
-        self._warn(f"An automatic save failed, and the earlier ones are kept: {why}")
+        text = f"An automatic save failed, and the earlier ones are kept: {why}"
+        self._once("UserWarning", why[:16], text)
+
+    def _once(self, category: str, key: str, text: str) -> None:
+        if f"<{key}>" not in self._said:
+            self._said.add(f"<{key}>")
+            self._say(category, text)
 
     async def _name_a_step(self) -> None:
         async def ask(begun: int | None) -> list[Pace]:
@@ -97,8 +152,9 @@ class AutomaticSaves:
             )
 
         paces = await ask(None)
-        if not any(pace.begun for pace in paces):
-            self._next_time = time.monotonic() + (self._every.seconds or math.inf)
+        to_go = self._seconds - max((pace.seconds for pace in paces), default=0.0)
+        if not any(pace.begun for pace in paces) or (self._every.is_default and to_go > 0):
+            self._next_time = time.monotonic() + max(to_go, self._seconds / 100)
             return
         step = max(pace.begun + math.ceil(pace.per_second * self._lead) for pace in paces) + 1
         if all(pace.begun < step for pace in await ask(step)):

@@ -5,23 +5,24 @@ import os
 import re
 import shutil
 import socket
+import stat
 import time
 import uuid
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import psutil
 
+from ddpkernel.pieces import read_piece
 from ddpkernel.protocol.errors import SaveError, UsageError, suggest
 from ddpkernel.protocol.journal import Entry
-from ddpkernel.protocol.saves import FORMAT_VERSION, TENSORS, Manifest
+from ddpkernel.protocol.saves import FORMAT_VERSION, PIECES, TENSORS, VALUES, Location, Manifest
 
 MANIFEST, CELLS = "save.json", "cells.json"
-_KEPT = {"periodic": 3, "first": 2, "live": 2}  # of one run's automatic saves, by kind
-_REPLACED = ".replaced-"
+_REPLACED, _REMOVED = ".replaced-", ".removed-"
 _ABANDONED_SECONDS = 24 * 3600  # for a save that another host began, whose processes we can't see
 
 
@@ -56,7 +57,7 @@ def read_save(path: Path) -> Save:
         raise _damaged(path, f"{MANIFEST} can't be read ({_reason(error)})") from None
 
 
-def verify(save: Save) -> list[Entry]:
+def verify(save: Save, every_piece: bool = False) -> list[Entry]:
     """Checks every file's size, and the CRC of those that hold none. Returns the save's cells."""
     for name, expected in save.manifest.files.items():
         try:
@@ -67,7 +68,58 @@ def verify(save: Save) -> list[Entry]:
             raise _damaged(save.path, f"{name} has {size} bytes, and should have {expected[0]}")
         if crc != expected[1]:
             raise _damaged(save.path, f"{name} has changed since it was written")
-    return msgspec.json.decode((save.path / CELLS).read_bytes(), type=list[Entry])
+    for location in _locations(save).values() if every_piece else ():
+        read_piece(save.path, location)
+    return cells_of(save)
+
+
+def cells_of(save: Save) -> list[Entry]:
+    try:
+        return msgspec.json.decode((save.path / CELLS).read_bytes(), type=list[Entry])
+    except (OSError, msgspec.DecodeError) as error:
+        raise _damaged(save.path, f"{CELLS} can't be read ({_reason(error)})") from None
+
+
+def _locations(save: Save) -> dict[str, Location]:
+    if PIECES not in save.manifest.files:  # format 1
+        return {}
+    return msgspec.json.decode((save.path / PIECES).read_bytes(), type=dict[str, Location])
+
+
+def link_unchanged(
+    partial: Path, wanted: Collection[str], earlier: list[Save]
+) -> dict[str, Location]:
+    """Links the files of earlier saves that are mostly still wanted. Ranks write all the rest."""
+    found: dict[str, Location] = {}
+    for save in earlier:
+        by_file: dict[str, dict[str, Location]] = {}
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            for piece, location in _locations(save).items():
+                if piece in wanted and piece not in found:
+                    by_file.setdefault(location.file, {})[piece] = location
+        for name, pieces in by_file.items():
+            with contextlib.suppress(OSError, KeyError):  # some file systems have no links
+                now, size = (save.path / name).stat(), save.manifest.files[name][0]
+                sealed = (save.path / MANIFEST).stat().st_mtime
+                untouched = now.st_size == size and now.st_mtime <= sealed
+                if untouched and sum(one.length for one in pieces.values()) > size / 2:
+                    os.link(save.path / name, partial / name)
+                    found |= pieces
+    return found
+
+
+def remove(path: Path) -> None:
+    unwanted = path.rename(path.with_name(f"{_REMOVED}{uuid.uuid4().hex}"))
+    _delete(unwanted)
+
+
+def _delete(unwanted: Path) -> None:
+    # Google Drive keeps a deleted file in a bin that still counts, unless it is empty.
+    for file in unwanted.rglob("*.distcp"):
+        with contextlib.suppress(OSError):
+            if (found := file.lstat()).st_nlink == 1 and stat.S_ISREG(found.st_mode):
+                os.truncate(file, 0)
+    shutil.rmtree(unwanted, ignore_errors=True)
 
 
 def _damaged(path: Path, how: str) -> SaveError:
@@ -154,9 +206,17 @@ class SaveDirectory:
         partial = self.path / f"{prefix}{os.getpid()}-{uuid.uuid4().hex[:8]}"
         partial.mkdir(mode=0o700, parents=True)  # it holds the user's data and code
         (partial / TENSORS).mkdir()
+        (partial / VALUES).mkdir()
         return partial
 
-    def seal(self, partial: Path, manifest: Manifest, cells: Sequence[Entry]) -> Manifest:
+    def seal(
+        self,
+        partial: Path,
+        manifest: Manifest,
+        cells: Sequence[Entry],
+        locations: Mapping[str, Location],
+    ) -> Manifest:
+        (partial / PIECES).write_bytes(msgspec.json.encode(locations))
         (partial / CELLS).write_bytes(msgspec.json.encode(cells))
         files = {
             str(p.relative_to(partial)): _measure(p) for p in partial.rglob("*") if p.is_file()
@@ -165,24 +225,22 @@ class SaveDirectory:
         (partial / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
         # In each save, since the folder around it may be one of the user's own.
         (partial / ".gitignore").write_text("*\n")
-        for path in (*partial.iterdir(), partial):
+        for path in (*partial.rglob("*"), partial):
             _sync(path)
         return manifest
 
-    def commit(self, partial: Path, name: str) -> Path:
+    def commit(self, partial: Path, name: str, replaces_ours: bool) -> Path:
         path, aside = self.path / name, self.path / f"{_REPLACED}{name}"
-        if (path / TENSORS).is_dir():
+        if (path / TENSORS).is_dir() and not replaces_ours:  # another notebook had this name
+            path.rename(self.path / self.unused(name))
+        elif (path / TENSORS).is_dir():
             shutil.rmtree(aside, ignore_errors=True)
             path.rename(aside)
         partial.rename(path)
         _sync(self.path)
         return path
 
-    def prune(self, run: str) -> None:
-        # Only this run's: a new kernel's first steps must not push out yesterday's last ones.
-        saves = [save for save in self.saves() if save.manifest.run == run]
-        for kind, kept in _KEPT.items():
-            for save in [save for save in saves if save.manifest.kind == kind][kept:]:
-                save.path.rename(self.path / f".removed-{uuid.uuid4().hex}")
-        for unwanted in (*self.path.glob(".removed-*"), *self.path.glob(f"{_REPLACED}*")):
-            shutil.rmtree(unwanted, ignore_errors=True)
+    def empty_bin(self) -> None:
+        self.names()  # which first puts back a save whose replacement never came
+        for unwanted in (*self.path.glob(f"{_REMOVED}*"), *self.path.glob(f"{_REPLACED}*")):
+            _delete(unwanted)

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -120,15 +120,25 @@ def _trainable_only(module: Any, names: dict[str, bool]) -> Iterator[None]:
             parameter.requires_grad = was
 
 
-def renew_reducer(model: Any, reduced: dict[str, bool], builtin_hook: str) -> None:
+Layout = list[list[int]]  # each bucket's parameters, by their indices
+
+
+def renew_reducer(
+    model: Any, reduced: dict[str, bool], builtin_hook: str, layout: Layout | None = None
+) -> None:
     """A new reducer, as unpickling makes. Resetting the old would keep its bucket layout."""
-    model._remove_autograd_hooks()
-    with _trainable_only(model.module, reduced):  # or what is frozen now would never sync again
+    if "reducer" in vars(model):
+        model._remove_autograd_hooks()
+        model.require_forward_param_sync = True
+        for _, state in model._comm_hooks:
+            if _is_power_sgd(state):
+                _restart_power_sgd(state)
+    # Or what is frozen now would never sync again.
+    with _trainable_only(model.module, reduced), _bucketed_as(layout):
         parameters, sparse = model._build_params_for_reducer()
         names = model._build_debug_param_to_name_mapping(parameters)
         model._ddp_init_helper(parameters, sparse, names, model.static_graph)
     model._has_rebuilt_buckets = False
-    model.require_forward_param_sync = True
     model._join_config = _JoinConfig.construct_disabled_join_config()  # torch never clears it
     if model.static_graph:
         model._static_graph_delay_allreduce_enqueued = False
@@ -136,12 +146,41 @@ def renew_reducer(model: Any, reduced: dict[str, bool], builtin_hook: str) -> No
         model.logger._set_static_graph()
     hooks, model._comm_hooks = model._comm_hooks, []
     for hook, state in hooks:
-        if _is_power_sgd(state):
-            _restart_power_sgd(state)
         model.register_comm_hook(state, hook)
     for kind in dist.BuiltinCommHookType.__members__.values():
         if builtin_hook == str(kind):
             model._register_builtin_comm_hook(kind)
+
+
+def _bucketed_as(layout: Layout | None) -> AbstractContextManager[None]:
+    if not layout:
+        return nullcontext()
+    return patches.for_a_while(
+        "torch.distributed:_compute_bucket_assignment_by_size",
+        lambda _: lambda *_: (layout[::-1], [sys.maxsize] * len(layout)),
+    )
+
+
+def rebuilt_layout(model: Any, reduced: dict[str, bool]) -> Layout | None:
+    """That of its next step, unless it is a new wrapper's. It decides in which order ranks sum."""
+    ready = backward_mark(model)
+    if (model.find_unused_parameters and not model.static_graph) or not any(ready):
+        return None
+    logged = model._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices")
+    if model._has_rebuilt_buckets and logged:
+        return [[*map(int, bucket.split())] for bucket in logged.split(",")]
+    # In the first two steps it is not logged yet, and is worked out as the reducer does.
+    with _trainable_only(model.module, reduced):
+        parameters, sparse = model._build_params_for_reducer()
+    order, size = sorted(range(len(ready)), key=ready.__getitem__), model.bucket_bytes_cap
+    first = dist._DEFAULT_FIRST_BUCKET_BYTES if model.bucket_bytes_cap_default else size
+    in_order = [parameters[at] for at in order]
+    return dist._compute_bucket_assignment_by_size(in_order, [first, size], sparse, order)[0]
+
+
+def state_without_reducer(model: Any) -> dict[str, Any]:
+    state = {name: part for name, part in vars(model).items() if name not in ("reducer", "logger")}
+    return state | {"device_ids": bool(model.device_ids) or None, "output_device": None}
 
 
 def uses_power_sgd(model: Any) -> bool:

@@ -32,6 +32,50 @@ def hook_count(tensor: Any) -> int:
     return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
 
 
+def hooks_of(tensor: Any) -> tuple[Any, Any]:
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def set_hooks(tensor: Any, hooks: tuple[Any, Any]) -> None:
+    # The very dictionaries, from which the hooks' handles remove them.
+    if hooks[0]:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1]:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+def hooks_in(module: Any) -> Iterator[Any]:
+    """Those on it, and on its own parameters."""
+    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    on_weights = (
+        hooks for p in module._parameters.values() if p is not None for hooks in hooks_of(p)
+    )
+    for hooks in (*(vars(module)[name] for name in names), *filter(None, on_weights)):
+        yield from hooks.values()
+
+
+def is_compiled_in_place(module: Any) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+_OF_ANY_MODULE = {*vars(torch.nn.Module()), "_compiled_call_impl"}
+
+
+def own_attributes(module: Any) -> dict[str, Any]:
+    """What its class has added. That includes the buffers which its state dict lacks."""
+    added = {name: part for name, part in vars(module).items() if name not in _OF_ANY_MODULE}
+    return added | {
+        name: buffer
+        for name, buffer in module._buffers.items()
+        if name in module._non_persistent_buffers_set
+        or (buffer is not None and buffer.layout is not torch.strided)
+    }
+
+
+def as_a(kind: Any, tensor: torch.Tensor, requires_grad: bool) -> Any:
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
 def untyped_storage(value: Any) -> tuple[torch.UntypedStorage, torch.dtype] | None:
     """The memory and element type of a storage, as a tensor's pickle refers to it."""
     if type(value) is torch.UntypedStorage:
@@ -46,15 +90,20 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
+def default_device() -> torch.device | None:
+    chosen = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return chosen.device if chosen else None
+
+
 @contextlib.contextmanager
 def no_default_device() -> Iterator[None]:
     """Suspends torch.set_default_device."""
-    chosen = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    chosen = default_device()
     torch.set_default_device(None)
     try:
         yield
     finally:
-        torch.set_default_device(chosen and chosen.device)
+        torch.set_default_device(chosen)
 
 
 def finish_unpickling() -> None:
@@ -105,6 +154,14 @@ def is_shard(parameter: Any) -> bool:
 
 def has_scaled_step(scaler: Any) -> bool:
     return bool(getattr(scaler, "_per_optimizer_states", None))
+
+
+def between_steps(scaler: Any) -> dict[str, Any]:
+    """Its attributes without the step under way, whose optimizers it knows by their ids."""
+    state = {name: part for name, part in vars(scaler).items() if name != "scale"}
+    if (under_way := state.get("_per_optimizer_states")) is not None:
+        state["_per_optimizer_states"] = type(under_way)(under_way.default_factory)
+    return state
 
 
 def forget_scaled_step(scaler: Any) -> None:

@@ -50,6 +50,12 @@ def _stages(schedule: Any) -> list[Any]:
     return list(schedule._stages) if hasattr(schedule, "_stages") else [schedule._stage]
 
 
+def modules_of(value: Any) -> list[Any]:
+    """Those that it runs, if it is a schedule or a stage."""
+    is_schedule = _base() is not None and issubclass(type(value), _base())
+    return [s.submod for s in (_stages(value) if is_schedule else [value]) if hasattr(s, "submod")]
+
+
 def stages_with_groups() -> list[tuple[Any, Any]]:
     """Each stage's module, and its pipeline's group. None stands for the default one."""
     return [(stage.submod, stage.group) for one in schedules() for stage in _stages(one)]

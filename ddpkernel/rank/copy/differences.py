@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpkernel.rank import definitions
 from ddpkernel.rank.copy.in_place import WeightsOnly, is_kept
-from ddpkernel.rank.training.find_objects import attributes, is_a, is_parameter
+from ddpkernel.rank.state import definitions
+from ddpkernel.rank.state.find import attributes, is_a, is_parameter
 
 _DEEPEST = 6
 _MISSING = object()

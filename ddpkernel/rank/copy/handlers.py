@@ -15,15 +15,14 @@ from ddpkernel.protocol.copy import (
 )
 from ddpkernel.protocol.errors import UsageError, suggest
 from ddpkernel.protocol.hosts import RankSpec
-from ddpkernel.rank.copy import cell_sources
 from ddpkernel.rank.copy.pickling import Pickled
 from ddpkernel.rank.copy.receive import Unpacking
-from ddpkernel.rank.copy.send import Place, pack
+from ddpkernel.rank.copy.send import pack
 from ddpkernel.rank.copy.stream import Stream
 from ddpkernel.rank.recovery import RankRecovery
-from ddpkernel.rank.training.find_objects import variables
-
-_OWN = ("rank", "local_rank", "world_size", "device")
+from ddpkernel.rank.state import cell_sources
+from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.find import KERNELS_OWN, variables
 
 
 class CopyHandlers:
@@ -34,7 +33,7 @@ class CopyHandlers:
 
     def dump(self, request: Dump) -> Dumped:
         for name in request.names:
-            if name in _OWN:
+            if name in KERNELS_OWN:
                 raise UsageError(f"`{name}` is set by the kernel, and belongs to each rank.")
             if name not in self._namespace:
                 hint = suggest(name, variables(self._namespace))

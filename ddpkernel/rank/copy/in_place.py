@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpkernel.rank import definitions
-from ddpkernel.rank.training.find_objects import is_a, is_parameter, is_schedule
+from ddpkernel.rank.state import definitions
+from ddpkernel.rank.state.find import is_a, is_parameter, is_schedule
 
 _OF_A_PARAMETER = ("shape", "dtype", "device", "requires_grad")
 _PICKLES_ALL = (

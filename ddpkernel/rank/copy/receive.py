@@ -13,13 +13,13 @@ from torch.utils.data import DistributedSampler
 
 from ddpkernel.protocol.copy import Loaded, Mode
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.rank import definitions
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.copy import in_place, pickling
 from ddpkernel.rank.copy.differences import Differences
-from ddpkernel.rank.copy.send import Payload, Place, all_identities, parameters_of, shared_refs
-from ddpkernel.rank.training.ddp import DdpHandler, Stamp
-from ddpkernel.rank.training.find_objects import (
+from ddpkernel.rank.copy.send import Payload, all_identities, parameters_of, shared_refs
+from ddpkernel.rank.state import definitions
+from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.find import (
     attributes,
     everything,
     is_a,
@@ -27,6 +27,7 @@ from ddpkernel.rank.training.find_objects import (
     is_schedule,
     outermost,
 )
+from ddpkernel.rank.training.ddp import DdpHandler, Stamp
 
 _MISSING = object()
 

@@ -6,14 +6,9 @@ from typing import Any, NamedTuple
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.copy import pickling
-from ddpkernel.rank.copy.cell_sources import CellSource, collect
-from ddpkernel.rank.training.find_objects import everything, identities, is_parameter, variables
-
-
-class Place(NamedTuple):
-    rank: int
-    local_rank: int
-    world_size: int
+from ddpkernel.rank.state.cell_sources import CellSource, collect
+from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.find import everything, identities, is_parameter, variables
 
 
 class Payload(NamedTuple):

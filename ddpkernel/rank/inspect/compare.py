@@ -1,7 +1,6 @@
 """`%ddp compare` on a rank. It works a piece at a time, so it needs little memory."""
 
 import functools
-import hashlib
 import io
 import pickle
 from collections.abc import Iterator
@@ -10,12 +9,13 @@ from typing import Any
 import torch
 
 from ddpkernel.protocol.insights import CLASS, Fingerprint, Gap, Leaf, Leaves, Piece
-from ddpkernel.rank import definitions, frames
+from ddpkernel.rank import frames
 from ddpkernel.rank.compat import c10d
 from ddpkernel.rank.inspect.flatten import flatten, instances_in
 from ddpkernel.rank.inspect.training_state import replicated_state
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.recovery import RankRecovery
+from ddpkernel.rank.state import definitions, digest
 
 _PIECE = 1 << 19  # elements
 _FILE = "<%ddp compare>"
@@ -49,7 +49,7 @@ class Comparison:
     def piece(self, request: Piece, theirs: memoryview | None = None) -> memoryview | Gap:
         ours = self._pieces[request.path][request.index].cpu().reshape(-1)
         if theirs is None:
-            return _bytes(ours)
+            return digest.bytes_of(ours)
         reference = torch.frombuffer(bytearray(theirs), dtype=torch.uint8).view(ours.dtype)
         if ours.is_floating_point() or ours.is_complex():
             wide = torch.complex128 if ours.is_complex() else torch.float64
@@ -70,11 +70,11 @@ class Comparison:
             return Leaf(f"{form} on meta", "")
         tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
         pieces = self._pieces[path] = _split(tensor)
-        digest = hashlib.sha1(usedforsecurity=False)
+        digests = []
         flaws: set[str] = set()
         for piece in pieces:
             self._interrupts.give_up_if_halted()
-            digest.update(_bytes(piece))
+            digests.append(digest.of_tensor(piece).encode())
             if piece.is_floating_point() or piece.is_complex():
                 piece = piece.float() if piece.element_size() == 1 else piece
                 if not piece.sum().isfinite():
@@ -85,14 +85,22 @@ class Comparison:
             _layout(value) if tensor is not value and hasattr(value, "placements") else ("", "")
         )
         return Leaf(
-            form, digest.hexdigest(), len(pieces), shown, " and ".join(sorted(flaws)), layout, shard
+            form,
+            digest.of_bytes(*digests),
+            len(pieces),
+            shown,
+            " and ".join(sorted(flaws)),
+            layout,
+            shard,
         )
 
 
 def _traits(roots: dict[str, Any]) -> Iterator[tuple[str, Leaf]]:
-    digest: Any = functools.cache(lambda kind: _digest(definitions.code_of(kind).encode()))
+    of_class: Any = functools.cache(
+        lambda kind: digest.of_bytes(definitions.code_of(kind).encode())
+    )
     for path, one in (found for name, root in roots.items() for found in instances_in(root, name)):
-        yield f"{path}.__class__", Leaf(CLASS, digest(type(one)), shown=type(one).__name__)
+        yield f"{path}.__class__", Leaf(CLASS, of_class(type(one)), shown=type(one).__name__)
         if isinstance(one, torch.nn.Module):
             yield f"{path}.training", _other_leaf(path, one.training)
 
@@ -105,11 +113,6 @@ def _split(tensor: torch.Tensor) -> list[torch.Tensor]:
     if row <= _PIECE:
         return list(tensor.split(_PIECE // row))
     return [piece for part in tensor.unbind() for piece in _split(part)]
-
-
-def _bytes(piece: torch.Tensor) -> memoryview:
-    flat = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece).reshape(-1)
-    return flat.view(torch.uint8).numpy().data
 
 
 def _layout(dtensor: Any) -> tuple[str, str]:
@@ -137,10 +140,9 @@ class _Pickler(pickle.Pickler):
             return repr(sorted(_Pickler.dumps(item) for item in value)).encode()
         if isinstance(value, torch.Tensor):
             tensor = c10d.local_part(value).detach().to_dense()
-            digest = hashlib.sha1(f"{tensor.dtype}{tensor.shape}".encode(), usedforsecurity=False)
-            for piece in _split(tensor):
-                digest.update(_bytes(piece))
-            return digest.digest()
+            return repr(
+                (tensor.dtype, tensor.shape, *map(digest.of_tensor, _split(tensor)))
+            ).encode()
         return None
 
 
@@ -151,10 +153,6 @@ def _pickled(value: Any) -> bytes:
         return pickle.dumps(value)
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha1(data, usedforsecurity=False).hexdigest()
-
-
 def _other_leaf(path: str, value: Any) -> Leaf:
     try:
         data = _pickled(value)  # a repr may leave things out
@@ -163,4 +161,6 @@ def _other_leaf(path: str, value: Any) -> Leaf:
             f"a {type(value).__name__}{path and f' at {path}'} can't be compared"
         ) from None
     short = value is None or isinstance(value, bool | int | str | torch.device | torch.dtype)
-    return Leaf(type(value).__name__, _digest(data), shown=repr(value)[:60] if short else "")
+    return Leaf(
+        type(value).__name__, digest.of_bytes(data), shown=repr(value)[:60] if short else ""
+    )

@@ -9,8 +9,8 @@ from typing import Any
 import numpy
 import torch
 
-from ddpkernel.rank import definitions
 from ddpkernel.rank.compat import modules
+from ddpkernel.rank.state import definitions
 
 _Parts = list[tuple[str, Any]]
 _LONGEST_LIST = 64  # past it, a list of numbers is one leaf

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.inspect.flatten import flatten
-from ddpkernel.rank.saves import live, paths
-from ddpkernel.rank.saves.shards import Shard, Weights
-from ddpkernel.rank.training.find_objects import parameter_groups
+from ddpkernel.rank.state import live
+from ddpkernel.rank.state.find import parameter_groups
+from ddpkernel.rank.state.shards import Shard, Weights
 
 _SAMPLED = 64  # elements of each parameter
 
@@ -26,18 +26,16 @@ def replicated_state(
         live.outermost_models(objects, Weights(0, 1, [])),
         live.distinct_optimizers(objects),
     )
-    roots = {
-        paths.text(p): one for p, one in (models | optimizers | live.schedules(objects)).items()
-    }
+    roots = models | optimizers | live.schedules(objects)
     leaves: list[tuple[str, Any]] = []
     for path, model in models.items():
         for name, parameter in model.named_parameters():
             if not _is_flattened(parameter):
-                leaves += flatten(parameter, f"{paths.text(path)}.{name}", grads)
+                leaves += flatten(parameter, f"{path}.{name}", grads)
     for path, one in (optimizers | live.schedules(objects)).items():
         trained = (p for group in parameter_groups(one) for p in group["params"])
         if not (hasattr(one, "consolidate_state_dict") or any(map(_is_flattened, trained))):
-            leaves += flatten(one, paths.text(path), False)
+            leaves += flatten(one, path, False)
     if not leaves:
         raise LookupError("no variable holds a replicated model or optimizer")
     return roots, leaves
@@ -53,7 +51,7 @@ def weights_sample(namespace: Mapping[str, Any], weights: Weights) -> str:
     for path, model in live.outermost_models(live.find(namespace), weights).items():
         for name, shard in weights.of_model(model).items():
             if shard.parameter is not None and shard.shape and 0 not in shard.shape:
-                own[f"{paths.text(path)}.{name}"] = _elements(shard)
+                own[f"{path}.{name}"] = _elements(shard)
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, own)
     merged: dict[str, dict[str, float]] = {}

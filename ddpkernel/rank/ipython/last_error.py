@@ -4,14 +4,13 @@ The frames are whole for as long as only a debugger's cells run. When another ce
 traceback gets stand-ins for them, with the same lines and all variables but those on the GPU.
 
 A model that one of those functions was training would go too. So it is kept in the variable
-`_kept`, until that function runs again and needs the room.
+`_kept` with their other locals, on a GPU until that function runs again and needs the room.
 """
 
 import contextlib
 import gc
 import re
 import sys
-import sysconfig
 import traceback
 import types
 import weakref
@@ -25,13 +24,11 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.ipython import tracebacks
-from ddpkernel.rank.training.find_objects import everything, identities, is_a, variables
-from ddpkernel.rank.training.gpu_memory import tensors_in
+from ddpkernel.rank.saves import function_locals
+from ddpkernel.rank.state.find import KEPT, everything, gpu_tensors_in, identities, is_a, variables
 from ddpkernel.rank.training.optimizers import steps_of
 
-KEPT = "_kept"
 _DEBUGS = re.compile(r"%(debug|tb|pdb)\b|\.pm\(|post_mortem|sys\.last_")
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Freed:
@@ -72,6 +69,7 @@ class LastError:
                     self._collect()
         words = set(re.findall(r"\w+", source))
         may_call = source == self._maker.cell or not words.isdisjoint(self._maker.callers)
+        may_call &= self._device.type != "cpu"
         if may_call and KEPT in self._shell.user_ns and KEPT not in words and not sys.getprofile():
             sys.setprofile(self._free_at_the_call)
 
@@ -95,10 +93,10 @@ class LastError:
     def note(self, error: BaseException) -> tuple[str, ...]:
         """Returns the names under which `_kept` now holds a function's training."""
         self._unreleased = self._device.type != "cpu"
-        functions = list(_users_functions(error)) if self._unreleased else []
+        functions = list(_users_functions(error))
         with contextlib.suppress(Exception):  # then nothing is claimed to be kept
             if found := self._training_in(functions):
-                self._shell.user_ns[KEPT] = types.SimpleNamespace(**found)
+                self._keep(found, functions)
                 kept = set(map(id, found.values()))
                 names = [frame.f_code.co_name for frame in functions]
                 owner = next(
@@ -107,6 +105,14 @@ class LastError:
                 self._maker = _Maker(owner.f_code.co_name, self._source, frozenset(names))
                 return tuple(found)
         return ()
+
+    def _keep(self, training: dict[str, Any], functions: list[types.FrameType]) -> None:
+        others = function_locals.of_functions(functions).items()
+        kept = {name: one for name, one in others if _without_gpu_memory(one) is one} | training
+        earlier = identities(self._shell.user_ns.get(KEPT)) - identities(kept)
+        if earlier.difference(*map(identities, variables(self._shell.user_ns).values())):
+            self._warn(f"`{KEPT}` now has this function's locals, and its earlier model is gone.")
+        self._shell.user_ns[KEPT] = types.SimpleNamespace(**kept)
 
     def locals(self) -> dict[str, Any]:
         """Those of the user's functions, by how each is shown."""
@@ -161,8 +167,7 @@ class LastError:
 
 def _users_functions(error: BaseException) -> Iterator[types.FrameType]:
     for frame in frames.passed_by(error):
-        in_library = frame.f_code.co_filename.startswith(_LIBRARIES) or frames.is_kernels(frame)
-        if not (in_library or frame.f_locals is frame.f_globals):
+        if frames.is_users(frame) and frame.f_locals is not frame.f_globals:
             yield frame
 
 
@@ -170,7 +175,7 @@ def _without_gpu_memory(value: Any) -> Any:
     if is_a(value, (torch.nn.Module, torch.optim.Optimizer)):
         return weakref.proxy(value)  # it can be looked at for as long as a variable has it
     with contextlib.suppress(Exception):
-        if next(tensors_in(value), None) is None:
+        if next(gpu_tensors_in(value), None) is None:
             return value
     return Freed(value)
 

@@ -225,9 +225,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         self._nodes = []  # for whatever the statement runs in its turn
         try:
             with Unseen(self.saves.statement(nodes.pop(0), code_obj)) as running:
-                failed = await self._run_statement(code_obj, result, async_)
-                if running:
-                    running.failed = failed
+                failed = running.failed = await self._run_statement(code_obj, result, async_)
         finally:
             self._nodes = nodes
         if failed:

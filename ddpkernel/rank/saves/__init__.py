@@ -1,1 +1,1 @@
-"""Saves the training state, loads it, and replays the statements that built it."""
+"""Writes the variables to a save, and brings them back."""

@@ -4,84 +4,123 @@ That is where Stop would stop: past a whole step and what follows it, at the nex
 By then the loop may have drawn its next batch, so the random states are from the top of the loop.
 """
 
+import contextlib
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.saves import Kind, Pace, SaveAt
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.compat.c10d import untraced
-from ddpkernel.rank.saves.staging import Stager
+from ddpkernel.rank.saves.saver import Saver
+from ddpkernel.rank.saves.staging import Earlier, Staged, Stager
+from ddpkernel.rank.saves.uses import Uses
+from ddpkernel.rank.state import live, randomness
+from ddpkernel.rank.state.find import by_path, is_a
 from ddpkernel.rank.training import optimizers
 from ddpkernel.rank.training.steps import Steps
-
-Earlier = Mapping[str, Any]  # parts of the rank's own file, from before the moment of staging
 
 
 class Automatic:
     def __init__(
-        self, steps: Steps, stager: Stager, stage: Callable[[Kind, int, Earlier], None]
+        self, namespace: Mapping[str, Any], steps: Steps, stager: Stager, saver: Saver
     ) -> None:
-        self._steps, self._stager, self._stage = steps, stager, stage
-        self.begin("", None)
+        self._namespace, self._steps, self._stager, self._saver = namespace, steps, stager, saver
+        self.begin(None)
 
-    def begin(self, token: str, every: int | None) -> None:
-        self._token, self.every = token, every
+    def begin(self, request: Execute | None) -> None:
+        self._token, self._every = (request.token, request.save_every) if request else ("", None)
+        self._first_is_due = bool(request and request.save_first)
+        self._at_start: Staged | None = None
+        self._last_step = 0
         self._named_step: int | None = None
         self._due: int | None = None  # the count of steps at which a save fell due
         self._loop: dict[types.FrameType, list[int]] = {}  # its place at the step, and since
-        self._generators: Mapping[Any, Any] = {}
-        self._earlier: Earlier = {}
-        self._profile: Any = None
+        self._generators: list[Any] = []
+        self._earlier: Earlier | None = None
 
-    def end(self, finished: bool) -> None:
-        if finished:
-            self._earlier = {}  # no iteration is left to draw anything again
-            self._take()
+    def end(self) -> None:
+        """A save that is still due is left to the one at the cell's end."""
         self._stop_looking()
-        self.begin("", None)
+        self.begin(None)
 
     def save_at(self, request: SaveAt) -> Pace:
         # From the control thread.
         if request.token != self._token:
             return Pace(0, 0.0)
         self._named_step = request.begun
-        return Pace(self._steps.begun, self._steps.per_second)
+        return Pace(self._steps.begun, self._steps.per_second, self._steps.seconds)
+
+    def statement_begins(self, uses: Uses) -> None:
+        """By a cell's first step a forward has run, so that save is of how its statement began."""
+        self._at_start = None
+        if self._first_is_due:
+            read = {name: self._namespace[name] for name in uses.reads if name in self._namespace}
+            if any(is_a(one, torch.optim.Optimizer) for one in by_path(read).values()):
+                with contextlib.suppress(Exception):  # the step will try again, and say why
+                    self._at_start = self._saver.copy()
 
     def step_begins(self, optimizer: Any) -> None:
+        if self._first_is_due:
+            start, self._at_start, self._first_is_due = self._at_start, None, False
+            known = start.training.optimizers.values() if start else ()
+            start = start if any(optimizer in live.layers(one) for one in known) else None
+            self._stage("first", 0, optimizers.steps_of(optimizer), start)
         if self._due is not None and self._steps.comes_round(optimizer):
             self._take()  # no forward was seen
 
     def step_ends(self, optimizer: Any) -> None:
-        periodic = self.every and optimizers.steps_of(optimizer) % self.every == 0
+        periodic = self._every and optimizers.steps_of(optimizer) % self._every == 0
         if self._due is None and (periodic or self._steps.begun == self._named_step):
-            self._due, self._generators = self._steps.begun, self._stager.generators()
-            self._profile = sys.getprofile()
-            sys.setprofile(self._look_for_the_next_iteration)
+            self._due = self._steps.begun
+            self._generators = [*self._stager.generators(_stack()).values()]
+            if sys.getprofile() is None:
+                sys.setprofile(self._look)
+            elif sys.gettrace() is None:  # the user's profiler stays in its place
+                sys.settrace(self._look)
         if self._due is not None:
-            self._earlier = {}
-            self._loop = {f: [f.f_lasti] * 2 for f in frames.users_stack(sys._getframe())}
+            self._last_step = optimizers.steps_of(optimizer)
+            self._earlier, self._loop = None, {frame: [frame.f_lasti] * 2 for frame in _stack()}
+            for frame in self._loop if sys.gettrace() == self._look else ():
+                frame.f_trace = self._look
 
     @untraced
-    def _look_for_the_next_iteration(self, frame: types.FrameType, event: str, _: Any) -> None:
-        caller = frame.f_back if event == "call" else frame if event == "c_call" else None
+    def _look(self, frame: types.FrameType, event: str, _: Any) -> None:
+        caller = frame.f_back if event == "call" else frame if event in ("c_call", "line") else None
         if caller is not None and (places := self._loop.get(caller)):
             at_step, last = places
             places[1] = caller.f_lasti
             if last >= at_step >= caller.f_lasti:  # it has jumped back past the step
-                self._earlier = self._stager.randomness(self._generators)
+                states = [(one, randomness.state_of(one)) for one in self._generators]
+                self._earlier = Earlier(randomness.default_states(self._stager.device), states)
         if event == "call" and modules.starts_training(frame) and self._steps.iteration_is_over:
             self._take()
 
     def _stop_looking(self) -> None:
-        if sys.getprofile() == self._look_for_the_next_iteration:
-            sys.setprofile(self._profile)
-        self._due, self._loop = None, {}
+        if sys.getprofile() == self._look:
+            sys.setprofile(None)
+        if sys.gettrace() == self._look:
+            sys.settrace(None)
+            for frame in self._loop:
+                frame.f_trace = None
+        self._due, self._loop, self._generators = None, {}, []
 
     def _take(self) -> None:
         due = self._due
         self._stop_looking()
         if due is not None:
-            self._stage("periodic", due, self._earlier)
+            self._stage("periodic", due, self._last_step, None)
+
+    def _stage(self, kind: Kind, begun: int, step: int, copy: Staged | None) -> None:
+        earlier, self._earlier = self._earlier, None
+        label = f"{kind} {begun} {self._token}"
+        self._saver.stage_in_training(label, step, _stack(), earlier, copy)
+
+
+def _stack() -> list[types.FrameType]:
+    return frames.users_stack(sys._getframe(1))[::-1]

@@ -1,7 +1,6 @@
-"""Keeps a replay from changing the user's files, which it would fill with untrained weights.
+"""Keeps the statements that run again from changing the user's files.
 
-A write to a file that has contents goes to a scratch file, and a removal does nothing. Appending
-is let through.
+A write to a file that has contents goes to a scratch file, and a removal does nothing.
 """
 
 import contextlib
@@ -86,14 +85,17 @@ class FileGuard:
         return tempfile.mktemp(dir=self._scratch)  # nobody else can enter that directory
 
     def _open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if not ({"w", "x"} & set(mode) and not kwargs.get("opener") and self._guards(file)):
+        known = len(self.kept)
+        if not ({"w", "x", "a"} & set(mode) and not kwargs.get("opener") and self._guards(file)):
             return real(file, mode, *args, **kwargs)
+        if "a" in mode and len(self.kept) > known:  # as a saved log is opened: that is no news
+            self.kept.popitem()
         handle = real(self._stand_in(), mode, *args, **kwargs)
         self._handles += [(weakref.ref(handle), os.path.abspath(file))] * os.path.isfile(file)
         return handle
 
     def _open_descriptor(self, real: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-        diverted = flags & os.O_TRUNC and self._guards(path, kwargs.get("dir_fd"))
+        diverted = flags & (os.O_TRUNC | os.O_APPEND) and self._guards(path, kwargs.get("dir_fd"))
         return real(
             *((self._stand_in(), flags | os.O_CREAT) if diverted else (path, flags)),
             *args,

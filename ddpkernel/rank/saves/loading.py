@@ -1,53 +1,55 @@
-"""Loads a save into the live objects. All is read and checked before anything is changed."""
+"""Fills models, optimizers and the like from a checkpoint. All is read before any is changed."""
 
-import contextlib
 import functools
-import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from ddpkernel.protocol.errors import SaveError
 from ddpkernel.protocol.hosts import RankSpec
-from ddpkernel.protocol.saves import TENSORS, Manifest, rank_file, variant_key
+from ddpkernel.protocol.saves import TENSORS, variant_key
 from ddpkernel.rank.compat import modules
-from ddpkernel.rank.saves import live, paths, randomness, values
-from ddpkernel.rank.saves.changes import Change
 from ddpkernel.rank.saves.checkpoint import Reader
-from ddpkernel.rank.saves.paths import Path
-from ddpkernel.rank.saves.shards import Pieces, Shard, Weights, named_modules
+from ddpkernel.rank.saves.storage import Storage
+from ddpkernel.rank.saves.training_state import gradient_of
+from ddpkernel.rank.state import live, randomness
+from ddpkernel.rank.state.find import is_a, is_schedule, once_each
+from ddpkernel.rank.state.shards import Pieces, Shard, Weights, named_modules
 from ddpkernel.rank.training import optimizers
-from ddpkernel.rank.training.find_objects import is_a, is_schedule, variables
-
-
-def read_own(directory: pathlib.Path, manifest: Manifest, rank: int) -> dict[str, Any]:
-    """This rank's file. If it has none, the last rank's, since rank 0 is often special."""
-    donor = rank if rank in manifest.ranks else manifest.ranks[-1]
-    return dict(torch.load(directory / rank_file(donor), map_location="cpu", weights_only=False))
+from ddpkernel.rank.training.ddp import DdpHandler
 
 
 class Load:
     def __init__(
-        self, namespace: dict[str, Any], spec: RankSpec, directory: pathlib.Path, manifest: Manifest
+        self, spec: RankSpec, storage: Storage, own: dict[str, Any], replicas: DdpHandler
     ) -> None:
-        self._namespace, self._spec, self._manifest = namespace, spec, manifest
-        self._directory, self._device = directory, torch.device(spec.device)
-        self._own = read_own(directory, manifest, spec.rank)
-        self._reader = Reader(directory / TENSORS)
+        self._spec, self._storage, self._replicas = spec, storage, replicas
+        self.manifest, self.own, self._device = storage.manifest, own, torch.device(spec.device)
+        self.reader = Reader(storage.directory / TENSORS)
         self._assignments: list[Callable[[], object]] = []
-        self.step = manifest.step
+        self.filled: live.Objects = {}
+        self.details: dict[str, Any] = {}  # of those: see training_state.details_of
         self.missing: list[str] = []
-        self.changes = {path: Change(*change) for path, change in self._own["changes"].items()}
 
-    def prepare(self, weights: Weights, changed_since: Mapping[Path, Change]) -> None:
-        own = self._own
+    def prepare(
+        self, objects: live.Objects, details: Callable[[str], Any], weights: Weights
+    ) -> None:
+        own, self._objects = self.own, objects
         models = self._found(own["models"], lambda one: is_a(one, torch.nn.Module))
         found = self._found(own["optimizers"], lambda one: is_a(one, torch.optim.Optimizer))
         if (own["models"] or own["optimizers"]) and not (models or found):
             names = ", ".join(f"`{name}`" for name in self.missing)
             raise SaveError(f"there is nothing to load {names} into. `%ddp resume` builds it all.")
         loose = self._found(own["loose"], lambda one: is_a(one, torch.Tensor))
+        same_class = (
+            p for p, kind in own["schedules"].items() if kind in ("", type(objects.get(p)).__name__)
+        )
+        schedules = self._found(same_class, is_schedule)
+        self.missing += [
+            path for path in own["schedules"] if path not in {*schedules, *self.missing}
+        ]
+        self.details = {path: details(path) for path in (*models, *found, *schedules)}
         tensors = live.Tensors(weights, models, loose)
         for path, model in models.items():
             self._prepare_model(path, model, tensors.by_model[path])
@@ -57,37 +59,30 @@ class Load:
             self._later(self._filler(key, shard), shard.tensor)
             if shard.parameter is not None:
                 self._later(setattr, shard.parameter, "grad", None)
-        for path, schedule in self._found(own["schedules"], is_schedule).items():
-            self._later(
-                _load_schedule, schedule, values.unpack(own["schedules"][path], self._device)
-            )
-        self._prepare_values(changed_since)
-        self._prepare_randomness()
+        for key, shard in tensors.shards.items():
+            self._prepare_gradient(key, shard)
+        for path, schedule in schedules.items():
+            self._later(_load_schedule, schedule, self.details[path])
+        self._prepare_generators()
 
-    def commit(self, replayed: bool) -> list[str]:
-        """Returns the names of what did not come back."""
+    def commit(self) -> None:
         with torch.no_grad():
-            for assignment in self._assignments:
-                assignment()
-        absent = set(self._own["variables"]) - variables(self._namespace).keys() if replayed else ()
-        # What a statement that failed or only read has bound, is not worth naming.
-        unbuilt = (name for name in absent if self.changes.get((name,), (0, True))[1])
-        return list(dict.fromkeys([*self.missing, *self._manifest.left_out, *sorted(unbuilt)]))
+            while self._assignments:
+                self._assignments.pop(0)()
 
     def _later(self, function: Callable[..., object], *args: Any) -> None:
         self._assignments.append(functools.partial(function, *args))
 
-    def _found(self, wanted: Any, fits: Callable[[Any], bool]) -> live.Objects:
-        found = {}
-        for path in wanted:
-            with contextlib.suppress(LookupError):
-                if fits(value := paths.resolve(self._namespace, path)):
-                    found[path] = value
-        self.missing += [paths.text(path) for path in wanted if path not in found]
+    def _found(self, wanted: Iterable[str], fits: Callable[[Any], bool]) -> live.Objects:
+        objects = {path: self._objects.get(path) for path in wanted}
+        # Two that were saved apart may be one object by now, which can't take both.
+        found = once_each({path: one for path, one in objects.items() if fits(one)})
+        self.missing += [path for path in objects if path not in found]
+        self.filled |= found
         return found
 
     def _stored_key(self, key: str) -> str:
-        for index, ranks in enumerate(self._manifest.variants.get(key, ())):
+        for index, ranks in enumerate(self.manifest.variants.get(key, ())):
             if self._spec.rank in ranks:
                 return variant_key(key, ranks, index)
         return key
@@ -95,17 +90,23 @@ class Load:
     def _filler(self, key: str, shard: Shard) -> Callable[[Any], None]:
         """Reads the shard. The result copies that into a tensor that lies as the shard's does."""
         stored = self._stored_key(key)
-        if (saved := self._reader.entries.get(stored)) is None:
+        if (saved := self.reader.entries.get(stored)) is None:
             raise SaveError(f"the save has no `{key}`.")
         if saved.shape != shard.shape:
             raise SaveError(
                 f"`{key}` is {list(shard.shape)}, and the save's is {list(saved.shape)}."
             )
-        read = self._reader.tensors(stored, [(at, view.shape) for at, view in shard.pieces])
+        read = self.reader.tensors(stored, [(at, view.shape) for at, view in shard.pieces])
         return lambda tensor: _fill(shard.split(tensor), read)
 
-    def _prepare_model(self, path: Path, model: Any, shards: Mapping[str, Shard]) -> None:
-        saved, name = self._own["models"][path], paths.text(path)
+    def _prepare_gradient(self, key: str, shard: Shard) -> None:
+        is_spread = len(shard.owners) != 1 and gradient_of(key) in self.reader.entries
+        has_one = key in self.own["gradients"] or is_spread
+        if has_one and shard.parameter is not None and shard.tensor.numel():
+            self._later(_set_gradient, shard, self._filler(gradient_of(key), shard))
+
+    def _prepare_model(self, name: str, model: Any, shards: Mapping[str, Shard]) -> None:
+        saved, extra = self.own["models"][name], self.details[name].get("extra", {})
         for weight in set(saved["names"]).symmetric_difference(shards):
             lacks = "the save" if weight in shards else f"`{name}`"
             raise SaveError(
@@ -113,29 +114,32 @@ class Load:
             )
         for prefix, module in named_modules(model):
             self._later(setattr, module, "training", saved["training"].get(prefix, module.training))
-            if prefix in saved["extra"] and modules.has_extra_state(module):
-                self._later(
-                    module.set_extra_state, values.unpack(saved["extra"][prefix], self._device)
-                )
+            if prefix in extra and modules.has_extra_state(module):
+                self._later(module.set_extra_state, extra[prefix])
+            if module in self._replicas.models():
+                layout = self.manifest.contents.layouts.get(saved.get("replicas", {}).get(prefix))
+                self._later(self._replicas.set_layout, module, layout)
         frozen = set(saved["frozen"])
         for weight, shard in shards.items():
             if shard.parameter is not None and shard.parameter.requires_grad == (weight in frozen):
                 self._later(setattr, shard.parameter, "requires_grad", weight not in frozen)
 
     def _prepare_optimizer(
-        self, path: Path, optimizer: Any, groups: list[list[live.Named]], weights: Weights
+        self, name: str, optimizer: Any, groups: list[list[live.Named]], weights: Weights
     ) -> None:
-        saved, name = self._own["optimizers"][path], paths.text(path)
-        settings = values.unpack(saved["groups"], self._device)
+        saved, details = self.own["optimizers"][name], self.details[name]
+        if "groups" not in details:
+            raise SaveError(f"the settings of `{name}` can't be read.")
+        settings = [dict(group) for group in details["groups"]]
         names = [sorted(n for named in group for n, _ in named) for group in groups]
         if names != [sorted(group.pop("params")) for group in settings]:
             raise SaveError(f"`{name}` trains other parameters than the saved one did.")
         fields: dict[str, list[str]] = {}
-        for key in (key for key in self._reader.entries if key.startswith(f"{name}.state.")):
+        for key in (key for key in self.reader.entries if key.startswith(f"{name}.state.")):
             weight, _, field = key.removeprefix(f"{name}.state.").rpartition(".")
             fields.setdefault(weight, []).append(field)
         if saved["with state"] is not None:
-            fields = {weight: fields[weight] for weight in saved["with state"]}
+            fields = {weight: fields.get(weight, []) for weight in saved["with state"]}
         local = live.local_optimizer(optimizer)
         own = {id(p) for group in local.param_groups for p in group["params"]}
         for named in (named for group in groups for named in group):
@@ -144,6 +148,7 @@ class Load:
                 for field in fields.get(first, ()) if shard.tensor.numel() else ():
                     makers[field] = self._state_maker(name, field, named, saved, weights)
                 self._later(_set_state, local, shard.parameter, makers)
+        self._later(_set_other_state, local, details.get("state", {}))
         for layer in live.layers(optimizer):
             self._later(_set_options, layer, settings)
             self._later(optimizers.set_steps, layer, saved["steps"])
@@ -155,8 +160,8 @@ class Load:
         weight, shard = named[0]
         key = f"{name}.state.{weight}.{field}"
         device = torch.device("cpu") if field in saved["on host"] else self._device
-        if (about := self._reader.entries[self._stored_key(key)]) is None:
-            value = self._reader.value(self._stored_key(key))
+        if (about := self.reader.entries[self._stored_key(key)]) is None:
+            value = self.reader.value(self._stored_key(key))
             return lambda _: value
         if about.shape == shard.shape:
             fillers = [self._filler(f"{name}.state.{n}.{field}", one) for n, one in named]
@@ -181,52 +186,27 @@ class Load:
 
         return make
 
-    def _prepare_values(self, changed_since: Mapping[Path, Change]) -> None:
-        saved, trained, done = self._own["values"], set(self._manifest.trained), set[Path]()
-        for path in sorted(saved, key=len):
-            change = changed_since.get(path) or self.changes.get(path)
-            if (change or paths.text(path) in trained) and not values.is_inside(path, done):
-                try:
-                    value = values.unpack(saved[path], self._device)
-                except Exception:  # its class is gone
-                    self.missing.append(paths.text(path))
-                else:
-                    done.add(path)
-                    self._later(self._restore, path, value, bool(change and change.in_place))
-        # These were too large to keep before training had touched them.
-        for path, change in changed_since.items():
-            if change.in_place and change.by_training and not values.is_inside((*path, ""), done):
-                with contextlib.suppress(LookupError):
-                    parts = (
-                        part for _, part in paths.walk("", paths.resolve(self._namespace, path))
-                    )
-                    if not any(paths.is_stateful(p) or randomness.is_generator(p) for p in parts):
-                        self.missing.append(paths.text(path))
+    def _prepare_generators(self) -> None:
+        states = self._storage.for_this_rank(
+            self._spec.rank, self._storage.own(self._spec.rank), "generators"
+        )
+        for path, state in self.own["generators"].items():
+            if state in states.values() and randomness.is_generator(one := self._objects.get(path)):
+                self.filled[path] = one
+                self._later(randomness.set_state, one, state)
 
-    def _restore(self, path: Path, value: Any, in_place: bool) -> None:
-        try:
-            values.restore(self._namespace, path, value, in_place)
-        except Exception:  # what held it is gone, or won't take it
-            self.missing.append(paths.text(path))
 
-    def _prepare_randomness(self) -> None:
-        states, generators = dict(self._own["random"]), dict(self._own["generators"])
-        if self._spec.rank not in self._manifest.ranks:
-            # It takes over only a stream that all ranks shared.
-            first = read_own(self._directory, self._manifest, self._manifest.ranks[0])
-            comparable = len(self._manifest.ranks) > 1 or first["seed"] == torch.initial_seed()
-            states = {n: s for n, s in states.items() if comparable and first["random"].get(n) == s}
-            generators = {
-                p: s
-                for p, s in generators.items()
-                if comparable and first["generators"].get(p) == s
-            }
-            died = self._spec.rank < self._manifest.world_size
-            if died and ("torch" not in states or generators != self._own["generators"]):
-                self.missing.append("its random generators")
-        self._later(randomness.set_default_states, self._device, states)
-        for path, generator in self._found(generators, randomness.is_generator).items():
-            self._later(randomness.set_state, generator, generators[path])
+def _set_gradient(shard: Shard, fill: Callable[[Any], None]) -> None:
+    if shard.parameter.grad is None:  # a flat parameter's is filled in several parts
+        shard.parameter.grad = torch.zeros_like(shard.tensor)
+    fill(shard.parameter.grad)
+
+
+def _set_other_state(optimizer: Any, saved: Mapping[Any, Any]) -> None:
+    """Some optimizers keep state under keys that are no parameters."""
+    for key in [key for key in optimizer.state if not is_a(key, torch.Tensor)]:
+        del optimizer.state[key]
+    optimizer.state.update(saved)
 
 
 def _fill(pieces: Pieces, read: list[torch.Tensor]) -> None:

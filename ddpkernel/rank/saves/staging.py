@@ -1,261 +1,233 @@
-"""Gathers this rank's training state for a save, and changes none of it."""
+"""Gathers all that this rank has for a save, and changes none of it."""
 
-import hashlib
-import io
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import contextlib
+import dataclasses
+import logging
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from ddpkernel.protocol.hosts import RankSpec
-from ddpkernel.protocol.saves import Inventory, Item, Stepping
+from ddpkernel.protocol.saves import Contents, Inventory
 from ddpkernel.rank.compat import modules
-from ddpkernel.rank.saves import live, paths, randomness, values
-from ddpkernel.rank.saves.changes import Change
-from ddpkernel.rank.saves.paths import Path
-from ddpkernel.rank.saves.shards import Pieces, Shard, Weights, named_modules
-from ddpkernel.rank.training import optimizers
-from ddpkernel.rank.training.find_objects import is_a, variables
-from ddpkernel.rank.training.state import Training
+from ddpkernel.rank.recovery import RankRecovery
+from ddpkernel.rank.saves import function_locals, rebuilt
+from ddpkernel.rank.saves.dump import Dump
+from ddpkernel.rank.saves.memory import Pieces
+from ddpkernel.rank.saves.own_modules import SEPARATOR, OwnModules
+from ddpkernel.rank.saves.process import Process
+from ddpkernel.rank.saves.reducers import NAMESPACE, SECRET, Shared
+from ddpkernel.rank.saves.statements import Origins
+from ddpkernel.rank.saves.training_state import TrainingState
+from ddpkernel.rank.state import cell_sources, live, randomness
+from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.find import (
+    all_variables,
+    by_path,
+    holds_training,
+    is_a,
+    is_held,
+    once_each,
+    variable_of,
+)
+from ddpkernel.rank.state.shards import Weights
 
-_SAMPLED_ROWS = 31
-_ROW = 512  # of 8-byte words. A digest hashes the sums of such rows
+LOGGING = "<logging>"  # the entry for the root logger
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_NO_OPTIMIZER = "no variable holds it"
 
 
-class Stored(NamedTuple):
-    """This rank's part of one entry in the checkpoint."""
+@dataclass
+class Earlier:
+    """Random states from before the moment of staging, which the save is to have instead."""
 
-    nesting: tuple[Any, ...]  # its keys in a nested state dict
-    data: Pieces | bytes
-    shape: tuple[int, ...]
-    owners: tuple[int, ...]
-    is_parameter: bool = False
-    is_replica: bool = False  # DDP keeps it equal on all ranks, so a sample will show if it isn't
+    default: Mapping[str, bytes]
+    generators: list[tuple[Any, bytes]]
 
 
 @dataclass
 class Staged:
-    step: int = 0
-    entries: dict[str, Stored] = field(default_factory=dict)
-    steppings: dict[str, Stepping] = field(default_factory=dict)
-    # The rank's own file. It holds only built-in types and tensors, so that any release reads it.
-    own: dict[str, Any] = field(default_factory=dict)
-    left_out: list[str] = field(default_factory=list)
-    identities: dict[Path, int] = field(default_factory=dict)  # of the models and optimizers
+    training: TrainingState
+    dump: Dump
+    pieces: Pieces
+    own: dict[str, Any]  # the rank's file. It holds only built-in types, so any release reads it
+    contents: Contents
+    changing: set[str]
+    stall: float = 0.0
+    is_copied: bool = False
 
-    buffers: list[str] = field(default_factory=list)  # their keys
+    def survey(self) -> Inventory:
+        return replace(
+            self.training.inventory(digests=False),
+            variables=tuple(self.own["variables"]),
+            contents=self.contents,
+        )
 
-    def is_of_the_same_objects(self, other: "Staged") -> bool:
-        return self.identities == other.identities
-
-    def copy_to_host(self) -> None:
-        copies: dict[object, torch.Tensor] = {}  # tied weights are copied once
-
-        def copy(view: torch.Tensor) -> torch.Tensor:
-            place = (view.device, view.data_ptr(), view.shape, view.stride(), view.dtype)
-            if place not in copies:
-                copies[place] = view.to("cpu", copy=True)
-            return copies[place]
-
-        for key, entry in self.entries.items():
-            if not isinstance(entry.data, bytes):
-                self.entries[key] = entry._replace(data=[(at, copy(v)) for at, v in entry.data])
-
-    def inventory(self, digests: bool) -> Inventory:
-        return Inventory(
-            self.step,
-            self.steppings,
-            tuple(map(paths.text, self.own["models"])),
-            tuple(_item(key, entry, digests) for key, entry in self.entries.items()),
-            tuple(map(paths.text, self.own.get("changes", ()))),
-            tuple(self.left_out),
+    def inventory(self) -> Inventory:
+        """It reads all the data, to name each piece."""
+        self.own["entries"] = {n: one.stored(self.pieces) for n, one in self.dump.entries.items()}
+        lasting = {*self.own["variables"], *self.own["in modules"]} - self.own["origins"]["passing"]
+        return replace(
+            self.survey(),
+            items=self.training.inventory(digests=True).items,
+            pieces={piece.name: piece.size for piece in self.pieces.all},
+            lasting={n: one["digest"] for n, one in self.own["entries"].items() if n in lasting},
+            changing=tuple(self.changing & lasting),
+            stall=self.stall,
+            is_copied=self.is_copied,
         )
 
 
 class Stager:
     def __init__(
-        self,
-        namespace: Mapping[str, Any],
-        spec: RankSpec,
-        training: Training,
-        training_now: Callable[[], bool],
+        self, shell: Any, spec: RankSpec, recovery: RankRecovery, origins: Callable[[], Origins]
     ) -> None:
-        self._training_now = training_now
-        self._namespace, self._spec, self._training = namespace, spec, training
-        self.device = torch.device(spec.device)
+        self._shell, self._recovery, self._origins = shell, recovery, origins
+        self.place = Place(spec.rank, spec.local_rank, spec.world_size)
+        self.device, self.process = torch.device(spec.device), Process(spec)
+        self.modules = OwnModules(self.process.home)
 
     def weights(self) -> Weights:
-        return Weights(self._spec.rank, self._spec.world_size, self._training.fsdp1.wrappers())
+        wrappers = self._recovery.training.fsdp1.wrappers()
+        return Weights(self.place.rank, self.place.world_size, wrappers)
 
-    def tensors(self, changes: Mapping[Path, Change]) -> Staged:
-        """Views of the live tensors, and what describes them."""
-        objects, weights = live.find(self._namespace), self.weights()
-        models = live.outermost_models(objects, weights)
-        loose = {
-            path: one
-            for path, one in objects.items()
-            if is_a(one, torch.Tensor) and (one.requires_grad or path in changes) and one.is_leaf
-        }
-        tensors = live.Tensors(weights, models, loose)
-        staged = Staged()
-        found = live.distinct_optimizers(objects)
-        staged.own["optimizers"] = {
-            path: self._add_optimizer(staged, path, one, tensors) for path, one in found.items()
-        }
-        nestings = {
-            f"{paths.text(path)}.{name}": (paths.text(path), name)
-            for path, shards in tensors.by_model.items()
-            for name in shards
-        }
-        replicas = self._training.ddp.replicated_parameters(self._spec.world_size)
-        for key, shard in tensors.shards.items():
-            is_parameter = shard.parameter is not None
-            staged.buffers += [key] * (not is_parameter)
-            about = (shard.shape, shard.owners, is_parameter, id(shard.parameter) in replicas)
-            staged.entries[key] = Stored(nestings.get(key, (key,)), shard.pieces, *about)
-        staged.own["models"] = {
-            path: self._describe(model, tensors.by_model[path]) for path, model in models.items()
-        }
-        staged.identities = {path: id(one) for path, one in (models | found).items()}
-        staged.own["loose"] = tensors.loose
-        staged.own["schedules"] = {
-            path: values.pack(one.state_dict()) for path, one in live.schedules(objects).items()
-        }
-        self._note_step(staged, list(found.values()))
-        return staged
+    def variables(self, stack: Sequence[types.FrameType] = ()) -> dict[str, Any]:
+        """With the locals of that stack, which begins with its outermost frame."""
+        namespace, hidden = self._shell.user_ns, self._shell.user_ns_hidden
+        found = all_variables({**namespace, **function_locals.script_of(stack, namespace)})
+        own = {name: value for name, value in found.items() if hidden.get(name, found) is not value}
+        return function_locals.flattened(own, function_locals.of_functions(stack))
 
-    def _note_step(self, staged: Staged, found: list[Any]) -> None:
-        # It is that of the optimizer that stepped last, unless the user has replaced that one.
-        seen = self._training.optimizers
-        if any(seen.last() in live.layers(one) for one in found):
-            staged.step = seen.last_step
-        elif seen.last_step and (self._training_now() or not found):
-            staged.step = seen.last_step
-            staged.left_out.append("an optimizer that is in no variable")
-        else:
-            staged.step = max((one.steps for one in staged.steppings.values()), default=0)
+    def generators(self, stack: Sequence[types.FrameType] = ()) -> live.Objects:
+        return once_each(by_path(self.variables(stack), randomness.is_generator))
 
-    def values(self, changes: Mapping[Path, Change]) -> dict[str, Any]:
-        packed, left_out = values.gather(self._namespace, changes)
-        return {
-            "values": packed,
-            "changes": {path: tuple(change) for path, change in changes.items()},
-            "left out": left_out,
-            "variables": list(variables(self._namespace)),
-        }
+    def gather(
+        self, stack: Sequence[types.FrameType] = (), earlier: Earlier | None = None
+    ) -> Staged:
+        """Pickles everything. Tensors and large arrays are still the live ones."""
+        with modules.no_default_device(), _rewound(earlier):
+            return self._gather(stack, earlier)
 
-    def generators(self) -> dict[Path, Any]:
-        found = live.find(self._namespace).items()
-        return {path: one for path, one in found if randomness.is_generator(one)}
-
-    def randomness(self, generators: Mapping[Path, Any]) -> dict[str, Any]:
-        return {
-            "random": randomness.default_states(self.device),
-            "seed": torch.initial_seed(),
-            "generators": {path: randomness.state_of(one) for path, one in generators.items()},
-        }
-
-    def _describe(self, model: Any, shards: Mapping[str, Shard]) -> dict[str, Any]:
-        parts = list(named_modules(model))
-        parameters = {name: s.parameter for name, s in shards.items() if s.parameter is not None}
-        return {
-            "names": list(shards),
-            "training": {prefix: module.training for prefix, module in parts},
-            "frozen": [name for name, one in parameters.items() if not one.requires_grad],
-            "extra": {
-                p: values.pack(m.get_extra_state()) for p, m in parts if modules.has_extra_state(m)
+    def _gather(self, stack: Sequence[types.FrameType], earlier: Earlier | None) -> Staged:
+        variables, pieces, weights = self.variables(stack), Pieces(), self.weights()
+        in_modules, seen = self.modules.state(), self._recovery.training
+        training = TrainingState(variables, weights, seen, pieces, self.place)
+        shared = self._shared(training)
+        roots = rebuilt.find(variables, training.models, shared.default_group)
+        for path, root in sorted(roots.items(), key=lambda one: not is_held(one[1])):
+            for name, part in rebuilt.parts(root, weights).items():
+                shared.references[id(part)] = ("rebuilt", path, name)
+                shared.filled_later.add(id(part))
+        if script := function_locals.script_of(stack, self._shell.user_ns):
+            shared.references[id(script)] = NAMESPACE
+        dump = Dump(shared, lambda kind: kind.__module__ in self.modules)
+        logs = {LOGGING: logging.root} if logging.root.handlers else {}
+        dump.add_all(_in_order(variables, in_modules) | training.details | logs)
+        training.find_step(bool(stack), shared.references)
+        dump.seal(pieces)
+        process, secret = self.process.state()
+        generators = self.generators(stack).items()
+        own: dict[str, Any] = training.own | {
+            "place": tuple(self.place),
+            "variables": list(variables),
+            "in modules": [name for name in in_modules if name in dump.entries],
+            "rebuilt": {
+                path: (rebuilt.outline(root, weights), rebuilt.hook_count(root))
+                for path, root in roots.items()
             },
+            "cells": {file: tuple(one) for file, one in cell_sources.collect(dump.files).items()},
+            "origins": dataclasses.asdict(self._origins()),
+            "process": process,
+            "random": dict(earlier.default) if earlier else randomness.default_states(self.device),
+            "seed": torch.initial_seed(),
+            "generators": {path: randomness.state_of(one) for path, one in generators},
         }
-
-    def _add_optimizer(
-        self, staged: Staged, path: Path, optimizer: Any, tensors: live.Tensors
-    ) -> dict[str, Any]:
-        name, local = paths.text(path), live.local_optimizer(optimizer)
-        groups, weights = tensors.trained_by(path, optimizer), self.weights()
-        replicas = self._training.ddp.replicated_parameters(self._spec.world_size)
-        on_host, placements, with_state = set(), {}, []
-        for weight, shard in (one for group in groups for named in group for one in named):
-            state = local.state.get(shard.parameter, {})
-            with_state += [weight] * bool(state)
-            for field_name, value in state.items():
-                nesting = (name, "state", weight, field_name)
-                if not is_a(value, torch.Tensor) or value.layout is not torch.strided:
-                    entry = self._as_bytes(nesting, value)
-                elif value.shape == shard.tensor.shape and type(value) is type(shard.tensor.data):
-                    entry = _stored(nesting, shard, shard.split(value))
-                    entry = entry._replace(is_replica=id(shard.parameter) in replicas)
-                else:
-                    own = weights.of_tensor(value, False)
-                    entry = _stored(nesting, own, own.pieces)
-                    if modules.is_dtensor(value):
-                        placements[field_name, weight] = value.placements
-                if is_a(value, torch.Tensor) and value.device.type == "cpu":
-                    on_host.add(field_name)
-                staged.entries[".".join(map(str, nesting))] = entry
-        settings = []
-        for at, (group, parameters) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
-            settings.append({**group, "params": [n for named in parameters for n, _ in named]})
-            for option, value in settings[-1].items():
-                key = f"{name}.param_groups.{at}.{option}"
-                staged.entries[key] = self._as_option((name, "param_groups", at, option), value)
-        shards = [shard for group in groups for named in group for _, shard in named]
-        partitioned = any(hasattr(one, "consolidate_state_dict") for one in live.layers(optimizer))
-        stepping = staged.steppings[name] = Stepping(
-            max(map(optimizers.steps_of, live.layers(optimizer))),
-            any(map(optimizers.is_torn, live.layers(optimizer))),
-            all(not shard.owners or id(shard.parameter) in replicas for shard in shards),
-            partitioned,
-            any(map(optimizers.is_spoiled, live.layers(optimizer))),
+        lacks = {name: why for name, why in dump.left_out.items() if name in variables}
+        lacks |= {f"os.environ[{name!r}]": f"it is {SECRET}" for name in secret}
+        holders = [name for name in lacks if holds_training(variables.get(name))]
+        if training.lacks_optimizer:
+            lacks["the optimizer"] = _NO_OPTIMIZER
+            holders.append("the optimizer")
+        remarks = {name: why for name, why in dump.not_whole.items() if name in variables}
+        remarks |= {
+            name.replace(SEPARATOR, "."): f"{why}, so it will be as its module makes it"
+            for name, why in dump.left_out.items()
+            if name in in_modules
+        }
+        if why := (dump.left_out | dump.not_whole).get(LOGGING):
+            remarks["logging.root"] = why
+        contents = Contents(
+            rebuilt=tuple(dict.fromkeys(map(variable_of, roots))),
+            late=tuple(
+                name for name, one in dump.entries.items() if one.late and name in variables
+            ),
+            unpicklable=tuple(name for name in dump.unpicklable if name in variables),
+            holders=(*holders, *(variable_of(p) for p, one in roots.items() if is_held(one))),
+            lacks=lacks,
+            remarks=remarks,
+            layouts=seen.ddp.layouts() if training.step else {},
+            modules=self.modules.versions(),
+            needed_modules=tuple(name for name in dump.modules if name in self.modules),
         )
-        return {
-            "steps": stepping.steps,
-            "groups": values.pack(settings),
-            "on host": on_host,
-            "placements": placements,
-            # Other ranks' state counts too, where the ranks share it out.
-            "with state": None if partitioned or not all(s.owners for s in shards) else with_state,
-        }
+        origins = self._origins()
+        used = (name for name in origins.used if _has_identity(variables.get(name)))
+        changing = {*origins.results, *used, *(name for name in variables if "." in name)}
+        changing -= {n for n, v in variables.items() if is_held(v) or n in origins.sized}
+        return Staged(training, dump, pieces, own, contents, changing)
 
-    def _as_option(self, nesting: tuple[Any, ...], value: Any) -> Stored:
-        if not is_a(value, torch.Tensor):
-            return self._as_bytes(nesting, value)
-        shard = self.weights().of_tensor(value, False)
-        return _stored(nesting, shard, shard.pieces)
+    def digest(self, value: Any) -> str:
+        """Of one value, as a save would hold it."""
+        with modules.no_default_device():
+            training = TrainingState(
+                {}, self.weights(), self._recovery.training, pieces := Pieces(), self.place
+            )
+            dump = Dump(self._shared(training), lambda _: True)
+            dump.add_all({"": [value]})
+            dump.seal(pieces)
+            return dump.entries[""].digest() if dump.entries else ""
 
-    def _as_bytes(self, nesting: tuple[Any, ...], value: Any) -> Stored:
-        data = io.BytesIO()
-        torch.save(value, data)
-        return Stored(nesting, data.getvalue(), (), (self._spec.rank,))
-
-
-def _stored(nesting: tuple[Any, ...], shard: Shard, pieces: Pieces) -> Stored:
-    return Stored(nesting, pieces, shard.shape, shard.owners)
-
-
-def _item(key: str, entry: Stored, digests: bool) -> Item:
-    digest = hashlib.blake2b(digest_size=7)
-    if isinstance(entry.data, bytes):
-        digest.update(entry.data)
-        boxes: Any = (((), ()),)
-        size = len(entry.data)
-    else:
-        boxes = tuple((offset, tuple(view.shape)) for offset, view in entry.data)
-        size = sum(view.numel() * view.element_size() for _, view in entry.data)
-        for _, view in entry.data if digests and entry.owners else ():
-            for part in _condensed(view, _SAMPLED_ROWS if entry.is_replica else 1):
-                digest.update(part.cpu().numpy().tobytes())
-    number = int.from_bytes(digest.digest(), "little") * digests
-    return Item(key, entry.shape, boxes, size, entry.owners, number, entry.is_parameter)
+    def _shared(self, training: TrainingState) -> Shared:
+        default, namespace = self._recovery.groups.default, self._shell.user_ns
+        shared = Shared(
+            self.process.home,
+            default and default.handle(),
+            self._recovery.training.ddp.describe,
+            training.add_dtensor,
+            self.process.secrets(),
+        )
+        shared.references[id(namespace)] = NAMESPACE
+        for name, (module, attribute) in self._origins().imported.items():
+            value = namespace.get(name)
+            is_the_librarys = getattr(sys.modules.get(module), attribute, self) is value
+            if is_the_librarys and module not in self.modules and _has_identity(value):
+                shared.references[id(value)] = ("imported", module, attribute)
+        return shared
 
 
-def _condensed(tensor: torch.Tensor, stride: int) -> Iterator[torch.Tensor]:
-    """Sums, which take a tenth of a hash's time, and the bytes at both ends as they are."""
-    data = tensor.reshape(-1).view(torch.uint8)
-    if data.storage_offset() % 8:
-        data = data.clone()
-    whole = len(data) // (8 * _ROW) * 8 * _ROW
-    yield data[: 8 * _ROW]
-    if whole:
-        yield data[:whole].view(torch.int64).view(-1, _ROW)[::stride].sum(1)
-        yield data[whole:]
+def _has_identity(value: Any) -> bool:
+    return not is_a(value, (*_CODE, type(None), int, float, str, bytes))
+
+
+def _in_order(variables: Mapping[str, Any], in_modules: Mapping[str, Any]) -> dict[str, Any]:
+    """What others build on comes first, so that it is in no pickle that may fail for more."""
+    kinds = (_CODE, torch.nn.Module, torch.optim.Optimizer, object)
+    turn = {n: next(at for at, k in enumerate(kinds) if is_a(v, k)) for n, v in variables.items()}
+    return dict(in_modules) | {name: variables[name] for name in sorted(turn, key=turn.__getitem__)}
+
+
+@contextlib.contextmanager
+def _rewound(earlier: Earlier | None) -> Iterator[None]:
+    generators = earlier.generators if earlier else []
+    now = [(generator, randomness.state_of(generator)) for generator, _ in generators]
+    try:
+        for generator, state in generators:
+            randomness.set_state(generator, state)
+        yield
+    finally:
+        for generator, state in now:
+            randomness.set_state(generator, state)

@@ -1,20 +1,14 @@
-"""Notes what each top-level statement did, from which the front plans a replay.
+"""Notes the facts of each top-level statement, from its code and from which names it rebinds.
 
-Objects can't be moved to new ranks, but code can, and state can. So each value must come either
-from running its statement again or from the save, and one rule decides which:
-
-    A statement that steps an optimizer, or uses a variable that training has touched, is watched.
-    What it changes is the save's. What any other statement binds is the replay's.
-
-So `step` and `losses` are restored, and `batch = 64 // world_size` is computed again.
+No value is looked into, so this costs the same whatever the variables hold. The front uses the
+facts to choose the few statements that a resume runs again (recovery/rebuilding.py).
 """
 
 import ast
 import contextlib
-import dis
-import functools
-import re
+import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,163 +16,218 @@ from typing import Any
 import torch
 
 from ddpkernel.protocol.events import Ran
-from ddpkernel.protocol.journal import Position, RandomStates, Role
-from ddpkernel.rank.definitions import is_from_a_cell
-from ddpkernel.rank.saves import changes, paths, randomness
-from ddpkernel.rank.saves.changes import Change
-from ddpkernel.rank.saves.paths import Path
-from ddpkernel.rank.training.find_objects import is_a, variables
-from ddpkernel.rank.training.optimizers import sample_of
+from ddpkernel.protocol.journal import Facts, RandomStates, Role, Target
+from ddpkernel.rank import frames
+from ddpkernel.rank.saves import sizing, uses
+from ddpkernel.rank.saves.effects import Effect, Effects
+from ddpkernel.rank.saves.library_setup import root_of, sets_up_a_library
+from ddpkernel.rank.state import digest, randomness
+from ddpkernel.rank.state.find import KERNELS_OWN, is_a, is_held, is_users
+from ddpkernel.rank.training.optimizers import sample_of, steps_of
+
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_SCALARS = (type(None), bool, int, float, str, bytes)
+_BINDS_ANYTHING = frozenset({"get_ipython", "exec", "globals", "locals", "vars"})
+_UNBOUND = object()
+
+
+@dataclass
+class Origins:
+    """Where the variables came from. It goes into a save, as a dictionary of built-in types."""
+
+    results: set[str] = field(default_factory=set)  # bound by training, or from what it bound
+    used: set[str] = field(default_factory=set)  # read by training, which may have changed them
+    passing: set[str] = field(default_factory=set)  # bound afresh by each step
+    received: set[str] = field(default_factory=set)  # they may hold other ranks' contributions
+    sized: sizing.Sized = field(default_factory=dict)
+    imported: dict[str, tuple[str, str]] = field(default_factory=dict)  # by `from a import b`
+    # Digests of the statements that each was made by, and of those that their inputs were.
+    recipes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Running:
-    position: Position
+    node: ast.stmt
     code: types.CodeType
+    uses: uses.Uses
+    before: dict[str, int]  # the ids of what it may rebind
+    binds_anything: bool
     random: RandomStates
-    names: set[str] = field(default_factory=set)  # that `before` covers
-    before: changes.Fingerprints | None = None  # None unless it is watched
-    stepped: bool = False
+    issued: int
+    first_step: Ran | None = None
     failed: bool = True
 
 
 class Statements:
     def __init__(
-        self, namespace: Mapping[str, Any], device: torch.device, emit: Callable[[Ran], None]
+        self,
+        namespace: Mapping[str, Any],
+        device: torch.device,
+        issued: Callable[[], int],
+        emit: Callable[[Ran], None],
     ) -> None:
-        self._namespace, self._device, self._emit = namespace, device, emit
-        self._changes: dict[Path, Change] = {}
-        self._touched: set[str] = set()  # variables
+        self._namespace, self._device, self._issued, self._emit = namespace, device, issued, emit
+        self.origins, self.effects = Origins(), Effects()
         self._running: Running | None = None
 
     @contextlib.contextmanager
-    def watching(self, node: ast.stmt, code: types.CodeType) -> Iterator[Running]:
-        position, namespace = (node.lineno, node.col_offset), self._namespace
-        running = self._running = Running(position, code, randomness.default_states(self._device))
-        bound = {name: id(namespace.get(name)) for name in self._touched}
-        if self._touched:
-            read, named = used_names(code, namespace)
-            if read & self._touched:
-                running.names, running.before = named, changes.take(namespace, named)
+    def watching(self, node: ast.stmt, code: types.CodeType, used: uses.Uses) -> Iterator[Running]:
+        namespace = self._namespace
+        anything = isinstance(node, ast.ImportFrom) or not _BINDS_ANYTHING.isdisjoint(used.reads)
+        before = {
+            n: id(namespace.get(n, _UNBOUND)) for n in (namespace if anything else used.binds)
+        }
+        # So that data which is drawn with no seed, such as a split, is drawn the same again.
+        random = randomness.default_states(self._device) if used.reads else {}
+        running = self._running = Running(
+            node, code, used, before, anything, random, self._issued()
+        )
+        self.effects.begin()
         try:
             yield running
         finally:
-            self._running, role = None, self._role(running)
-            if role == "setup":
-                self._forget(
-                    {name for name, was in bound.items() if id(namespace.get(name)) != was}
-                )
-            if not (running.failed or running.stepped):
-                self._emit(Ran(position, role, self._drawn_from(running, role)))
+            self._running, effect = None, self.effects.end()
+            if (ran := self._account(running, effect)) and (
+                running.first_step or not running.failed
+            ):
+                self._emit(ran)
 
     def step_begins(self, optimizer: Any) -> None:
-        if (running := self._running) and not running.stepped:
-            running.stepped = True
-            others = variables(self._namespace).keys() - running.names
-            running.before = {**(running.before or {}), **changes.take(self._namespace, others)}
-            drawn = self._drawn_from(running, "training")
-            self._emit(Ran(running.position, "training", drawn, sample_of(optimizer)))
+        if (running := self._running) and not running.first_step:
+            binds = self._rebound(running) | running.uses.binds
+            facts = self._facts(running, binds, self.effects.end())
+            where = (running.node.lineno, running.node.col_offset)
+            about = (self._drawn_from(running), sample_of(optimizer), steps_of(optimizer))
+            running.first_step = Ran(where, "training", facts, *about)
+            stack = [f for f in frames.users_stack(sys._getframe()) if frames.is_users(f)]
+            self.origins.passing = uses.bound_by_each_step(running.node, stack)
+            self._note_results(binds, running)
+            self._emit(running.first_step)
 
-    def changes(self) -> dict[Path, Change]:
-        """All so far, with those of the running statement."""
-        running = self._running
-        return self._merged(running, self._compare(running)[0]) if running else dict(self._changes)
+    def _account(self, running: Running, effect: Effect) -> Ran | None:
+        node, origins, binds = running.node, self.origins, self._rebound(running)
+        if first := running.first_step:
+            self._note_results(binds, running)
+            facts = self._facts(running, binds, Effect(first.facts.effect, first.facts.guarded))
+            return Ran(first.position, "training", facts, first.random, first.sample, first.steps)
+        if isinstance(node, ast.Assign | ast.AugAssign) and not running.failed:
+            binds |= set(uses.names_in(node, ast.Store)) & running.uses.binds  # even to the same
+        role = self._role(running, binds, effect)
+        sized, depends = self._follow_sizes(running, binds, role, effect)
+        self._note_recipes(running, binds)
+        origins.results = (
+            origins.results - binds if role in ("setup", "library") else origins.results | binds
+        )
+        origins.passing -= binds
+        for name in binds:
+            origins.imported.pop(name, None)
+        if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names = {alias.asname or alias.name: alias.name for alias in node.names}
+            origins.imported.update((name, (node.module, names.get(name, name))) for name in binds)
+        facts = self._facts(running, binds, effect, sized, depends)
+        if role != "library" and not (facts.binds or facts.reads):
+            facts = Facts()
+        return Ran((node.lineno, node.col_offset), role, facts, self._drawn_from(running))
 
-    def adopt(self, loaded: Mapping[Path, Change], holders: set[str]) -> None:
-        self._changes.update(loaded)
-        self._touched |= holders | {path[0] for path in loaded}
+    def _rebound(self, running: Running) -> set[str]:
+        namespace, before = self._namespace, running.before
+        names = {*before, *namespace} if running.binds_anything else before
+        return {
+            name
+            for name in names
+            if id(namespace.get(name, _UNBOUND)) != before.get(name, id(_UNBOUND))
+            and is_users(name)
+        }
 
-    def _role(self, running: Running) -> Role:
-        if running.before is None:
+    def _facts(
+        self,
+        running: Running,
+        binds: set[str],
+        effect: Effect,
+        sized: tuple[Target, ...] = (),
+        depends: tuple[str, ...] = (),
+    ) -> Facts:
+        namespace = self._namespace
+        gone = (name for name in binds if name not in namespace and not running.first_step)
+        return Facts(
+            reads=tuple(sorted(n for n in running.uses.reads if n in namespace or n in binds)),
+            binds=tuple(sorted(binds)),
+            deletes=tuple(gone) if self._running is None else (),
+            builds=any(is_held(namespace.get(name)) for name in binds),
+            communicated=self._issued() != running.issued,
+            effect=effect.text,
+            guarded=effect.guarded,
+            sized=sized,
+            depends=depends,
+        )
+
+    def _role(self, running: Running, binds: set[str], effect: Effect) -> Role:
+        node, origins, namespace = running.node, self.origins, self._namespace
+        is_import = isinstance(node, ast.Import | ast.ImportFrom)
+        if (is_import or not effect.text) and sets_up_a_library(
+            node, self._is_library, self._is_data
+        ):
+            return "library"
+        reads = running.uses.reads
+        filled = (namespace.get(name) for name in reads & origins.used)
+        if reads.isdisjoint(origins.results) and not any(
+            is_held(value) or is_a(value, list | deque) for value in filled
+        ):
             return "setup"
-        changed, only_data = self._compare(running)
-        self._changes = self._merged(running, changed)
-        self._touched |= {path[0] for path in changed}
-        if not running.stepped:
-            return "reading" if only_data else "derived"
-        for name in used_names(running.code, self._namespace)[0] & self._namespace.keys():
-            with contextlib.suppress(Exception):
-                for path, value in paths.walk(name, self._namespace[name]):
-                    if len(path) <= 2 and paths.has_position(value):
-                        self._changes[path] = Change(True, True)
-        self._touched |= holders_of_state(self._namespace)
-        return "training"
+        return "derived" if any(is_held(namespace.get(name)) for name in binds) else "reading"
 
-    def _compare(self, running: Running) -> tuple[dict[Path, bool], bool]:
-        if running.before is None:
-            return {}, True
-        names = variables(self._namespace).keys() if running.stepped else running.names
-        return changes.compare(running.before, changes.take(self._namespace, names))
+    def _is_library(self, name: str) -> bool:
+        value: Any = self._namespace.get(name)
+        if name in self.origins.imported:
+            value = sys.modules.get(self.origins.imported[name][0])
+        return is_a(value, types.ModuleType) and not frames.is_users_module(value)
 
-    def _merged(self, running: Running, changed: Mapping[Path, bool]) -> dict[Path, Change]:
-        merged = dict(self._changes)
-        for path, in_place in changed.items():
-            earlier = merged.get(path, Change(True, False))
-            trained = running.stepped or (in_place and earlier.by_training)
-            merged[path] = Change(in_place and earlier.in_place, trained)
-        return merged
+    def _is_data(self, name: str) -> bool:
+        value = self._namespace.get(name)
+        is_setting = is_a(value, (*_SCALARS, *_CODE, tuple, dict, torch.device, torch.dtype))
+        return not (is_setting or name in self.origins.imported)
 
-    def _forget(self, names: set[str]) -> None:
-        if names:
-            self._touched -= names
-            self._changes = {p: one for p, one in self._changes.items() if p[0] not in names}
+    def _note_results(self, binds: set[str], running: Running) -> None:
+        self.origins.results |= binds
+        self.origins.used |= running.uses.reads & self._namespace.keys()
+        for name in binds:
+            self.origins.sized.pop(name, None)
 
-    def _drawn_from(self, running: Running, role: Role) -> RandomStates:
-        # So that data which was drawn with no seed, such as a split, is replayed the same.
-        now = running.random if role == "reading" else randomness.default_states(self._device)
+    def _follow_sizes(
+        self, running: Running, binds: set[str], role: Role, effect: Effect
+    ) -> tuple[tuple[Target, ...], tuple[str, ...]]:
+        origins, namespace, used = self.origins, self._namespace, running.uses
+        communicated = self._issued() != running.issued
+        received = communicated or not used.reads.isdisjoint(origins.received)
+        found: tuple[Target, ...] = ()
+        repeatable = role == "setup" and not (received or effect.text or running.failed)
+        if repeatable and sizing.may_be_sized(used, origins.sized):
+            found = tuple(sizing.targets(running.node, namespace, origins.sized))
+        depends: set[str] = set()
+        if role != "library" and sizing.is_sized(used, origins.sized):
+            # An assignment's other targets have been looked at, unless they are being trained.
+            others = binds - {name for name, _ in found}
+            depends = {n for n in others if not found or is_held(namespace.get(n))}
+        origins.received -= binds
+        if received:
+            buffers = (n for n in used.reads if is_a(namespace.get(n), torch.Tensor | list))
+            origins.received |= {*binds, *(buffers if communicated else ())}
+        for name in binds:
+            origins.sized.pop(name, None)
+        for name, part in found:
+            if not sizing.names_a_device(sizing.field_of(namespace.get(name), part)):
+                origins.sized.setdefault(name, set()).update(filter(None, [part]))
+        return found, tuple(sorted(depends - set(KERNELS_OWN)))
+
+    def _note_recipes(self, running: Running, binds: set[str]) -> None:
+        recipes, namespace = self.origins.recipes, self._namespace
+        targets = getattr(running.node, "targets", ())
+        if changed := (binds | set(map(root_of, targets))) & namespace.keys():
+            data = (n for n in sorted(running.uses.reads) if not is_a(namespace.get(n), _CODE))
+            inputs = [namespace.get(n) if n == "world_size" else recipes.get(n) for n in data]
+            recipe = digest.of_bytes(repr((uses.text_digest(running.code), inputs)).encode())
+            recipes.update(dict.fromkeys(changed, recipe))
+
+    def _drawn_from(self, running: Running) -> RandomStates:
+        now = randomness.default_states(self._device) if running.random else {}
         return {name: state for name, state in running.random.items() if now.get(name) != state}
-
-
-def holders_of_state(namespace: Mapping[str, Any]) -> set[str]:
-    """The variables that hold a model, an optimizer or the like."""
-    holders = set()
-    for name, value in variables(namespace).items():
-        with contextlib.suppress(Exception):
-            if any(paths.is_stateful(part) for _, part in paths.walk(name, value)):
-                holders.add(name)
-    return holders
-
-
-def used_names(code: types.CodeType, namespace: Mapping[str, Any]) -> tuple[set[str], set[str]]:
-    """The variables that it may read, and those that it may read or bind.
-
-    It follows the functions and classes from cells that the code names.
-    """
-    read: set[str] = set()
-    named: set[str] = set()
-    pending = [code]
-    while pending:
-        reads, binds = _globals_in(pending.pop())
-        pending += (one for name in reads - read for one in _code_of(namespace.get(name)))
-        read |= reads
-        named |= reads | binds
-    return read, {name for name in named if name[:1] != "_"}
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    reads: set[str] = set()
-    binds: set[str] = set()
-    for instruction in dis.get_instructions(code):
-        name, value = instruction.opname, instruction.argval
-        if name in ("STORE_NAME", "STORE_GLOBAL", "DELETE_NAME", "DELETE_GLOBAL"):
-            binds.add(value)
-        elif name in ("LOAD_NAME", "LOAD_GLOBAL") and value not in binds:
-            reads.add(value)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner = _globals_in(constant)
-            reads |= inner[0] - binds
-            binds |= inner[1]
-        elif isinstance(constant, str) and "get_ipython" in code.co_names:  # a magic's own code
-            reads.update(re.findall(r"\w+", constant))
-    return frozenset(reads), frozenset(binds)
-
-
-def _code_of(value: Any) -> list[types.CodeType]:
-    if is_a(value, types.FunctionType):
-        own = [value.__code__] if is_from_a_cell(value) else []
-        return own + _code_of(vars(value).get("__wrapped__"))
-    kind = value if is_a(value, type) else type(value)
-    members = (one for base in kind.__mro__ if is_from_a_cell(base) for one in vars(base).values())
-    return [code for one in members if is_a(one, types.FunctionType) for code in _code_of(one)]

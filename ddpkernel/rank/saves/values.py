@@ -1,140 +1,187 @@
-"""Saves and restores plain values: numbers, lists, tensors, and objects made only of those."""
+"""Unpickles a save's variables, each when it is asked for. See dump.py."""
 
-import contextlib
+import array
 import io
 import pickle
-from collections import deque
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy
 import torch
-import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, Sampler
 
-from ddpkernel.rank.saves import paths, randomness
-from ddpkernel.rank.saves.changes import Change
-from ddpkernel.rank.saves.paths import Path
-from ddpkernel.rank.training.find_objects import is_a, variables
-
-# Also kept, in case training changes them after the save and a load is to undo that.
-_SMALL_BYTES = 1 << 16
-# These are made for one rank of one world size.
-_OF_THE_SET_UP = (DataLoader, Dataset, Sampler, dist.ProcessGroup, io.IOBase)
-_CONTAINERS = (list, dict, set, deque, tuple, torch.Tensor, numpy.ndarray)
-_KERNELS_OWN = ("rank", "local_rank", "world_size", "device")
-
-Packed = tuple[bytes, list[torch.Tensor]]
+from ddpkernel.protocol.errors import SaveError
+from ddpkernel.rank.compat import modules
+from ddpkernel.rank.saves.reducers import SECRET
+from ddpkernel.rank.saves.storage import Storage
+from ddpkernel.rank.state import constructors, digest
+from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.shards import shard_of
 
 
-class _Unfit(Exception):
-    pass
+class Lost(Exception):
+    """A variable can't be had. The text says why."""
 
 
-class _Packer(pickle.Pickler):
-    def __init__(self, limit: float) -> None:
-        self.pieces: list[bytes] = []
-        self.tensors: list[torch.Tensor] = []
-        self._room = limit
-        super().__init__(self, protocol=5)
-
-    def write(self, data: Any) -> None:
-        self._use(memoryview(data).nbytes)
-        self.pieces.append(bytes(data))
-
-    def _use(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0:
-            raise _Unfit
-
-    def reducer_override(self, value: Any) -> Any:
-        if paths.is_stateful(value) or is_a(value, _OF_THE_SET_UP) or paths.has_position(value):
-            raise _Unfit
-        if not is_a(value, torch.Tensor):
-            return NotImplemented
-        self._use(value.numel() * value.element_size())
-        self.tensors.append(value.detach().to("cpu", copy=True))  # a view's copy is compact
-        return _tensor, (len(self.tensors) - 1, value.device.type != "cpu")
+@dataclass
+class Destination:
+    here: Place
+    device: torch.device
+    home: str
+    restore_replica: Callable[[Any, Any], None]
+    part_of_rebuilt: Callable[[str, str], Any]  # by the object's path and the part's name
+    # For a load, the tensors that it fills anyway, by their keys in the checkpoint.
+    live: Mapping[str, torch.Tensor] | None = None
+    class_attributes: dict[type, dict[str, Any]] = field(default_factory=dict)
 
 
-def _tensor(number: int, on_device: bool) -> None:
-    """Stands in a pickle for a tensor that is stored beside it."""
+class Values:
+    def __init__(
+        self,
+        storage: Storage,
+        own: Mapping[str, Any],
+        destination: Destination,
+        checkpoint: Callable[[], Any],
+    ) -> None:
+        """`checkpoint` gives its Reader, which takes time to make and is seldom needed."""
+        self._storage, self.checkpoint = storage, checkpoint
+        self.destination, self.entries = destination, own["entries"]
+        self.source = Place(*own["place"])
+        self.remarks: dict[str, str] = {}
+        self.original_ids: dict[int, int] = {}  # of the objects that a load has unpickled
+        self._needed = {name for entry in self.entries.values() for name in entry["needs"]}
+        self._loaded: dict[str, Any] = {}
+        self._lost: dict[str, str] = {}
+        self.memos: dict[str, Mapping[int, Any]] = {}
+        self._tables: dict[str, Any] = {}
+        self._regions: dict[tuple[str, int], torch.Tensor] = {}
 
+    def get(self, name: str) -> Any:
+        if name not in self.entries:
+            raise Lost("it was not saved")
+        if name not in self._loaded and name not in self._lost:
+            try:
+                self._loaded[name] = self._load(name)
+            except SaveError:  # the save is damaged
+                raise
+            except Lost as error:
+                self._lost[name] = str(error)
+            except Exception as error:  # unpickling runs the objects' own code
+                text = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+                self._lost[name] = f"it can't be unpickled ({text})"
+        if name in self._lost:
+            raise Lost(self._lost[name])
+        return self._loaded[name]
 
-def pack(value: Any, limit: float = float("inf")) -> Packed:
-    packer = _Packer(limit)
-    packer.dump(value)
-    return b"".join(packer.pieces), packer.tensors
+    def with_needs(self, name: str) -> set[str]:
+        found, pending = {name}, [name]
+        while pending:
+            pending += (new := set(self.entries[pending.pop()]["needs"]) - found)
+            found |= new
+        return found
 
+    def forget(self, names: set[str]) -> None:
+        """So that they, and all that refer to them, are read afresh."""
+        for name in [name for name in self._loaded if self.with_needs(name) & names]:
+            del self._loaded[name]
+            self._regions = {key: one for key, one in self._regions.items() if key[0] != name}
 
-def unpack(packed: Packed, device: torch.device) -> Any:
-    data, tensors = packed
-
-    class Unpacker(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if module.startswith("ddpkernel.") and name == "_tensor":
-                return lambda number, moved: tensors[number].to(device if moved else "cpu")
-            return super().find_class(module, name)
-
-    return Unpacker(io.BytesIO(data)).load()
-
-
-def gather(
-    namespace: Mapping[str, Any], changes: Mapping[Path, Change]
-) -> tuple[dict[Path, Packed], list[Path]]:
-    """The changed values and the small ones; and what training changed that can't be packed."""
-    packed: dict[Path, Packed] = {}
-    left_out: list[Path] = []
-    settled: set[Path] = set()  # nothing inside these needs saving apart
-    for path in sorted(changes, key=len):
-        if is_inside(path, settled) or path[0] in _KERNELS_OWN:
-            continue
+    def _load(self, name: str) -> Any:
+        entry = self.entries[name]
+        for other in entry["needs"]:
+            try:
+                self.get(other)
+            except Lost:
+                raise Lost(f"it shares an object with `{other}`, which is not back") from None
+        unpickler, namespace = _Unpickler(self, name), constructors.globals_of()
+        builtins = namespace["__builtins__"]
         try:
-            value = paths.resolve(namespace, path)
-        except LookupError:
-            continue
-        if paths.is_stateful(value) or randomness.is_generator(value) or is_a(value, paths.CODE):
-            continue
-        try:
-            packed[path] = pack(value)
-            settled.add(path)
-        except Exception:  # pickling runs the object's own code
-            closed = is_a(value, io.IOBase) and value.closed
-            parts = (part for _, part in paths.walk("", value))
-            if changes[path].by_training and not (closed or any(map(paths.is_stateful, parts))):
-                left_out.append(path)
-                settled.add(path)
-    for name, root in variables(namespace).items():
-        with contextlib.suppress(Exception):
-            for path, value in () if name in _KERNELS_OWN else paths.walk(name, root):
-                is_data = type(value) in paths.SCALARS or is_a(value, _CONTAINERS)
-                if is_data and path not in settled and not is_inside(path, settled):
-                    with contextlib.suppress(Exception):
-                        packed[path] = pack(value, _SMALL_BYTES)
-    return packed, left_out
+            with warnings.catch_warnings(), modules.no_default_device():
+                warnings.simplefilter("ignore")
+                value = unpickler.load()
+                for work in unpickler.later:
+                    work()
+        finally:
+            namespace["__builtins__"] = builtins  # cloudpickle sets it for each function
+            modules.finish_unpickling()
+        if name in self._needed or unpickler.in_place:
+            memo = self.memos[name] = unpickler.memo.copy()
+        if unpickler.in_place:
+            ids = array.array("Q", self.blob(entry["ids"]))
+            self.original_ids.update((id(memo[at]), was) for at, was in enumerate(ids))
+        return value
+
+    def blob(self, stored: bytes | list[str]) -> bytes:
+        return stored if isinstance(stored, bytes) else b"".join(self._pieces(stored))
+
+    def _pieces(self, names: list[str]) -> Iterator[memoryview]:
+        return (digest.bytes_of(self._storage.piece(name)) for name in names)
+
+    def memory(self, name: str, number: int) -> torch.Tensor:
+        owner, region, offset, size = self._table(name)[0][number]
+        if (whole := self._regions.get((owner, region))) is None:
+            whole = self._regions[owner, region] = self._read_region(owner, region)
+        return whole if size == len(whole) else whole[offset : offset + size]
+
+    def _table(self, name: str) -> Any:
+        if name not in self._tables:
+            entry = self.entries[name]
+            small = bytearray(self.blob(entry["small"]))
+            self._tables[name] = (*pickle.loads(self.blob(entry["table"])), memoryview(small))
+        return self._tables[name]
+
+    def _read_region(self, owner: str, number: int) -> torch.Tensor:
+        _, regions, small = self._table(owner)
+        size, on_host, source, key = regions[number]
+        live = (self.destination.live or {}).get(key)
+        if live is not None and live.numel() * live.element_size() == size:
+            return live.as_strided((live.numel(),), (1,)).view(torch.uint8)
+        device = "cpu" if on_host else self.destination.device
+        whole, at = torch.empty(size, dtype=torch.uint8, device=device), 0
+        parts = [small[source : source + size]] if isinstance(source, int) else self._pieces(source)
+        for part in filter(len, parts):
+            whole[at : at + len(part)] = torch.frombuffer(part, dtype=torch.uint8)
+            at += len(part)
+        return whole
 
 
-def is_inside(path: Path, others: set[Path]) -> bool:
-    return any(path[:length] in others for length in range(1, len(path)))
+class _Unpickler(pickle.Unpickler):
+    """It is also the constructors' Loader."""
 
+    def __init__(self, values: Values, name: str) -> None:
+        super().__init__(io.BytesIO(values.blob(values.entries[name]["data"])))
+        self._values, self._name, destination = values, name, values.destination
+        self.here, self.source, self.device = destination.here, values.source, destination.device
+        self.home, self.in_place = destination.home, destination.live is not None
+        self.class_attributes = destination.class_attributes
+        self.replica = destination.restore_replica
+        self.later: list[Callable[[], object]] = []
 
-def restore(namespace: dict[str, Any], path: Path, value: Any, in_place: bool) -> None:
-    # In place only if it was changed so: a batch that was bound may be a view of the data.
-    with contextlib.suppress(LookupError):
-        if in_place and _refill(paths.resolve(namespace, path), value):
-            return
-    paths.assign(namespace, path, value)
+    def persistent_load(self, reference: Any) -> Any:
+        match reference:
+            case "entry", name, number:
+                return self._values.memos[name][number]
+            case "rebuilt", path, part:
+                return self._values.destination.part_of_rebuilt(path, part)
+            case "imported", module, name:
+                return constructors.imported(module, name)
+            case ("secret",):
+                return constructors.NotSaved(SECRET)
+        return self
 
+    def memory(self, number: int) -> torch.Tensor:
+        return self._values.memory(self._name, number)
 
-def _refill(existing: Any, value: Any) -> bool:
-    if type(existing) is not type(value) or not is_a(value, _CONTAINERS) or is_a(value, tuple):
-        return False
-    if is_a(value, torch.Tensor | numpy.ndarray):
-        fits: bool = (existing.shape, existing.dtype) == (value.shape, value.dtype)
-        if fits:
-            with torch.inference_mode(is_a(value, torch.Tensor) and existing.is_inference()):
-                (existing.detach() if is_a(value, torch.Tensor) else existing)[...] = value
-        return fits
-    existing.clear()
-    (existing.update if is_a(value, dict | set) else existing.extend)(value)
-    return True
+    def fill(self, key: str, dtensor: Any) -> None:
+        pieces = shard_of(dtensor, self.here.rank, self.here.world_size).pieces
+        boxes = [(offset, view.shape) for offset, view in pieces]
+        for (_, view), data in zip(
+            pieces, self._values.checkpoint().tensors(key, boxes), strict=True
+        ):
+            view.copy_(data)
+
+    def afterwards(self, work: Callable[[], object]) -> None:
+        self.later.append(work)
+
+    def remark(self, text: str) -> None:
+        self._values.remarks[self._name] = text

@@ -2,16 +2,16 @@
 
 import pathlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 import torch
 
 from ddpkernel.protocol.errors import SaveError
-from ddpkernel.protocol.saves import TENSORS, Inventory, Polled, rank_file
+from ddpkernel.protocol.saves import FinishSave, Polled, rank_file
 from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.frames import start_service_thread
-from ddpkernel.rank.saves import checkpoint
+from ddpkernel.rank.saves import checkpoint, storage
 from ddpkernel.rank.saves.staging import Staged
 
 
@@ -20,32 +20,38 @@ class Writing:
         self.label, self._staged, self._rank, self._device = label, staged, rank, device
         self.claimed = False  # by the front, which will see it through
         self.dropped = threading.Event()
-        self._outcome: Future[Inventory | None] = Future()
+        self._outcome: Future[Polled] = Future()
 
     def take_inventory(self, directory: str) -> None:
         self.claimed, self._directory = True, pathlib.Path(directory)
-        self._start(lambda: self._staged.inventory(digests=True))
+        self._start(lambda: Polled(True, self._staged.inventory()))
 
-    def write(self, keys: Mapping[str, str]) -> None:
-        def write() -> None:
-            entries = {stored: self._staged.entries[key] for key, stored in keys.items()}
-            checkpoint.write(self._directory / TENSORS, self._rank, entries, self._check)
+    def write(self, names: Iterable[str]) -> None:
+        def write() -> Polled:
+            pieces = {piece.name: piece for piece in self._staged.pieces.all}
+            locations = storage.write(self._directory, (pieces[n] for n in names), self._check)
             with open(self._directory / rank_file(self._rank), "wb") as file:
                 torch.save(self._staged.own, file)
+            self._check()  # or training may have gone on, and changed what was not copied
+            return Polled(True, locations=locations)
 
         self._start(write)
 
-    def finish(self) -> None:
-        self._start(lambda: checkpoint.finish(self._directory / TENSORS))
+    def finish(self, request: FinishSave) -> None:
+        def finish() -> Polled:
+            checkpoint.write_metadata(self._directory, request.items, request.locations)
+            return Polled(True)
+
+        self._start(finish)
 
     def poll(self) -> Polled:
-        return Polled(True, self._outcome.result()) if self._outcome.done() else Polled(False)
+        return self._outcome.result() if self._outcome.done() else Polled(False)
 
     def _check(self) -> None:
         if self.dropped.is_set():
             raise SaveError("the save was called off.")
 
-    def _start(self, work: Callable[[], Inventory | None]) -> None:
+    def _start(self, work: Callable[[], Polled]) -> None:
         outcome = self._outcome = Future()
 
         def run() -> None:

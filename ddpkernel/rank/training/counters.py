@@ -13,7 +13,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ddpkernel.protocol.training import Counter, CounterKind
-from ddpkernel.rank.training.find_objects import attributes, is_a, parameter_groups, variables
+from ddpkernel.rank.state.find import attributes, is_a, parameter_groups, variables
 
 _DEEPEST, _MOST_FIELDS, _MOST_PARTS = 3, 64, 1000
 _MOST_NOTED, _NOTED_STEPS = 64, 4

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpkernel.protocol.training import GetTrainingState, ModelState
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import c10d, ddp
-from ddpkernel.rank.training.find_objects import is_a
+from ddpkernel.rank.state.find import is_a
 
 _STAMP = "_ddpkernel_stamp"
 _STATIC_GRAPH = "The next step of {} records the static graph again, so it can't use no_sync()."
@@ -31,6 +31,7 @@ class _Record:
     failed_inside: bool = False  # DDP's own code, which leaves its state unknown
     forward_raised: bool = False
     checksum: int | None = None
+    layout: ddp.Layout | None = None  # that a save gave it
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,33 @@ class DdpHandler:
         self._records[model] = _Record(stamp.key, stamp.reduced)
         ddp.renew_reducer(model, stamp.reduced, stamp.builtin_hook)
 
+    def describe(self, model: Any) -> tuple[Any, ...]:
+        """What a save needs beside the model's attributes, in built-in types."""
+        record = self._records[model]
+        return record.key, record.reduced, ddp.builtin_hook(model)
+
+    def layouts(self) -> dict[str, ddp.Layout]:
+        """By the models' keys. Those of new wrappers are left out."""
+        found = {record.key: self._layout(model) for model, record in list(self._records.items())}
+        return {key: layout for key, layout in found.items() if layout}
+
+    def _layout(self, model: Any) -> ddp.Layout | None:
+        record = self._records[model]
+        return record.layout or ddp.rebuilt_layout(model, record.reduced)
+
+    def set_layout(self, model: Any, layout: ddp.Layout | None) -> None:
+        record = self._records[model]
+        fits = layout and sum(map(len, layout)) == sum(record.reduced.values())
+        if fits and layout != self._layout(model):
+            ddp.renew_reducer(model, record.reduced, ddp.builtin_hook(model), layout)
+            record.layout = layout
+
+    def restore(self, model: Any, description: tuple[Any, ...], layout: ddp.Layout | None) -> None:
+        key, reduced, builtin_hook = description
+        record = self._records[model] = _Record(f"saved {key}", reduced, layout=layout)
+        ddp.renew_reducer(model, reduced, builtin_hook, layout)
+        record.backward_mark = ddp.backward_mark(model)
+
     def note_failure(self, passed: Sequence[FrameType]) -> None:
         for model, in_module in ddp.models_on(passed).items():
             if record := self._records.get(model):
@@ -150,7 +178,7 @@ class DdpHandler:
     def reset(self, model: Any, out_of_phase: bool) -> None:
         record = self._records[model]
         ddp.renew_reducer(model, record.reduced, ddp.builtin_hook(model))
-        record.failed_inside = record.forward_raised = False
+        record.failed_inside, record.forward_raised, record.layout = False, False, None
 
 
 def _checksum(model: Any) -> int:

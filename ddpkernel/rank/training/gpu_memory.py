@@ -1,45 +1,16 @@
 """Finds the GPU memory that values hold, without running any of their code."""
 
-import gc
-import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from IPython.core.interactiveshell import InteractiveShell
 
 from ddpkernel.protocol.training import MemoryUse
 from ddpkernel.rank.compat import c10d, cuda
-from ddpkernel.rank.training.find_objects import captured, is_a, variables
+from ddpkernel.rank.state.find import gpu_tensors_in, is_a, variables
 
-_MOST_OBJECTS = 200_000  # in one value
 _LARGEST = 4
 _WORTH_NAMING = 0.02  # of all that the rank holds
-# From these, everything else can be reached.
-_NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.TracebackType, InteractiveShell)
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Those that are not on the CPU, and their gradients."""
-    seen, stack = {id(value): value}, [value]
-    while stack and len(seen) < _MOST_OBJECTS:
-        item = stack.pop()
-        if is_a(item, torch.Tensor):
-            if not (item.is_cpu or item.is_meta):
-                yield item
-            parts = [item.grad] if item.is_leaf else []
-        elif is_a(item, types.FunctionType):
-            parts = [part for _, part in captured(item)]
-        else:
-            parts = [] if is_a(item, _NOT_ENTERED) else gc.get_referents(item)
-        for part in parts:
-            if gc.is_tracked(part) and id(part) not in seen and not _is_namespace(part):
-                seen[id(part)] = part
-                stack.append(part)
-
-
-def _is_namespace(value: Any) -> bool:
-    return type(value) is dict and "__builtins__" in value
 
 
 def memory_use(
@@ -51,7 +22,7 @@ def memory_use(
     # Memory that several hold counts for the model, and not for its optimizer or its trainer.
     for name in sorted(values, key=lambda name: _remoteness(values[name])):
         sizes[name] = 0
-        for tensor in tensors_in(values[name]):
+        for tensor in gpu_tensors_in(values[name]):
             if tensor.grad_fn is not None and name not in with_graphs:
                 with_graphs.append(name)
             local = c10d.local_part(tensor)

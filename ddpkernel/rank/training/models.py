@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 from msgspec.structs import replace
 
 from ddpkernel.protocol.training import GetTrainingState, ModelError, ModelState, ResetModels
-from ddpkernel.rank.training.find_objects import module_names
+from ddpkernel.rank.state.find import module_names
 
 T = TypeVar("T")
 

@@ -12,14 +12,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ddpkernel.protocol.training import OptimizerState
 from ddpkernel.rank.compat import c10d, cuda, modules
-from ddpkernel.rank.training.counters import Counters
-from ddpkernel.rank.training.find_objects import (
+from ddpkernel.rank.state.find import (
     everything,
     is_a,
     outermost,
     parameter_groups,
     variables,
 )
+from ddpkernel.rank.training.counters import Counters
 
 # On the optimizer, so that `%ddp copy` carries it along. No state dict holds it.
 _STEPS = "_ddpkernel_steps"
@@ -64,6 +64,13 @@ class Optimizers:
         vars(optimizer).update({_STEPS: self.last_step, _TORN: not whole})
         if (gradient := _last_gradient(optimizer)) is not None:
             self._applied[optimizer] = weakref.ref(gradient), modules.version(gradient)
+
+    def adopt(self, optimizer: Any, step: int) -> None:
+        """As the one that stepped last, before a resume."""
+        self.last, self.last_step = (
+            (lambda: None) if optimizer is None else weakref.ref(optimizer),
+            step,
+        )
 
     def scheduler_is_due(self) -> bool:
         """Whether one that has followed each step so far has yet to follow the last."""

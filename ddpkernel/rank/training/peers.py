@@ -6,7 +6,7 @@ from typing import Any
 
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.rank.compat import ddp, fsdp1, modules, pipelining
-from ddpkernel.rank.training.find_objects import parameter_groups
+from ddpkernel.rank.state.find import parameter_groups
 from ddpkernel.rank.training.state import Training
 
 

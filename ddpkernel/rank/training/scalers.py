@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ddpkernel.rank.compat import modules
-from ddpkernel.rank.training.find_objects import is_a, outermost, variables
+from ddpkernel.rank.state.find import is_a, outermost, variables
 
 
 class _NextScale:

@@ -8,9 +8,9 @@ from typing import Any
 
 from ddpkernel.protocol.training import Counter, GetTrainingState, OptimizerState, TrainingState
 from ddpkernel.rank.compat import modules
+from ddpkernel.rank.state.find import module_names
 from ddpkernel.rank.training.counters import Counters
 from ddpkernel.rank.training.ddp import DdpHandler
-from ddpkernel.rank.training.find_objects import module_names
 from ddpkernel.rank.training.fsdp import FsdpHandler
 from ddpkernel.rank.training.fsdp1 import Fsdp1Handler
 from ddpkernel.rank.training.models import MODEL_SECONDS, Handler, Models

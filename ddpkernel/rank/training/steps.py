@@ -89,7 +89,7 @@ class Steps:
             self._token, self.begun, self._in_step = token, 0, False
             self._iteration: dict[int, None] = {}  # the optimizers stepped in it, by id
             self._per_iteration = 0  # how many the last one had
-            self._ended, self._pace = -math.inf, math.inf
+            self._ended, self._pace, self._first = -math.inf, math.inf, math.inf
             self._beginnings = deque([-math.inf], _PACED_OVER)  # of the last iterations
 
     def end(self) -> bool:
@@ -159,6 +159,11 @@ class Steps:
         return 1 / max(mean, time.monotonic() - times[-1], 1e-6)
 
     @property
+    def seconds(self) -> float:
+        """From the beginning of the cell's first step to the end of its last."""
+        return max(self._ended - self._first, 0.0)
+
+    @property
     def per_second(self) -> float:
         return max(self._per_iteration, 1) / max(self._pace, 1e-6)
 
@@ -213,6 +218,7 @@ class Steps:
                 now, self._per_iteration = time.monotonic(), len(self._iteration)
                 self._pace = now - self._beginnings[-1]
                 self._beginnings.append(now)
+                self._first = min(self._first, now)
                 self._iteration = {}
             self._iteration[id(optimizer)] = None
             self._observer.step_begins(optimizer, self.begun + 1)

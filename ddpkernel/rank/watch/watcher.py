@@ -12,8 +12,8 @@ import torch
 from ddpkernel.protocol.evidence import Finding, NotANumber, Weights
 from ddpkernel.rank.compat import cuda, ddp, modules
 from ddpkernel.rank.recovery import RankRecovery
-from ddpkernel.rank.saves import live, paths
-from ddpkernel.rank.training.find_objects import is_a, parameter_groups
+from ddpkernel.rank.state import live
+from ddpkernel.rank.state.find import is_a, parameter_groups
 from ddpkernel.rank.training.optimizers import steps_of
 from ddpkernel.rank.watch.data import Data
 from ddpkernel.rank.watch.files import Files
@@ -180,7 +180,5 @@ class Watcher:
 
     def _name(self, value: Any, otherwise: str) -> str:
         if self._names is None:
-            self._names = {
-                id(one): f"`{paths.text(p)}`" for p, one in live.find(self._namespace).items()
-            }
+            self._names = {id(one): f"`{p}`" for p, one in live.find(self._namespace).items()}
         return self._names.get(id(value), otherwise)

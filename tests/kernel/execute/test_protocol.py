@@ -67,7 +67,7 @@ class TestProtocol(jupyter_kernel_test.KernelTests):
         ("%%rank| 0\nx = 1", "Run a cell, or one statement"),
         ("%ra|nk 0 len(x)", "Run a cell, or one statement"),
         ("%rank 0 len|(x)", "number of items"),
-        ("x = 1\n%ddp save|", "Save the training state"),
+        ("x = 1\n%ddp save|", "Save the variables"),
     ],
 )
 def test_shift_tab_on_a_magic_shows_its_help(two, typed, says):

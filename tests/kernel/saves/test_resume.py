@@ -8,7 +8,7 @@ import resumes
 from harness import IMPORTS, PRELOADED, Kernel, until_exists
 from resumes import BUILD, WRAPS, build, die_and_resume, resumed_at, state_at
 
-DDP = BUILD.format(WRAPS["DDP"])
+DDP, FSDP2 = (BUILD.format(WRAPS[kind]) for kind in ("DDP", "FSDP2"))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_one_cell_may_build_train_and_build_on_the_result(kernel):
     assert kernel.run("%ddp resume\nprint(digest())").stdout.endswith(before)
 
 
-def test_a_replay_changes_no_file(kernel, tmp_path):
+def test_a_resume_changes_no_file(kernel, tmp_path):
     kernel.run(
         DDP
         + """
@@ -133,27 +133,39 @@ checkpoint()"""
 
     (tmp_path / "out/4.pt").unlink()
     before, said = files(), kernel.run("%ddp resume").stdout
-    assert files() == before and "left these files as they were" in said and "failed" not in said
+    assert files() == before and said == "Resumed at step 4, from `live-4`, on 2 ranks.\n"
     kernel.run("%rank 0 print('new', file=log, flush=True); open('w.pt', 'w').close()")
     assert (tmp_path / "log").read_text() == "old\nnew\n" and not (tmp_path / "w.pt").stat().st_size
 
 
-def test_what_cannot_come_back_is_named(kernel):
-    kernel.run(DDP + "import copy; batches = iter(range(99))")
+def test_what_cannot_come_back_is_named_when_it_is_saved_and_from_then_on(kernel):
     kernel.run(
-        "for _ in range(3): train(step + 1, lambda: next(batches)); best = copy.deepcopy(net)"
+        DDP
+        + "import gzip; batches = (i for i in range(99)); packed = gzip.open(f'{rank}.gz', 'wt')\n"
+        "class Job: pass\njob = Job(); job.net, job.batches, job.seen = net, (i for i in range(9)), [1]"
     )
-    assert re.search("Not brought back: best, batches.\n", kernel.run("%ddp resume").stdout)
+    cell = kernel.run("%ddp save --every 2\ntrain(5, lambda: print(next(batches), file=packed))")
+    assert cell.stderr.count("batches: it is a generator.") == 1
+    assert not kernel.run("train(7)").stderr
+    assert re.search(r"auto-7 .* batches, packed\n", kernel.run("%ddp load --list").text)
+    for command in ("%ddp save", "%ddp resume --dry-run", "%ddp resume"):
+        said = kernel.run(command).stdout
+        assert "  batches: it is a generator.\n  packed: it is an open file.\n" in said
+        assert "  job: all but a generator in it is saved." in said
+    kernel.run("assert job.net is net and job.seen == [1] and not {'batches', 'packed'} & {*dir()}")
+    kernel.run("assert gzip.open(f'{rank}.gz', 'rt').read().split() == list('01234')")
+    assert "a save can't hold" in kernel.fail("next(job.batches)", "RuntimeError").traceback
 
 
-def test_failed_statements_chosen_ranks_and_copies_are_replayed_as_they_went(kernel):
+def test_failed_statements_chosen_ranks_and_copies_come_back_as_they_went(kernel):
     kernel.fail("a = 1\nb = 1 / rank\nc = 3", "ZeroDivisionError")
     kernel.run("%%rank 1\nd = rank")
     kernel.run("%ddp copy d --from 1 --to all\n%rank 0 e = 5")
     kernel.fail("f = 6\nif rank: os._exit(1)", "RankDied")
     cell = kernel.run("%ddp resume\nprint(sorted(set('abcdef') & set(dir())))")
     assert cell.stdout.endswith("[rank 0] ['a', 'd', 'e', 'f']\n[rank 1] ['a', 'd', 'f']\n")
-    assert "for ranks that are gone" in kernel.run("%ddp resume -n 1").stdout
+    kernel.run("%rank 1 g = 7")
+    assert "What rank 1 had in these is dropped: `g`." in kernel.run("%ddp resume -n 1").stdout
 
 
 def test_a_dry_run_shows_the_plan_and_changes_nothing(kernel, tmp_path):
@@ -162,28 +174,27 @@ def test_a_dry_run_shows_the_plan_and_changes_nothing(kernel, tmp_path):
     kernel.run("print(losses[-1])")
     pids = kernel.run("os.getpid()").text
     plan = kernel.run("%ddp resume --dry-run -n 4").stdout
-    assert plan.startswith(
-        "It would replay these on 4 new rank(s), and load step 3 from the live state."
-    )
-    assert re.search(r"\] train\(3\)  \(up to its first step\)\n.*losses\[-1\]\)  \(skipped", plan)
+    assert plan.startswith("It would bring step 3 from the live state to 4 new rank(s).")
+    assert "12 // world_size" in plan and "train(3)" not in plan and "print" not in plan
     assert kernel.run("os.getpid()").text == pids and not (tmp_path / "saves").exists()
 
 
 def test_a_failed_replay_keeps_the_state_and_its_advice_works(kernel, tmp_path):
     (tmp_path / "data").touch()
-    kernel.run(f"open('data').close()\n{DDP}")
+    kernel.run(FSDP2.replace("nn.Tanh()", "open('data').close() or nn.Tanh()"))
     expected = state_at(kernel, 5)
     (tmp_path / "data").unlink()
     said = kernel.fail("%ddp resume", "SaveError").traceback
     assert "FileNotFoundError" in said and "The state is safe in" in said
     (tmp_path / "data").touch()
-    kernel.run(re.search("`(%ddp resume .*?)`", said)[1])
+    assert "`%ddp resume live-5`" in said and resumed_at(kernel.run("%ddp resume")) == 5
     assert state_at(kernel, 5) == expected
 
 
 def test_an_interrupted_resume_can_be_run_again(kernel, tmp_path):
     (tmp_path / "go").touch()
-    kernel.run(f"open('here', 'a').close()\n{until_exists(tmp_path / 'go')}\n{DDP}train(5)")
+    kernel.run(f"def slowly():\n    open('here', 'a').close()\n    {until_exists(tmp_path / 'go')}")
+    kernel.run(FSDP2.replace("nn.Tanh()", "slowly() or nn.Tanh()") + "train(5)")
     for name in ("go", "here"):
         (tmp_path / name).unlink()
     cell = kernel.submit("%ddp resume")
@@ -225,6 +236,6 @@ def test_a_new_kernel_resumes_its_own_notebook_at_the_saves_size(tmp_path):
         )
         renamed.client.shell_channel.send(request)
         cell = renamed.finish(renamed.follow(request["msg_id"]))
-        assert "Resumed at step 8, from `auto-8`, on 3 ranks." in cell.stdout, cell.traceback
-        assert state_at(renamed, 10) == expected
-        assert "before-8" in renamed.run("%ddp load --list").text
+        assert "Resumed at step 10, from `auto-10`, on 3 ranks." in cell.stdout, cell.traceback
+        assert state_at(renamed, 10) == expected and state_at(renamed, 11)
+        assert "before-10" in renamed.run("%ddp load --list").text

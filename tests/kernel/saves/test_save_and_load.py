@@ -25,7 +25,7 @@ def test_saving_changes_no_run_and_loading_undoes_it(kernel, kind):
         "twin.after(9); expected = twin.history; del twin\n%ddp save zero\n%ddp save --every 2"
     )
     assert not kernel.run("run.train(9); check(9)\n%ddp save --every off").stderr
-    for name, step in (("zero", 0), ("before-0", 0), (names(kernel)[1], 6)):
+    for name, step in (("zero", 0), ("before-0", 0), ("auto-6", 6)):
         assert "Not brought" not in kernel.run(f"%ddp load {name}").stdout
         kernel.run(f"assert run.step == {step}; run.train(9); check(9)")
 
@@ -72,10 +72,10 @@ def test_a_batch_that_is_a_view_of_the_data_is_not_loaded_into_it(kernel):
 
 def test_only_the_last_few_automatic_saves_of_this_run_are_kept(kernel):
     kernel.run(f"{DDP}%ddp save mine\n%ddp save --every 2\ntrain(11)")
-    assert names(kernel) == ["auto-10", "auto-8", "auto-6", "before-0", "mine"]
+    assert names(kernel) == ["auto-11", "auto-10", "auto-8", "before-0", "mine"]
     build(kernel, "DDP", 2)
     kernel.run("%ddp save --every 1\ntrain(5)")
-    assert {"auto-10", "auto-8", "auto-6", "auto-5", "auto-3"} <= set(names(kernel))
+    assert {"auto-11", "auto-10", "auto-8", "auto-5", "auto-3"} <= set(names(kernel))
 
 
 def test_saves_by_the_clock_are_of_one_whole_step(kernel, tmp_path):
@@ -84,8 +84,9 @@ def test_saves_by_the_clock_are_of_one_whole_step(kernel, tmp_path):
     kernel.until(lambda: len([*tmp_path.glob("saves/nb/auto-*")]) > 1)
     kernel.interrupt()
     assert not kernel.failed(cell, "KeyboardInterrupt").stderr
-    step = int(names(kernel)[0].removeprefix("auto-"))
-    kernel.run("%ddp save --every off\n%ddp load")
+    stopped, earlier = (int(name.removeprefix("auto-")) for name in names(kernel)[:2])
+    assert stopped == int(kernel.run("step").text)
+    kernel.run(f"%ddp save --every off\n%ddp load auto-{(step := earlier)}")
     loaded = state_at(kernel, step + 2)
     build(kernel, "DDP", 2)
     assert state_at(kernel, step + 2) == loaded
@@ -98,15 +99,15 @@ def test_training_on_one_rank_is_saved_too(kernel):
     cell = kernel.run(
         "%%rank 1\nfor step in range(5): net(torch.ones(2)).sum().backward(); opt.step()"
     )
-    assert not cell.stderr and names(kernel)[0] == "auto-4"
-    kernel.run("%ddp load\nassert [s['step'] for s in opt.state.values()] == [4, 4] * rank")
+    assert not cell.stderr and names(kernel)[:2] == ["auto-5", "auto-4"]
+    kernel.run("%ddp load auto-4\nassert [s['step'] for s in opt.state.values()] == [4, 4] * rank")
 
 
 def test_an_optimizer_in_no_variable_is_named(kernel):
     kernel.run(
         "net = nn.Linear(2, 2)\ndef train(): opt = torch.optim.Adam(net.parameters()); net(torch.ones(2)).sum().backward(); opt.step()\ntrain()"
     )
-    assert "Not saved: an optimizer that is in no variable." in kernel.run("%ddp save").stdout
+    assert "Not saved:\n  the optimizer: no variable holds it." in kernel.run("%ddp save").stdout
 
 
 def test_a_torchrun_script_loads_the_tensors_at_another_size(kernel, tmp_path):
@@ -131,7 +132,8 @@ print('loaded', 'ddpkernel' in sys.modules); dist.destroy_process_group()""")
 
 def flip_a_weight(path):
     data = bytearray(path.read_bytes())
-    data[data.find(b"archive/data/0") + 80] ^= 1
+    for found in re.finditer(b"/data(/0|.pkl)", bytes(data)):
+        data[min(found.start() + 80, len(data) - 1)] ^= 1
     path.write_bytes(data)
 
 
@@ -142,15 +144,17 @@ def flip_a_weight(path):
         ("cells.json", Path.unlink),
         ("rank-1.pt", flip_a_weight),
         ("tensors/.metadata", lambda path: path.write_bytes(b"")),
-        ("tensors/__1_0.distcp", lambda path: os.truncate(path, 100)),
-        ("tensors/__1_0.distcp", flip_a_weight),
+        ("tensors/*.distcp", lambda path: os.truncate(path, 100)),
+        ("pieces.json", Path.unlink),
+        ("tensors/*.distcp", flip_a_weight),
     ],
 )
 def test_a_damaged_save_is_named_and_changes_nothing(kernel, tmp_path, file, damage):
     kernel.run(f"{DDP}train(2)\n%ddp save two")
     before = state_at(kernel, 4)
-    damage(tmp_path / "saves/nb/two" / file)
-    assert "is damaged" in kernel.fail("%ddp load two", "SaveError").traceback
+    damage(next((tmp_path / "saves/nb/two").glob(file)))
+    for command in ("load", "resume"):
+        assert "is damaged" in kernel.fail(f"%ddp {command} two", "SaveError").traceback
     assert state_at(kernel, 4) == before
 
 
@@ -216,7 +220,7 @@ def test_a_full_disk_spoils_no_earlier_save_and_stops_no_training(kernel, tmp_pa
 def test_a_kill_or_a_stop_in_the_middle_leaves_the_earlier_save(kernel, tmp_path, action, ename):
     kernel.run(f"{DDP}train(2)\n%ddp save best\ntrain(3)")
     kernel.run(
-        f"%%rank 1\nimport ddpkernel.rank.saves.checkpoint as c; c._Source.resolve_data = lambda *_: (open('in', 'w'), {action})"
+        f"%%rank 1\nimport ddpkernel.rank.saves.storage as c; c._write_piece = lambda *_: (open('in', 'w'), {action})"
     )
     cell = kernel.submit("%ddp save best")
     kernel.until((tmp_path / "in").exists)

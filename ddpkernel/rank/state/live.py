@@ -3,31 +3,22 @@
 The names are those of torch.distributed.checkpoint.state_dict, under the path of each object.
 """
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ddpkernel.rank.saves import paths, randomness
-from ddpkernel.rank.saves.paths import Path
-from ddpkernel.rank.saves.shards import Shard, Weights, named_modules
-from ddpkernel.rank.training.find_objects import is_a, is_schedule, variables
+from ddpkernel.rank.compat import fsdp1
+from ddpkernel.rank.state.find import by_path, is_a, is_schedule, once_each, plainness, variables
+from ddpkernel.rank.state.shards import Shard, Weights, named_modules
 
-Objects = dict[Path, Any]
+Objects = dict[str, Any]  # by path
 Named = list[tuple[str, Shard]]
 
 
 def find(namespace: Mapping[str, Any]) -> Objects:
-    """Each once, under its shortest path."""
-    found = []
-    for name, root in variables(namespace).items():
-        with contextlib.suppress(Exception):
-            for path, value in paths.walk(name, root):
-                if paths.is_stateful(value) or randomness.is_generator(value):
-                    found.append((path, value))
-    found.sort(key=lambda one: (len(one[0]), paths.text(one[0])))
-    return dict({id(value): (path, value) for path, value in reversed(found)}.values())
+    """Each once, under its plainest path."""
+    return once_each(by_path(variables(namespace)))
 
 
 def outermost_models(objects: Objects, weights: Weights) -> Objects:
@@ -37,7 +28,7 @@ def outermost_models(objects: Objects, weights: Weights) -> Objects:
     ]
     shards = {path: weights.of_model(model) for path, model in models}
     models.sort(
-        key=lambda one: (-len(shards[one[0]]), len(one[0]), -len([*one[1].modules()]), repr(one[0]))
+        key=lambda one: (-len(shards[one[0]]), plainness(one[0])[:2], -len([*one[1].modules()]))
     )
     kept, seen = {}, set[int]()
     for path, model in models:
@@ -48,6 +39,16 @@ def outermost_models(objects: Objects, weights: Weights) -> Objects:
     return kept
 
 
+def is_wrapper(module: Any) -> bool:
+    """Whether its attributes are torch's own, and describe how it runs the module inside."""
+    return (
+        type(module).__module__.startswith(
+            ("torch.nn.parallel", "torch.distributed.algorithms", "torch._dynamo")
+        )
+        or fsdp1.WRAPPED_MODULE in vars(module)["_modules"]
+    )
+
+
 def _holds_weights(module: Any) -> bool:
     return not vars(module)["_modules"] or bool(vars(module)["_parameters"])
 
@@ -55,7 +56,7 @@ def _holds_weights(module: Any) -> bool:
 def distinct_optimizers(objects: Objects) -> Objects:
     """A library's wrapper shares the state of the optimizer inside it."""
     optimizers = [(p, one) for p, one in objects.items() if is_a(one, torch.optim.Optimizer)]
-    optimizers.sort(key=lambda one: (len(one[0]), paths.text(one[0])), reverse=True)
+    optimizers.sort(key=lambda one: plainness(one[0]), reverse=True)
     return dict({id(local_optimizer(one).state): (p, one) for p, one in optimizers}.values())
 
 
@@ -84,16 +85,16 @@ class Tensors:
         self._weights = weights
         self.by_model = {path: weights.of_model(model) for path, model in models.items()}
         self.shards: dict[str, Shard] = {}
-        self._by_parameter: dict[int, list[tuple[Path, str, Shard]]] = {}
+        self._by_parameter: dict[int, list[tuple[str, str, Shard]]] = {}
         for path, shards in self.by_model.items():
             known = set(self._by_parameter)
             for name, shard in shards.items():
-                self.shards[f"{paths.text(path)}.{name}"] = shard
+                self.shards[f"{path}.{name}"] = shard
                 if shard.parameter is not None and id(shard.parameter) not in known:
                     self._by_parameter.setdefault(id(shard.parameter), []).append(
                         (path, name, shard)
                     )
-        self.loose: list[Path] = []
+        self.loose: list[str] = []
         held = {id(shard.tensor) for shard in self.shards.values()} | self._by_parameter.keys()
         for path, tensor in loose.items():
             shard = weights.of_tensor(tensor, tensor.requires_grad)
@@ -101,23 +102,23 @@ class Tensors:
                 self.loose.append(path)
                 self._add(path, shard)
 
-    def _add(self, path: Path, shard: Shard) -> None:
-        self.shards[paths.text(path)] = shard
-        self._by_parameter[id(shard.tensor)] = [((), paths.text(path), shard)]
+    def _add(self, path: str, shard: Shard) -> None:
+        self.shards[path] = shard
+        self._by_parameter[id(shard.tensor)] = [("", path, shard)]
 
-    def trained_by(self, path: Path, optimizer: Any) -> list[list[Named]]:
+    def trained_by(self, path: str, optimizer: Any) -> list[list[Named]]:
         """For each parameter of each group, its names. A flat parameter has several."""
         groups = [group["params"] for group in optimizer.param_groups]
         for at, parameter in enumerate(p for group in groups for p in group):
             if id(parameter) not in self._by_parameter:  # no variable has it
-                self._add((*path, "params", (at,)), self._weights.of_tensor(parameter, True))
+                self._add(f"{path}.params[{at}]", self._weights.of_tensor(parameter, True))
         places = [[self._by_parameter[id(p)] for p in group] for group in groups]
         one_model = len({model for group in places for p in group for model, _, _ in p}) == 1
         return [[_named(parameter, one_model) for parameter in group] for group in places]
 
 
-def _named(places: Iterable[tuple[Path, str, Shard]], one_model: bool) -> Named:
+def _named(places: Iterable[tuple[str, str, Shard]], one_model: bool) -> Named:
     return [
-        (name if one_model or not model else f"{paths.text(model)}.{name}", shard)
+        (name if one_model or not model else f"{model}.{name}", shard)
         for model, name, shard in places
     ]

@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from ddpkernel.rank.training.find_objects import captured, is_a
+from ddpkernel.rank.state.find import captured, is_a
 
 _DEEPEST = 6
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
@@ -58,14 +58,14 @@ def _essences(kind: type, values: bool) -> list[object]:
 def _members(kind: type) -> dict[str, Any]:
     """A cell's class's own. Of dunder names only methods count: the rest hold places and caches."""
     return {
-        name: _without_hooks(value)
+        name: without_hooks(value)
         for name, value in (vars(kind) if is_from_a_cell(kind) else {}).items()
         if not name.startswith("__")
         or (is_a(value, types.FunctionType) and not name.startswith("__annotate"))
     }
 
 
-def _without_hooks(member: Any) -> Any:
+def without_hooks(member: Any) -> Any:
     """An optimizer class's `step` is wrapped, twice, once the class has had an instance."""
     hooked = is_a(member, types.FunctionType) and "hooked" in vars(member)
     return (

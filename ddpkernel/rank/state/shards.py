@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parameter import is_lazy
 
 from ddpkernel.protocol.errors import SaveError
-from ddpkernel.rank.compat import fsdp, fsdp1, modules
+from ddpkernel.rank.compat import c10d, fsdp, fsdp1, modules
 
 # What wrappers add to a name. A checkpoint has the names of the bare model.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", fsdp1.WRAPPED_MODULE)
@@ -27,6 +28,14 @@ class Shard:
     @property
     def pieces(self) -> Pieces:
         return self.split(self.tensor)
+
+
+def is_dense(tensor: Any) -> bool:
+    """A checkpoint has no place for other tensors, so only a pickle holds them."""
+    local = c10d.local_part(tensor)
+    plain = type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    odd = local.is_quantized or local.is_nested or local.is_meta or is_lazy(local)
+    return plain and local.layout is torch.strided and not odd
 
 
 def shard_of(tensor: Any, rank: int, world_size: int) -> Shard:
@@ -61,7 +70,7 @@ class Weights:
             flattened = self._flattened.get(id(module), {})
             shards.update({prefix + name: self._of_flat(one) for name, one in flattened.items()})
             for name, tensor, is_parameter in modules.own_tensors(module):
-                if name not in flattened and not fsdp1.is_flat(tensor):
+                if name not in flattened and not fsdp1.is_flat(tensor) and is_dense(tensor):
                     shards[prefix + name] = self.of_tensor(tensor, is_parameter)
         return shards
 

@@ -1,0 +1,1 @@
+"""Finds, digests and pickles what the user's variables hold."""

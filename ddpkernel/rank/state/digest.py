@@ -1,0 +1,26 @@
+"""Digests of whole values. Two that are equal stand for equal contents."""
+
+from typing import Any
+
+import numpy
+import torch
+import xxhash
+
+
+def of_bytes(*parts: Any) -> str:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Its elements in order, on the host. They are copied only if they don't lie so already."""
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    flat = flat.as_strided((flat.numel(),), (1,))  # a single element may have any stride
+    # Through DLPack, since numpy() would forbid the user's tensor ever to be resized.
+    return numpy.from_dlpack(flat.view(torch.uint8)).data
+
+
+def of_tensor(tensor: torch.Tensor) -> str:
+    return of_bytes(f"{tensor.dtype}{list(tensor.shape)}".encode(), bytes_of(tensor))

@@ -1,0 +1,157 @@
+"""What a resume runs again, and what it never does."""
+
+import pytest
+from resumes import BUILD, WRAPS, state_at
+
+DDP, FSDP2 = (BUILD.format(WRAPS[kind]) for kind in ("DDP", "FSDP2"))
+EFFECTS = """
+import numpy, shutil, sqlite3, zipfile
+if rank == 0:
+    numpy.savetxt('results', [0]); os.system('rm -rf ckpt; mkdir ckpt'); open('moved', 'w').write('x')
+    shutil.move('moved', 'ckpt'); zipfile.ZipFile('a.zip', 'w').close(); os.remove('a.zip')
+    with sqlite3.connect('db') as db: db.execute('create table t (a)')
+    db.close(); del db
+X = numpy.memmap(f'{rank}.map', float, 'w+', shape=4); X += 255; X /= 255; half = X[2:]
+lines = !echo once | tee -a shell
+"""
+SHARD = "from torch.distributed.fsdp import fully_shard\nmesh = dist.device_mesh.init_device_mesh(device.type, (world_size,))\n"
+STEP = "def go(model, opt): opt.zero_grad(); model(torch.ones(2) * rank).sum().backward(); opt.step()\n"
+SHOW = "go(model, opt); print([p.full_tensor().tolist() for p in model.parameters()])"
+
+
+def files(directory):
+    found = (
+        p
+        for p in directory.rglob("*")
+        if p.is_file() and "saves" not in p.relative_to(directory).parts
+    )
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in found}
+
+
+@pytest.mark.parametrize("build", [DDP, FSDP2], ids=["DDP", "FSDP2"])
+def test_no_effect_is_repeated_and_no_prompt(kernel, tmp_path, build):
+    cell = kernel.submit(f"name = input('who?')\n{EFFECTS}{build}print(net, file=open('log', 'a'))")
+    kernel.answer("me")
+    assert not kernel.finish(cell).ename
+    kernel.run("train(3)\n%rank 0 numpy.savetxt('results', losses); torch.save(1, 'ckpt/best')")
+    before = files(tmp_path)
+    assert "Not brought" not in kernel.run("%ddp resume").stdout and files(tmp_path) == before
+    kernel.run("assert name == 'me' and lines == ['once']; half[:] = 7; X.flush()")
+    kernel.run("assert X.tolist() == numpy.fromfile(f'{rank}.map').tolist() == [1, 1, 7, 7]")
+
+
+def test_with_no_save_the_set_up_runs_again_but_for_what_would_do_harm(kernel, tmp_path):
+    kernel.run(f"os.system(f'echo once >> {{rank}}')\nlog = open(f'{{rank}}.log', 'w')\n{FSDP2}")
+    kernel.run("train(2); print('old', file=log, flush=True)")
+    kernel.fail("if rank: os._exit(1)", "RankDied")
+    before, said = files(tmp_path), kernel.run("%ddp resume").stdout
+    assert "(left out: it started a program)" in said and "left these files as they were" in said
+    assert files(tmp_path) == before and state_at(kernel, 2)
+
+
+def test_a_sharded_model_takes_its_inputs_from_the_save_and_leaves_them_as_they_were(kernel):
+    kernel.run(f"""{SHARD}{STEP}
+def prepare(): open(f'ran {{rank}}', 'x'); return [5, 4]
+widths, noise = prepare(), torch.Generator().manual_seed(0)
+class Net(nn.Sequential): scale = 1
+depth = 2
+model = Net(nn.Linear(2, widths[0]), *(nn.Linear(5, 5) for _ in range(depth))).to(device)
+depth = 9
+block = model[1]
+fully_shard(block, mesh=mesh)
+for p in model[0].parameters(): p.data.copy_(torch.rand(p.shape, generator=noise, device='cpu'))
+del block
+fully_shard(model, mesh=mesh)
+opt = torch.optim.Adam(model.parameters()); average = [p.detach().clone() for p in model.parameters()]
+go(model, opt); model.scale = 3; model[0].requires_grad_(False); average[0] += 1
+%ddp save one""")
+    show = f"{SHOW}; print(torch.rand(1, generator=noise, device='cpu'), depth, model.scale, average[0].full_tensor())"
+    undisturbed, said = kernel.run(show).stdout, kernel.run(f"%ddp resume one\n{show}").stdout
+    assert said.endswith(undisturbed) and "Not brought" not in said and "prepare" not in said
+
+
+def test_a_sharded_model_that_a_function_trained_and_returned(kernel):
+    kernel.run(f"""{SHARD}{STEP}
+def fit():
+    net = fully_shard(nn.Linear(2, 4).to(device), mesh=mesh); its = torch.optim.Adam(net.parameters())
+    for _ in range(3): go(net, its)
+    return net, its
+%ddp save --every 2
+model, opt = fit()
+%ddp save --every off""")
+    undisturbed = kernel.run(SHOW).stdout
+    assert kernel.run(f"%ddp resume auto-3\n{SHOW}").stdout.endswith(undisturbed)
+    assert "back as `_kept.net`, `_kept.its`" in kernel.run("%ddp resume auto-2").stdout
+    assert (
+        kernel.run(f"model, opt = _kept.net, _kept.its; go(model, opt); {SHOW}").stdout
+        == undisturbed
+    )
+
+
+def test_a_model_that_cannot_be_rebuilt_is_known_when_it_is_saved(kernel):
+    kernel.run(
+        f"{SHARD}{STEP}model = fully_shard(nn.Linear(2, 4 + os.system('true')).to(device), mesh=mesh)"
+    )
+    kernel.run("opt = torch.optim.Adam(model.parameters()); go(model, opt)")
+    assert (
+        "model: it has to be rebuilt, and its statement in cell" in kernel.run("%ddp save").stdout
+    )
+    said = kernel.fail("%ddp resume", "SaveError").traceback
+    assert "`model` would not come back" in said and "Nothing was changed" in said
+    said = kernel.fail("go(model, opt)\nif rank: os._exit(1)", "RankDied").traceback
+    assert "but without model" in said and "loses" not in said
+
+
+def test_a_rebuilt_model_that_differs_is_named(kernel, tmp_path):
+    (tmp_path / "width").write_text("4")
+    kernel.run(
+        f"{SHARD}model = fully_shard(nn.Linear(2, int(open('width').read())).to(device), mesh=mesh); a = 1\n%ddp save one"
+    )
+    (tmp_path / "width").write_text("6")
+    said = kernel.run("%ddp resume one\nprint(a, 'model' in dir())").stdout
+    assert "now make another `model`" in said and "[6, 2]" in said and said.endswith("1 False\n")
+
+
+def test_what_will_not_pickle_is_made_anew_and_said_to_be(kernel):
+    kernel.run(
+        "import csv, concurrent.futures as futures\nfile = open(f'{rank}.csv', 'w', newline='')\n"
+        "writer = csv.writer(file); writer.writerow([1]); pool = futures.ThreadPoolExecutor(1)"
+    )
+    assert "so its statement makes it anew" in kernel.run("%ddp resume").stdout
+    kernel.run("writer.writerow([pool.submit(int, 2).result()]); file.close()")
+    kernel.run("assert open(f'{rank}.csv').read().split() == ['1', '2']")
+
+
+def test_at_another_size_only_what_came_from_it_is_computed_again(kernel):
+    kernel.run("""
+import numpy; from torch.utils.data import DataLoader, DistributedSampler
+class CFG: batch, seed = 12 // world_size, 3
+data = numpy.random.default_rng().permutation(24 + CFG.seed - 3).tolist()
+sampler = DistributedSampler(data, shuffle=False); sampler.set_epoch(4)
+loader = DataLoader(data, CFG.batch, sampler=sampler); steps = 3 * len(loader)
+total = torch.ones(1, device=device); dist.all_reduce(total); mean = total.item() / world_size
+%rank 1 print(data)""")
+    before = kernel.run("%rank 1 print(data)").stdout
+    said = kernel.run("%ddp resume -n 3").stdout
+    assert "Computed again on ranks 0-2: `CFG.batch`, `sampler`, `loader`, `steps`." in said
+    assert "keep their old values: `mean`." in said and "Rank 2 gets rank 1's variables" in said
+    kernel.run("assert (CFG.batch, steps, mean, sampler.epoch) == (4, 6, 1, 4)")
+    kernel.run(
+        "assert loader.sampler is sampler and loader.dataset is data and next(iter(sampler)) == rank"
+    )
+    assert kernel.run("%rank 1 print(data)").stdout == before
+
+
+def test_the_users_modules_keep_their_state_and_a_change_is_said(kernel, tmp_path):
+    module = tmp_path / "mine.py"
+    module.write_text("SEEN = []\nclass Options: rate = 1\ndef f(): return 1\n")
+    kernel.run("sys.path.insert(0, os.getcwd()); import mine; from mine import SEEN, f")
+    kernel.run("SEEN.append(rank); mine.Options.rate = 2\n%ddp save one")
+    assert "changed" not in kernel.run("%ddp resume").stdout
+    kernel.run("assert mine.SEEN is SEEN and SEEN == [rank] and mine.Options.rate == 2")
+    module.write_text("SEEN = []\nclass Options: rate = 30\ndef f(): return 20\n")
+    assert "as they are now: `mine`." in kernel.run("%ddp resume one").stdout
+    kernel.run("assert (f(), mine.Options.rate, SEEN) == (20, 30, [rank])")
+    module.unlink()
+    assert "needs the module `mine`" in kernel.fail("%ddp resume one", "SaveError").traceback
+    kernel.run("f()")
