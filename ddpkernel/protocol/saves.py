@@ -24,7 +24,7 @@ VALUES = "values"  # that of all other large data
 PIECES = "pieces.json"  # where each piece lies
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # a shard's offset and size
-Kind = Literal["manual", "periodic", "default", "first", "live"]
+Kind = Literal["manual", "periodic", "default", "first", "live", "replaced"]
 
 
 def rank_file(rank: int) -> str:
@@ -85,6 +85,7 @@ class Inventory(Struct, frozen=True):
     optimizers: dict[str, Stepping] = {}
     models: tuple[str, ...] = ()
     items: tuple[Item, ...] = ()
+    spoiled: tuple[str, ...] = ()  # those among the models, as in Stepping
     variables: tuple[str, ...] = ()
     pieces: dict[str, int] = {}  # with their sizes
     lasting: dict[str, str] = {}  # digests of the variables that a step doesn't bind afresh

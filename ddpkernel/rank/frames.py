@@ -8,6 +8,7 @@ import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator
+from importlib.metadata import distributions
 from traceback import walk_tb
 from types import FrameType, ModuleType
 from typing import ParamSpec, TypeVar
@@ -143,7 +144,22 @@ def is_users_file(file: str) -> bool:
 
 
 def _is_installed(file: str) -> bool:
-    return "/site-packages/" in file or "/dist-packages/" in file
+    in_a_site = "/site-packages/" in file or "/dist-packages/" in file
+    return in_a_site or _is_in_an_installed_package(file)
+
+
+@functools.cache
+def _is_in_an_installed_package(path: str) -> bool:
+    """As `pip install --target` leaves them. The user's own files may lie beside the packages."""
+    parent, name = os.path.split(path)
+    is_one = parent in sys.path and name in _installed_in(parent)
+    return is_one or (bool(name) and _is_in_an_installed_package(parent))
+
+
+@functools.cache
+def _installed_in(directory: str) -> set[str]:
+    records = (one.read_text("RECORD") or "" for one in distributions(path=[directory]))
+    return {line.partition("/")[0] for record in records for line in record.splitlines()}
 
 
 def is_plumbing(frame: FrameType) -> bool:

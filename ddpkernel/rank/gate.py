@@ -33,7 +33,6 @@ from ddpkernel.rank.collectives.op_log import OpLog
 from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.state.find import parameter_groups
-from ddpkernel.rank.training import optimizers
 from ddpkernel.rank.training.peers import find_peers
 from ddpkernel.rank.training.state import Training
 
@@ -139,7 +138,7 @@ class Gate:
                 give_up = min(give_up, time.monotonic() + _LAST_CHANCE_SECONDS)
             time.sleep(0.002)
         for optimizer in behind:
-            optimizers.spoil(optimizer)
+            self._training.optimizers.spoil(optimizer)
         self._queued.clear()
         self._partners = set()
         self._board.withdraw()

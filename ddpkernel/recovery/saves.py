@@ -40,6 +40,12 @@ def whole_ranks(
         shared = replicated or any(one.spans_world for one in parts.values())
         ranks -= {r for r, one in parts.items() if one.torn or (shared and one.steps < furthest)}
         ranks -= set(replacements) - parts.keys()
+    for rank, found in inventories.items():
+        for name in found.spoiled:
+            raise SaveError(
+                f"`{name}` may have been updated with unreduced gradients on rank {rank}. "
+                "`%ddp resume` goes back to a save."
+            )
     ranks -= {r for r in ranks & set(replacements) if _is_unfilled(r, inventories, replacements)}
     if missing := [rank for rank in range(world_size) if rank not in ranks]:
         lacks = f"{name_ranks(missing)} died, or did not finish the last step"

@@ -17,6 +17,7 @@ _KINDS = {
     "default": "default",
     "first": "--every, before a cell's first step",
     "live": "%ddp resume, from the live state",
+    "replaced": "%ddp resume, of the live state that it replaced",
 }
 
 

@@ -48,7 +48,9 @@ async def heed_changes(context: Context, results: Mapping[int, Executed], failed
 def _too_late(changes: Changes, earlier: tuple[str, ...]) -> str:
     kept = [choice for choice in earlier if choice.partition("=")[0] not in changes]
     choices = [*kept, *(f"{name}={value}" for name, value in changes.items() if value is not None)]
-    command = " ".join(["%ddp resume", *(f"--env {shlex.quote(choice)}" for choice in choices)])
+    command = " ".join(
+        ["%ddp resume --live", *(f"--env {shlex.quote(choice)}" for choice in choices)]
+    )
     text = (
         f"{', '.join(changes)} changed too late to affect these ranks, which read it as they start."
     )

@@ -93,7 +93,8 @@ class _Resume:
             raise SaveError("the running ranks don't hold a whole state, so leave out --live.")
         if self._options.live or not (save := self._saves.instead_of(live)):
             return live, None if live or journal.entries else newest(self._context)
-        return live, save if live and live.step else newest(self._context)
+        is_newest = save == self._saves.catalogue.newest()  # so a newer one may be damaged
+        return live, newest(self._context) if is_newest else save
 
     async def show_plan(self) -> None:
         live, save = await self._context.cell.interruptible(self._source())
@@ -153,10 +154,10 @@ class _Resume:
             _refuse_without_modules(self._context, save, bool(live))
         elif self._session.journal.is_half_replayed:
             return None, entries
-        if live and (live.step or not save):
+        if live and (self._session.journal.entries or not save):
             self._context.publisher.note("Saving the live state...")
             try:
-                kept = await self._saves.save_now("live")
+                kept = await self._saves.save_now("replaced" if save else "live")
             except NotWhole:
                 save = save or newest(self._context)
                 return save, await asyncio.to_thread(verify, save, is_used)

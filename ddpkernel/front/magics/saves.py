@@ -99,15 +99,15 @@ async def prepare_load(context: Context, command: Command) -> Run:
 
 
 def newest(context: Context) -> Save:
-    directory, (ours, others) = context.saves.catalogue.directory, context.saves.catalogue.sorted()
-    for save in ours[:1]:
+    directory = context.saves.catalogue.directory
+    if save := context.saves.catalogue.newest():
         if newer := directory.unreadable_since(save.manifest.time):
             raise SaveError(
                 f"The newest save, `{newer[0]}`, is damaged or needs a newer ddpkernel. To use the "
                 f"one before it, from step {save.manifest.step}, give its name: `{save.name}`."
             )
         return save
-    if others:
+    if others := context.saves.catalogue.sorted()[1]:
         lines = ["No save is known to be this notebook's. To use one of these, give its name:"]
         raise UsageError("\n".join(lines + _candidates(context, others)))
     if names := directory.names():

@@ -39,7 +39,8 @@ class Catalogue:
         return _newest_first(ours), _newest_first(others)
 
     def newest(self) -> Save | None:
-        return next(iter(self.sorted()[0]), None)
+        """A live state that was put aside for another is used only by its name."""
+        return next((save for save in self.sorted()[0] if save.manifest.kind != "replaced"), None)
 
     def find(self, name: str) -> Save:
         if "/" not in name:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ddpkernel.front.saves.directory import Save, remove
 
-_KEPT = {"periodic": 3, "default": 3, "first": 2, "live": 2}  # of one run's, by kind
-_UNASKED = ("default", "live")
+_KEPT = {"periodic": 3, "default": 3, "first": 2, "live": 2, "replaced": 2}  # of one run's, by kind
+_UNASKED = ("default", "live", "replaced")
 MOST_UNASKED_BYTES = 20e9  # of one notebook's, over all its runs
 
 
@@ -28,7 +28,8 @@ def _outdated(saves: list[Save], run: str) -> Iterator[Save]:
 def _over_the_cap(saves: list[Save]) -> Iterator[Save]:
     """The newest stays whatever its size. A file that saves share counts once."""
     files: dict[object, int] = {}
-    for at, save in enumerate(save for save in saves if save.manifest.kind in _UNASKED):
+    unasked = (save for save in saves if save.manifest.kind in _UNASKED)
+    for at, save in enumerate(sorted(unasked, key=lambda save: save.manifest.kind == "replaced")):
         for name, (size, crc) in save.manifest.files.items():
             files[name, size, crc] = size
         if at and sum(files.values()) > MOST_UNASKED_BYTES:

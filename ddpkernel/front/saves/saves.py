@@ -60,13 +60,10 @@ class Saves:
         """The save that a plain `%ddp resume` takes. With none, it takes the live state."""
         newest, journal = self.catalogue.newest(), self._session.journal
         is_ours = newest is not None and newest.manifest.run == journal.run
-        if live and (live.step or (live.absent and not is_ours)):
-            return self.better_than(live)
-        # Ranks that have not trained are those of a new kernel, on which the set-up has been run.
+        # Ranks that have not trained may be a new kernel's, on which only the set-up has run.
+        is_new = not (is_ours or (newest and not newest.manifest.step)) or not journal.entries
         return (
-            newest
-            if live is None or (newest and newest.manifest.step) or not journal.entries
-            else None
+            self.better_than(live) if live and (live.step or live.absent or not is_new) else newest
         )
 
     async def offer(self, exact: bool) -> str:

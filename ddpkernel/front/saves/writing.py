@@ -32,6 +32,7 @@ _PREFIXES = {
     "default": "auto",
     "first": "before",
     "live": "live",
+    "replaced": "live",
 }
 _SPARE_BYTES = 2e9  # that a save which nobody asked for leaves to the run's own files
 _EARLIER_SAVES = 3  # that are searched for pieces which have not changed

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpkernel.rank.state import definitions
 from ddpkernel.rank.state.find import is_a, is_parameter, is_schedule
+from ddpkernel.rank.training import optimizers
 
 _OF_A_PARAMETER = ("shape", "dtype", "device", "requires_grad")
 _PICKLES_ALL = (
@@ -47,6 +48,7 @@ def load_tensors(existing: Any, copy: Any) -> None:
     """Loads a parameter, or a module's state dict."""
     if is_parameter(copy):
         existing.detach().copy_(copy.detach())
+        optimizers.mend(existing)
     else:
         existing.load_state_dict(copy.state_dict())
 

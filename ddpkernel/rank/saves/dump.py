@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddpkernel.rank.saves.memory import Blob, Layout, Pieces, Stretch
-from ddpkernel.rank.saves.own_modules import SEPARATOR
+from ddpkernel.rank.saves.own_modules import is_in_a_module
 from ddpkernel.rank.saves.reducers import SECRET, RefersToRebuilt, Shared, VariablePickler
 from ddpkernel.rank.state import digest
 from ddpkernel.rank.state.find import attributes, holds_training, is_a
@@ -21,7 +21,7 @@ from ddpkernel.rank.state.find import attributes, holds_training, is_a
 DICTIONARIES = "<dictionaries>"  # the entry that ties instances to dictionaries that have a name
 _SHORT = 256  # a shorter string or tuple is just pickled again
 _IMMUTABLE = (str, bytes, tuple, frozenset)
-_MOST_IDS = 100_000
+_MOST_IDS = 2000
 _CONTAINERS = ("builtins", "collections", "types", "argparse", "functools", "logging", "__main__")
 
 
@@ -102,12 +102,9 @@ class Dump:
             if SECRET in holes and not holds_training(value):
                 self.left_out[name] = f"it holds {SECRET}"
                 return True
-            # A library's object that lacks a part is of no use. The user's own still has the rest.
-            if SEPARATOR in name and name[0] != "<":  # a module makes its own
-                self.left_out[name] = reason
-                return True
-            ours = type(value).__module__ in _CONTAINERS or self._is_own_class(type(value))
-            if id(value) in pickler.left_out or not (ours or holds_training(value)):
+            # A library's object that lacks a part is of no use, and a module makes its own again.
+            of_use = self._is_ours(value) or holds_training(value)
+            if id(value) in pickler.left_out or is_in_a_module(name) or not of_use:
                 self._leave_out(name, value, reason)
                 return True
             self.not_whole[name] = f"all but {' and '.join(holes[:3])} in it is saved"
@@ -128,7 +125,13 @@ class Dump:
         self.left_out[name] = reason.partition("\n")[0][:200]
         # A new iterator would be at its start, and a new model untrained.
         has_position = hasattr(type(value), "__next__") or is_a(value, io.IOBase)
-        self.unpicklable += [name] * (not (has_position or holds_training(value)))
+        has_state = (
+            has_position or holds_training(value) or (is_in_a_module(name) and self._is_ours(value))
+        )
+        self.unpicklable += [name] * (not has_state)
+
+    def _is_ours(self, value: Any) -> bool:
+        return type(value).__module__ in _CONTAINERS or self._is_own_class(type(value))
 
     def _keep(self, name: str, data: bytes, pickler: VariablePickler, late: bool) -> None:
         memo, references = pickler.memo.copy(), self._shared.references

@@ -59,6 +59,7 @@ class Load:
             self._later(self._filler(key, shard), shard.tensor)
             if shard.parameter is not None:
                 self._later(setattr, shard.parameter, "grad", None)
+                self._later(optimizers.mend, shard.parameter)
         for key, shard in tensors.shards.items():
             self._prepare_gradient(key, shard)
         for path, schedule in schedules.items():

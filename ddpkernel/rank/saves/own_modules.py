@@ -80,6 +80,10 @@ class OwnModules:
         ]
 
 
+def is_in_a_module(entry: str) -> bool:
+    return SEPARATOR in entry and not entry.startswith("<")
+
+
 def assign(key: str, value: Any) -> None:
     module, _, path = key.partition(SEPARATOR)
     *owners, name = path.split(".")

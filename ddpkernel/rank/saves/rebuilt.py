@@ -13,25 +13,18 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpkernel.rank.compat import fsdp, modules, pipelining
-from ddpkernel.rank.saves.reducers import is_among
+from ddpkernel.rank.saves.reducers import REBUILT_KINDS, is_among
 from ddpkernel.rank.state import live
 from ddpkernel.rank.state.find import by_path, is_a, is_held, once_each, parameter_groups
 from ddpkernel.rank.state.shards import Weights
 
-_KINDS = (
-    "torch.ProcessGroup",
-    "torch.DeviceMesh",
-    "torch.ZeroRedundancyOptimizer",
-    "torch._PipelineSchedule",
-    "torch._PipelineStageBase",
-)
 _is_listed: dict[str, bool] = {}  # by the class's full name
 
 
 def _is_of_a_listed_kind(value: Any) -> bool:
     kind = type(value)
     if (name := f"{kind.__module__}.{kind.__qualname__}") not in _is_listed:
-        _is_listed[name] = is_among(kind, *_KINDS)
+        _is_listed[name] = is_among(kind, *REBUILT_KINDS)
     return _is_listed[name]
 
 

@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy
 import torch
+import torch.distributed as dist
 from IPython.core.interactiveshell import InteractiveShell
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -35,6 +36,14 @@ from ddpkernel.rank.state.shards import is_dense
 LOADER = object()  # stands for whoever loads the pickle
 NAMESPACE = ("imported", "__main__", "__dict__")
 SECRET = "a password or a token"
+REBUILT_KINDS = (
+    "torch.ProcessGroup",
+    "torch.DeviceMesh",
+    "torch.ZeroRedundancyOptimizer",
+    "torch._PipelineSchedule",
+    "torch._PipelineStageBase",
+)
+_SHARDED_KINDS = ("torch.FullyShardedDataParallel", "torch.FSDPModule")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _SHORTEST_SOUGHT = 6  # a shorter secret would be found in any text
@@ -120,6 +129,10 @@ class VariablePickler(pickling.Pickler):
     def reducers(self, kind: type) -> Iterator[tuple[bool, Reducer]]:
         yield issubclass(kind, type), self._reduce_class
         yield issubclass(kind, _INTERCHANGEABLE), self._reduce_interchangeable
+        yield (
+            is_among(kind, *REBUILT_KINDS, *_SHARDED_KINDS) and kind is not dist.ProcessGroup,
+            self._not_found,
+        )
         yield issubclass(kind, torch.Tensor), self._reduce_tensor
         yield issubclass(kind, torch.UntypedStorage | torch.TypedStorage), self._reduce_storage
         yield kind in (numpy.ndarray, numpy.memmap), self._reduce_array
@@ -159,6 +172,10 @@ class VariablePickler(pickling.Pickler):
         self.left_out.add(id(value))
         return constructors.NotSaved, (what,)
 
+    def _not_found(self, value: Any) -> Any:
+        """What is rebuilt is referred to by its path. So this one has none."""
+        return self._hole(value, f"a {type(value).__name__} that lies too deep to be rebuilt")
+
     def reduce_other(self, value: Any) -> Any:
         if (own := attributes(value)) is value or id(own) in self.named_dictionaries:
             self.dictionaries.append(value)
@@ -175,6 +192,8 @@ class VariablePickler(pickling.Pickler):
             return self._hole(value)
         if isinstance(reduced, str):
             self.by_name.add(id(value))
+        elif _passes_attributes_on(type(value)) and type((*reduced, None)[2]) is dict:
+            return *(*reduced, None, None)[:5], constructors.set_attributes
         return reduced
 
     def _reduce_interchangeable(self, value: Any) -> Any:
@@ -330,8 +349,6 @@ class VariablePickler(pickling.Pickler):
         return object.__new__, (type(model),), state, None, None, constructors.set_replica
 
     def reduce_optimizer(self, optimizer: Any) -> Any:
-        if hasattr(optimizer, "consolidate_state_dict"):
-            return self._hole(optimizer)
         reduced = super().reduce_optimizer(optimizer)
         trained = (id(p) for group in parameter_groups(optimizer) for p in group["params"])
         if reduced[0] is object.__new__ and not self._shared.filled_later.isdisjoint(trained):
@@ -409,6 +426,11 @@ class VariablePickler(pickling.Pickler):
     def _reduce_summary_writer(self, writer: Any) -> Any:
         """As a closed one, which begins a new file of events when it is next used."""
         return _whole(writer, {**vars(writer), "file_writer": None, "all_writers": None})
+
+
+def _passes_attributes_on(kind: type) -> bool:
+    """Unpickling would ask such a wrapper for __setstate__ while it is still empty."""
+    return hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
 
 
 def _whole(instance: Any, state: dict[str, Any] | None = None) -> Any:

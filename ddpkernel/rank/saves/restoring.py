@@ -21,7 +21,7 @@ from ddpkernel.rank.saves.training_state import details_of
 from ddpkernel.rank.saves.values import Destination, Lost, Values
 from ddpkernel.rank.state import cell_sources, live
 from ddpkernel.rank.state.constructors import NotSaved
-from ddpkernel.rank.state.find import KEPT, by_path, holds_training, is_a, is_held, variable_of
+from ddpkernel.rank.state.find import KEPT, by_path, is_a, is_held, variable_of
 from ddpkernel.rank.state.shards import named_modules
 from ddpkernel.rank.training.state import Training
 
@@ -236,9 +236,14 @@ def _kept_training(found: Mapping[str, Any]) -> tuple[str, ...]:
     """The locals that hold a model or an optimizer which no variable does."""
     named = {name: value for name, value in found.items() if not name.startswith(f"{KEPT}.")}
     known = set(map(id, by_path(named).values()))
-    local = {n: v for n, v in found.items() if n not in named and holds_training(v)}
+    local = {n: by_path({n: v}).values() for n, v in found.items() if n not in named}
     return tuple(
         name.partition(".")[2]
-        for name, value in local.items()
-        if not known.issuperset(map(id, by_path({name: value}).values()))
+        for name, held in local.items()
+        if any(id(one) not in known and _is_model_or_optimizer(one) for one in held)
     )
+
+
+def _is_model_or_optimizer(value: Any) -> bool:
+    is_model = is_a(value, torch.nn.Module) and next(value.parameters(), None) is not None
+    return is_model or is_a(value, torch.optim.Optimizer)

@@ -157,7 +157,7 @@ class Stager:
         remarks |= {
             name.replace(SEPARATOR, "."): f"{why}, so it will be as its module makes it"
             for name, why in dump.left_out.items()
-            if name in in_modules
+            if name in in_modules and name not in dump.unpicklable  # such as a client or a pool
         }
         if why := (dump.left_out | dump.not_whole).get(LOGGING):
             remarks["logging.root"] = why

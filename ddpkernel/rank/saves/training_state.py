@@ -76,7 +76,11 @@ class TrainingState:
             replace(item, pieces=tuple(piece.name for piece in pieces if digests))
             for item, pieces in self._stored.values()
         )
-        return Inventory(self.step, self._steppings, tuple(self.models), tuple(items))
+        models = self.models.items()
+        spoiled = (p for p, model in models if any(map(optimizers.is_marked, model.parameters())))
+        return Inventory(
+            self.step, self._steppings, tuple(self.models), tuple(items), tuple(spoiled)
+        )
 
     def add_dtensor(self, tensor: Any) -> str:
         """One that is no weight, such as an average of them. Returns its key."""

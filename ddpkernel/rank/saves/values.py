@@ -46,6 +46,7 @@ class Values:
         """`checkpoint` gives its Reader, which takes time to make and is seldom needed."""
         self._storage, self.checkpoint = storage, checkpoint
         self.destination, self.entries = destination, own["entries"]
+        self._variables = set(own["variables"])
         self.source = Place(*own["place"])
         self.remarks: dict[str, str] = {}
         self.original_ids: dict[int, int] = {}  # of the objects that a load has unpickled
@@ -91,8 +92,11 @@ class Values:
         for other in entry["needs"]:
             try:
                 self.get(other)
-            except Lost:
-                raise Lost(f"it shares an object with `{other}`, which is not back") from None
+            except Lost as error:
+                cause = "" if other in self._variables else f" ({error})"  # or it has its own line
+                raise Lost(
+                    f"it shares an object with `{other}`, which is not back{cause}"
+                ) from None
         unpickler, namespace = _Unpickler(self, name), constructors.globals_of()
         builtins = namespace["__builtins__"]
         try:

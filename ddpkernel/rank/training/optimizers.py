@@ -13,6 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from ddpkernel.protocol.training import OptimizerState
 from ddpkernel.rank.compat import c10d, cuda, modules
 from ddpkernel.rank.state.find import (
+    all_variables,
+    by_path,
     everything,
     is_a,
     outermost,
@@ -64,6 +66,9 @@ class Optimizers:
         vars(optimizer).update({_STEPS: self.last_step, _TORN: not whole})
         if (gradient := _last_gradient(optimizer)) is not None:
             self._applied[optimizer] = weakref.ref(gradient), modules.version(gradient)
+
+    def spoil(self, optimizer: Any) -> None:
+        _spoil(optimizer, self._namespace)
 
     def adopt(self, optimizer: Any, step: int) -> None:
         """As the one that stepped last, before a resume."""
@@ -174,26 +179,44 @@ def steps_of(optimizer: Any) -> int:
 
 
 def set_steps(optimizer: Any, steps: int) -> None:
-    vars(optimizer).update({_STEPS: steps, _TORN: False, _SPOILED: False})
+    vars(optimizer).update({_STEPS: steps, _TORN: False})
+    mend(optimizer)
 
 
 def is_torn(optimizer: Any) -> bool:
     return bool(vars(optimizer).get(_TORN))
 
 
-def spoil(optimizer: Any) -> None:
-    """It stays so through later steps, until another state is loaded or copied into it."""
-    vars(optimizer)[_SPOILED] = True
+def _spoil(optimizer: Any, namespace: Mapping[str, Any]) -> None:
+    """It and its weights each stay so, until another state is loaded or copied into them."""
+    trained = _parameters(optimizer)
+    for part in (optimizer, *trained):
+        vars(part)[_SPOILED] = True
     with contextlib.suppress(AttributeError):  # a wrapper may have no hooks
-        optimizer.register_load_state_dict_post_hook(_no_longer_spoiled)
+        optimizer.register_load_state_dict_post_hook(mend)
+    for model in (
+        m for m in by_path(all_variables(namespace)).values() if is_a(m, torch.nn.Module)
+    ):
+        for module in model.modules():
+            if any(map(is_marked, module.parameters(recurse=False))):
+                module.register_load_state_dict_post_hook(_mend_weights)
 
 
-def _no_longer_spoiled(optimizer: Any) -> None:
-    vars(optimizer)[_SPOILED] = False
+def mend(part: Any) -> None:
+    vars(part).pop(_SPOILED, None)
+
+
+def _mend_weights(module: Any, _: Any) -> None:
+    for parameter in module.parameters(recurse=False):
+        mend(parameter)
+
+
+def is_marked(part: Any) -> bool:
+    return bool(vars(part).get(_SPOILED))
 
 
 def is_spoiled(optimizer: Any) -> bool:
-    return bool(vars(optimizer).get(_SPOILED))
+    return any(map(is_marked, (optimizer, *_parameters(optimizer))))
 
 
 def sample_of(optimizer: Any) -> str:

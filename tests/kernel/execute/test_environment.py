@@ -26,11 +26,21 @@ def test_set_before_torch_is_imported_they_take_effect(kernel):
         "print('setting')\nos.environ['OMP_NUM_THREADS'] = '2'\n%env TORCH_DISTRIBUTED_DEBUG=INFO\n"
         f"{THREADS}\nprint(torch.distributed.get_debug_level().name, kept == [rank], open('ran').read())"
     )
-    assert cell.text == "setting\nenv: TORCH_DISTRIBUTED_DEBUG=INFO\n2\nINFO True once\n\n"
+    assert cell.stdout == "setting\nenv: TORCH_DISTRIBUTED_DEBUG=INFO\n2\nINFO True once\n\n"
+    assert "\nThe ranks were started again, for OMP_NUM_THREADS, TORCH_DIST" in cell.text
     kernel.fail("if rank: os._exit(1)", "RankDied")
     assert kernel.run(THREADS).text == "2\n"
     assert kernel.run(f"%ddp resume\n{THREADS}").text.endswith("\n2\n")
     assert kernel.run(f"%ddp restart\n{THREADS}").text == "1\n"
+
+
+def test_the_restart_runs_no_cell_again(kernel, tmp_path):
+    (data := tmp_path / "data").write_text("255")
+    kernel.run(
+        f"%%rank 0\nx = float(open({str(data)!r}).read()) / 255; print(x, file=open({str(data)!r}, 'w'))"
+    )
+    cell = kernel.run("%env OMP_NUM_THREADS=2\n%rank 0 print(x)")
+    assert cell.stdout.endswith("[rank 0] 1.0\n") and data.read_text() == "1.0\n"
 
 
 def test_one_that_comes_too_late_gets_a_command_that_works(tmp_path):

@@ -84,6 +84,8 @@ def test_a_step_behind_a_dead_peer_is_named_and_never_saved_or_offered(kernel):
     assert SPOILED in cell.traceback and "Other variables on rank 0 are kept" in cell.traceback
     assert "from the save `good`, and loses 2 steps" in cell.traceback
     assert "unreduced gradients on rank 0" in kernel.fail("%ddp save", "SaveError").traceback
+    kernel.run("%rank 0 opt = torch.optim.SGD(model.parameters(), 0.1)")
+    assert "unreduced gradients on rank 0" in kernel.fail("%ddp save", "SaveError").traceback
     assert "Resumed at step 2, from `good`" in kernel.run("%ddp resume").text
     kernel.run("train(model, opt, 2); assert_as_after(4)\n%ddp save")
 

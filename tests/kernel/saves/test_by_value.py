@@ -121,6 +121,10 @@ import argparse, dataclasses, enum, functools, logging, weakref, pandas, tqdm
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 class Config(dict):
     def __init__(self): self.__dict__ = self
+class Wrapper:
+    def __init__(self, inner): self.inner = inner
+    def __getattr__(self, name): return getattr(self.inner, name)
+wrapper = Wrapper([1])
 class Mode(enum.Enum): ONE = 1
 @dataclasses.dataclass(frozen=True, slots=True)
 class Options: mode: Mode = Mode.ONE
@@ -150,7 +154,7 @@ def test_aliases_hooks_and_the_state_of_libraries_come_back(kernel):
     kernel.run("""
 config.a = 2; args.a = 3; frame.iloc[0, 0] = 4; group['lr'] = 5
 assert (config['a'], as_dict['a'], reference().a, renamed.A[0], opt.param_groups[0]['lr']) == (2, 3, 3, 1, 5)
-assert options.mode is Mode.ONE and not hasattr(options, '__dict__') and square(3) == 9 and file.closed
+assert options.mode is Mode.ONE and not hasattr(options, '__dict__') and square(3) == 9 and file.closed and wrapper.count(1)
 assert torch.backends.cudnn.benchmark and repr(torch.ones(1, device='cpu') / 3) == 'tensor([0.3])'
 assert torch.ones(1).dtype is torch.float64 and os.environ['MINE'] == str(rank)
 x = torch.ones(2, dtype=torch.float32); assert net.bias.grad.tolist() == [1, 1] and net.sparse.is_sparse

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import stops
-from notebook_runs import torchrun
+from notebook_runs import ROOT, torchrun
 from resumes import BUILD, WRAPS, build, state_at
 
 DDP = BUILD.format(WRAPS["DDP"])
@@ -128,6 +128,23 @@ assert [x for p in model.parameters() for x in p.flatten().tolist()] == {expecte
 assert all(s['step'] == 3 and s['exp_avg'].any() for s in opt.state.values()) and opt.param_groups[0]['lr'] > 0.009
 print('loaded', 'ddpkernel' in sys.modules); dist.destroy_process_group()""")
     assert "loaded False" in torchrun(1, tmp_path / "load.py")
+
+
+@pytest.mark.parametrize("name", ["before-0", "auto-2"])
+def test_the_manuals_script_loads_parameters_that_have_no_optimizer_state(kernel, tmp_path, name):
+    build = "model = nn.Linear(1, 1); model.unused = nn.Parameter(torch.ones(1)); opt = torch.optim.Adam(model.parameters())\n"
+    steps = "[int(opt.state[p].get('step', 0)) for p in model.parameters()]"
+    kernel.run(
+        f"{build}%ddp save --every 2\nfor _ in range(2): model(torch.ones(1)).backward(); opt.step()"
+    )
+    [recipe] = re.findall(
+        r"```python\n(path = .*?)```", (ROOT / "docs/saving.md").read_text(), re.S
+    )
+    kernel.run(
+        "import torch.distributed.checkpoint as dcp\nfrom torch.distributed.checkpoint.state_dict import *\n"
+        f"%ddp save --every off\n{build}{recipe.replace('ddp-saves/train/step-500', f'saves/nb/{name}')}"
+        f"assert {steps} == [{name[-1]}, {name[-1]}, 0]"
+    )
 
 
 def flip_a_weight(path):
