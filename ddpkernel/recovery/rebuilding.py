@@ -166,9 +166,8 @@ class Rebuilding:
         if name in self._contents.unpicklable:  # to use a pool or a connection again would do harm
             return
         pending, seen = [(name, binder)], {name}
-        while (
-            pending
-        ):  # such as `fully_shard(net)`, and `block = net[0]` before `fully_shard(block)`
+        # Such as `fully_shard(net)`, and `block = net[0]` before `fully_shard(block)`.
+        while pending:
             name, since = pending.pop()
             for at in (at for at in self._readers.get(name, ()) if since < at < before):
                 if self._may_have_built(at):

@@ -97,10 +97,10 @@ class AutomaticSaves:
         others = set(job.ranks) - staged
         if not staged:
             self._failed("the ranks did not all come to the same step.")
-        elif others & job.running() and not ended:
+        elif not ended and any(m.feed.ended != job.token for m in job.members if m.rank in others):
             return False
-        elif others:  # the cell ended before they came to it
-            for member in job.members:
+        elif others and (job.failures or job.halted or others - job.results.keys()):
+            for member in job.members:  # the cell was cut short before they came to it
                 member.post(DropSave(label))
         else:
             stall = await self._write(label, staged)

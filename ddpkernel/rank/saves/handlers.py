@@ -117,7 +117,7 @@ class SaveHandlers:
     def _cut(self) -> NoReturn:
         self.reached_first_step = True
         if self._restore:
-            stack = frames.users_stack(sys._getframe())[::-1]
+            stack = frames.users_stack(sys._getframe(1))[::-1]
             found = function_locals.flattened({}, function_locals.of_functions(stack))
             self._restore.keep_locals(found)
         raise FirstStep

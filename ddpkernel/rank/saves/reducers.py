@@ -157,7 +157,8 @@ class VariablePickler(pickling.Pickler):
         # Their own pickles are for spawning workers, and leave out the trainer or the wrapping.
         chooses = ("lightning.LightningModule", "pytorch_lightning.LightningModule")
         yield is_among(kind, *chooses, "accelerate.AcceleratedOptimizer"), _whole
-        yield kind is type(open), lambda _: (constructors.imported, ("builtins", "open"))
+        is_open = is_among(kind, "ddpkernel._Open")  # the watcher's, which a log's handler keeps
+        yield is_open, lambda _: (constructors.imported, ("builtins", "open"))
         home = str(kind.__module__)
         ours = home.startswith("ddpkernel.rank.") and not home.startswith("ddpkernel.rank.state.")
         yield ours or issubclass(kind, InteractiveShell), self._hole

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import sys
 import types
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -181,7 +182,7 @@ class Stager:
         return Staged(training, dump, pieces, own, contents, changing)
 
     def digest(self, value: Any) -> str:
-        """Of one value, as a save would hold it."""
+        """Of one value, as a save would hold it. One that can't be pickled equals no other."""
         with modules.no_default_device():
             training = TrainingState(
                 {}, self.weights(), self._recovery.training, pieces := Pieces(), self.place
@@ -189,7 +190,7 @@ class Stager:
             dump = Dump(self._shared(training), lambda _: True)
             dump.add_all({"": [value]})
             dump.seal(pieces)
-            return dump.entries[""].digest() if dump.entries else ""
+            return dump.entries[""].digest() if dump.entries else uuid.uuid4().hex
 
     def _shared(self, training: TrainingState) -> Shared:
         default, namespace = self._recovery.groups.default, self._shell.user_ns

@@ -121,6 +121,10 @@ def test_timeit_keeps_ranks_in_step(two):
 
 
 @BROKEN_IN_IPYTHON_7
+def test_a_file_that_nothing_refers_to_is_closed_at_once(two):
+    two.run("open(f'at once {rank}', 'w').write('x'); assert open(f'at once {rank}').read() == 'x'")
+
+
 def test_autoreload(two, tmp_path):
     module = tmp_path / "changing.py"
     module.write_text("def f(): return 1")
