@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from pathlib import Path
 
 import resumes
 from figures import in_turn, show
@@ -25,17 +26,14 @@ WRAPS = {"DDP": "DDP(net)", "FSDP2": "fully_shard(nn.Sequential(*map(fully_shard
 COPY = "__import__('ctypes').CDLL(None).malloc_trim(0); dist.barrier(); t = time.perf_counter(); c = [x.clone() for x in local()]\n"
 COPY += "t = time.perf_counter() - t; del c\n%rank 0 print(t)"
 STALL = """
-%ddp save --every 1000000
-handlers = get_ipython().kernel._saves; real = handlers._stage_automatically
-def timed(*args):
+def saver(): return get_ipython().kernel._saves.saver
+def timed():
     global t, grown
     __import__('ctypes').CDLL(None).malloc_trim(0)
-    before, t = psutil.Process().memory_info().rss, time.perf_counter(); real(*args)
+    before, t = psutil.Process().memory_info().rss, time.perf_counter(); copy = saver().copy()
     t, grown = time.perf_counter() - t, psutil.Process().memory_info().rss - before
-handlers._stage_automatically = timed
-step(); del handlers._stage_automatically; opt.zero_grad()
+dist.barrier(); timed()
 %rank 0 print(t)
-%ddp save --every off
 """
 
 
@@ -65,6 +63,57 @@ def save_cost():
             print(f"  It holds {share:.2f} of the rank's own state meanwhile")
 
 
+LORA = """
+import numpy
+base = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))).requires_grad_(False)
+model = DDP(nn.Sequential(base, nn.Linear(1024, 8), nn.Linear(8, 1024)))
+opt = torch.optim.Adam(p for p in model.parameters() if p.requires_grad)
+def step(): opt.zero_grad(); model(torch.ones(1024)).sum().backward(); opt.step()
+data = numpy.random.default_rng(0).random(125_000_000); step()
+"""
+
+
+def timed(kernel, code):
+    began = time.perf_counter()
+    kernel.finish(cell := kernel.submit(code), 600)
+    assert not cell.ename, cell.traceback
+    return time.perf_counter() - began
+
+
+def second_save():
+    """Of adapters on a frozen base of 100 MB, beside 1 GB of data."""
+    with tempfile.TemporaryDirectory() as directory, Kernel(2, cwd=directory) as kernel:
+        kernel.run(IMPORTS + LORA)
+        files = {}
+        for name in ("first", "second"):
+            before, seconds = sum(files.values()), timed(kernel, f"step()\n%ddp save {name}")
+            files |= {p.stat().st_ino: p.stat().st_size for p in Path(directory).rglob("*")}
+            print(
+                f"The {name} save: {(sum(files.values()) - before) / 1e6:.1f} MB, {seconds:.2f} s"
+            )
+
+
+def resume_cost():
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        Kernel(2, cwd=directory, PYTHONPATH=PRELOADED) as kernel,
+    ):
+        for seconds in (0, 10):
+            resumes.build(kernel, "DDP", 2)
+            kernel.run(f"data = time.sleep({seconds}) or torch.ones(9)\ntrain(3)")
+            print(
+                f"Resuming DDP after {seconds} s of preprocessing: {timed(kernel, '%ddp resume'):.2f} s"
+            )
+        for count in (100_000, 1_000_000):
+            kernel.run(f"%ddp restart\nclass Row: pass\nrows = [Row() for _ in range({count})]")
+            kernel.run("for at, row in enumerate(rows): row.at, row.text = at, str(at)")
+            save, resume = (
+                timed(kernel, "%ddp save many"),
+                timed(kernel, "%ddp restart\n%ddp resume many"),
+            )
+            print(f"{count:,} objects: saved in {save:.2f} s, and resumed in {resume:.2f} s")
+
+
 def deaths():
     """Any difference from the undisturbed run, at the same size, ends it with an AssertionError."""
     each = int(os.environ.get("DEATHS", 60)) // len(resumes.WRAPS)
@@ -79,4 +128,4 @@ def deaths():
             )
 
 
-BENCHMARKS = (save_cost, deaths)
+BENCHMARKS = (save_cost, second_save, resume_cost, deaths)

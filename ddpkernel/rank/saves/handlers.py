@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import gc
 import pathlib
 import sys
 import types
@@ -163,6 +164,8 @@ class SaveHandlers:
         self._recovery.training.optimizers.last_step = storage.manifest.step
         if not storage.restore_random_states(self._spec.rank, own, self.stager.device):
             restored.missing["its random states"] = "they were lost with it"
+        del load
+        gc.collect()  # what was unpickled is in cycles, and may be on the GPU
         return restored
 
     # Resuming
@@ -202,4 +205,5 @@ class SaveHandlers:
         if guard is None:
             return []
         guard.close()
+        gc.collect()  # or the unpicklers would keep alive a variable that the user deletes
         return list(guard.kept)

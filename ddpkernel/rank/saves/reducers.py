@@ -162,7 +162,14 @@ class VariablePickler(pickling.Pickler):
         home = str(kind.__module__)
         ours = home.startswith("ddpkernel.rank.") and not home.startswith("ddpkernel.rank.state.")
         yield ours or issubclass(kind, InteractiveShell), self._hole
-        yield from super().reducers(kind)
+        in_memory = issubclass(kind, io.StringIO | io.BytesIO)
+        yield issubclass(kind, io.IOBase) and not in_memory, self._reduce_stream
+        yield issubclass(kind, torch.nn.Module), self._reduce_module
+        yield issubclass(kind, dict), self._reduce_dictionary
+        yield from (row for row in super().reducers(kind) if row[1] != self.reduce_other)
+        yield kind in self.dispatch_table, self._reduce_registered
+        yield hasattr(kind, "__getattr__"), self._reduce_wrapper
+        yield True, self.reduce_other
 
     def _hole(self, value: Any, what: str = "") -> Any:
         name = type(value).__name__.lstrip("_")
@@ -178,24 +185,46 @@ class VariablePickler(pickling.Pickler):
         return self._hole(value, f"a {type(value).__name__} that lies too deep to be rebuilt")
 
     def reduce_other(self, value: Any) -> Any:
-        if (own := attributes(value)) is value or id(own) in self.named_dictionaries:
-            self.dictionaries.append(value)
-        if is_a(value, io.IOBase) and not is_a(value, io.StringIO | io.BytesIO):
-            # Such as gzip's, which can't go on in the middle of a file.
-            closed = (constructors.closed_file, (getattr(value, "name", ""), "rb"))
-            return closed if value.closed else self._hole(value, "an open file")
-        if is_a(value, torch.nn.Module) and modules.is_compiled_in_place(value):
-            self.remarks["it has to be compiled again"] = None
+        """It runs for most objects, so whatever goes by the type alone belongs in the table."""
         try:
-            own_way = self.dispatch_table.get(type(value))
-            reduced = own_way(value) if own_way else value.__reduce_ex__(4)
+            reduced = value.__reduce_ex__(4)
         except Exception:  # it runs the object's own code
             return self._hole(value)
-        if isinstance(reduced, str):
+        if type(reduced) is str:
             self.by_name.add(id(value))
-        elif _passes_attributes_on(type(value)) and type((*reduced, None)[2]) is dict:
+        elif self.named_dictionaries and id(attributes(value)) in self.named_dictionaries:
+            self.dictionaries.append(value)
+        return reduced
+
+    def _reduce_registered(self, value: Any) -> Any:
+        try:
+            return self.dispatch_table[type(value)](value)
+        except Exception:
+            return self._hole(value)
+
+    def _reduce_dictionary(self, value: Any) -> Any:
+        """A configuration often is its own __dict__."""
+        self.dictionaries += [value] * (attributes(value) is value)
+        return self._reduce_wrapper(value)
+
+    def _reduce_wrapper(self, value: Any) -> Any:
+        """Unpickling would ask its __getattr__ for __setstate__, while it is still empty."""
+        reduced = self.reduce_other(value)
+        is_plain = type(reduced) is tuple and not hasattr(type(value), "__setstate__")
+        if is_plain and len(reduced) in (3, 4, 5) and type(reduced[2]) is dict:
             return *(*reduced, None, None)[:5], constructors.set_attributes
         return reduced
+
+    def _reduce_stream(self, stream: Any) -> Any:
+        """Such as gzip's, which can't go on in the middle of a file."""
+        if stream.closed:
+            return constructors.closed_file, (getattr(stream, "name", ""), "rb")
+        return self._hole(stream, "an open file")
+
+    def _reduce_module(self, module: Any) -> Any:
+        if modules.is_compiled_in_place(module):
+            self.remarks["it has to be compiled again"] = None
+        return self.reduce_parametrized(module)
 
     def _reduce_interchangeable(self, value: Any) -> Any:
         self.by_name.add(id(value))
@@ -427,11 +456,6 @@ class VariablePickler(pickling.Pickler):
     def _reduce_summary_writer(self, writer: Any) -> Any:
         """As a closed one, which begins a new file of events when it is next used."""
         return _whole(writer, {**vars(writer), "file_writer": None, "all_writers": None})
-
-
-def _passes_attributes_on(kind: type) -> bool:
-    """Unpickling would ask such a wrapper for __setstate__ while it is still empty."""
-    return hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
 
 
 def _whole(instance: Any, state: dict[str, Any] | None = None) -> Any:

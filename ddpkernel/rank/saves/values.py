@@ -97,20 +97,22 @@ class Values:
                 raise Lost(
                     f"it shares an object with `{other}`, which is not back{cause}"
                 ) from None
-        unpickler, namespace = _Unpickler(self, name), constructors.globals_of()
+        loader, namespace = _Loader(self, name), constructors.globals_of()
+        unpickler = _Unpickler(io.BytesIO(self.blob(entry["data"])))
+        unpickler.loader = loader
         builtins = namespace["__builtins__"]
         try:
             with warnings.catch_warnings(), modules.no_default_device():
                 warnings.simplefilter("ignore")
                 value = unpickler.load()
-                for work in unpickler.later:
+                for work in loader.later:
                     work()
         finally:
             namespace["__builtins__"] = builtins  # cloudpickle sets it for each function
             modules.finish_unpickling()
-        if name in self._needed or unpickler.in_place:
+        if name in self._needed or loader.in_place:
             memo = self.memos[name] = unpickler.memo.copy()
-        if unpickler.in_place:
+        if loader.in_place:
             ids = array.array("Q", self.blob(entry["ids"]))
             self.original_ids.update((id(memo[at]), was) for at, was in enumerate(ids))
         return value
@@ -150,10 +152,14 @@ class Values:
 
 
 class _Unpickler(pickle.Unpickler):
-    """It is also the constructors' Loader."""
+    loader: "_Loader"  # which its memo holds. A cycle through a memo is never collected
 
+    def persistent_load(self, reference: Any) -> Any:
+        return self.loader.follow(reference)
+
+
+class _Loader:
     def __init__(self, values: Values, name: str) -> None:
-        super().__init__(io.BytesIO(values.blob(values.entries[name]["data"])))
         self._values, self._name, destination = values, name, values.destination
         self.here, self.source, self.device = destination.here, values.source, destination.device
         self.home, self.in_place = destination.home, destination.live is not None
@@ -161,7 +167,7 @@ class _Unpickler(pickle.Unpickler):
         self.replica = destination.restore_replica
         self.later: list[Callable[[], object]] = []
 
-    def persistent_load(self, reference: Any) -> Any:
+    def follow(self, reference: Any) -> Any:
         match reference:
             case "entry", name, number:
                 return self._values.memos[name][number]

@@ -37,6 +37,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         yield kind is torch.device, self.reduce_device
         yield True, self.reduce_other
 
+    def dump(self, value: Any) -> None:
+        try:
+            super().dump(value)
+        finally:
+            self._by_type.clear()  # a cycle through it would keep all that was pickled alive
+
     def reducer_override(self, value: Any) -> Any:
         if (reducer := self._by_type.get(kind := type(value))) is None:
             reducer = self._by_type[kind] = next(one for fits, one in self.reducers(kind) if fits)
@@ -72,7 +78,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return {}
 
     def reduce_parametrized(self, module: Any) -> Any:
-        if not (is_a(module, torch.nn.Module) and parametrize.is_parametrized(module)):
+        is_made = type(module).__module__ == parametrize.__name__ and is_a(module, torch.nn.Module)
+        if not (is_made and parametrize.is_parametrized(module)):
             return self.reduce_other(module)
         plain, restore = type(module).__bases__[:1], constructors.parametrize_again
         return object.__new__, plain, dict(vars(module)), None, None, restore

@@ -135,7 +135,7 @@ def square(x): return x * x
 config, options, args, lock = Config(), Options(), argparse.Namespace(a=1), threading.Lock()
 as_dict, reference, frame = vars(args), weakref.ref(args), pandas.DataFrame({'a': [1.0]})
 renamed = frame.rename(columns=str.upper)
-net = nn.Linear(2, 2).to(device); net.register_buffer('sparse', torch.eye(2, device=device).to_sparse())
+net = nn.Linear(2, 2).to(device); net.register_buffer('sparse', torch.eye(2, device='cpu').to_sparse())
 model = DDP(nn.Linear(2, 2).to(device)); model.register_comm_hook(None, fp16_compress_hook)
 handle = net.weight.register_hook(lambda gradient: gradient * 0); weights = net.state_dict()
 opt = Counting(net.parameters(), 0.1); net(torch.ones(2)).sum().backward(); opt.step()

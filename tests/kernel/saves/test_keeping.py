@@ -62,6 +62,14 @@ def test_with_no_room_for_a_copy_training_waits_for_the_writing(kernel):
     assert state_at(kernel, 7) == undisturbed
 
 
+@pytest.mark.parametrize(
+    "command", ["save", "save\n%ddp load", "resume", "save --every 1\ntrain(2)"]
+)
+def test_nothing_of_a_save_keeps_a_variable_alive(kernel, command):
+    kernel.run(f"{DDP}import gc, weakref; gc.disable(); large = torch.ones(99999)\n%ddp {command}")
+    kernel.run("it = weakref.ref(large); del large; assert it() is None")
+
+
 def test_each_experiments_last_save_is_kept(kernel):
     kernel.run(f"{DDP}%ddp save --every 2\ntrain(29)")
     kernel.run(f"{DDP}train(12)")
