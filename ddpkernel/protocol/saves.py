@@ -252,6 +252,7 @@ class Restored(Struct, frozen=True):
     missing: dict[str, str] = {}  # each with the reason, if one is known
     remarks: dict[str, str] = {}  # on what is back, but not quite as it was
     remade: tuple[str, ...] = ()
+    present: tuple[str, ...] = ()  # though the save lacks them
     computed: tuple[str, ...] = ()  # again, for this rank and size
     left: tuple[str, ...] = ()  # by a load, as the user has set them since
     changed_modules: tuple[str, ...] = ()

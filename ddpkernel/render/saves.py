@@ -112,7 +112,11 @@ def outcome(
     stale: Sequence[str],
 ) -> list[str]:
     """Of a resume or a load: all that is not as it was saved. `lacks` was known beforehand."""
-    missing = {rank: {**one.missing, **lacks.get(rank, {})} for rank, one in restored.items()}
+    missing = {
+        rank: one.missing
+        | {n: why for n, why in lacks.get(rank, {}).items() if n not in one.present}
+        for rank, one in restored.items()
+    }
     known = resumed.contents.remarks if resumed else {}
     remarks = {
         rank: {n: why for n, why in (known | one.remarks).items() if n not in missing[rank]}

@@ -1,6 +1,6 @@
 """Enters a running part of a cell in the journal, and has it saved meanwhile if that is on."""
 
-from ddpkernel.front.context import Context
+from ddpkernel.front.context import Context, Interrupted
 from ddpkernel.front.saves.automatic import AutomaticSaves
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.protocol.events import SUMMARY_STREAM, Warned
@@ -38,6 +38,9 @@ class Recording:
                 context.publisher.note("")
             elif context.saves.in_background and not incident.failed:
                 await context.cell.interruptible(context.saves.settle())
+        except Interrupted:
+            if not incident.failed:  # or it would hide the cell's own error
+                raise
         finally:
             for text in self._unsaid:
                 context.publisher.end()

@@ -143,7 +143,16 @@ class _Resume:
             context.publisher.note("")
         session.journal.replicated = old.replicated and bool(save and save.manifest.run == old.run)
         size = len(session.cluster.members)
+        lines += self._point_to_a_whole_save(save) if save else []
         self._say("\n".join([*lines, render.resumed(save and (save.name, save.manifest), size)]))
+
+    def _point_to_a_whole_save(self, used: Save) -> list[str]:
+        """A function that has returned leaves its model only in the saves from while it ran."""
+        ours = self._saves.catalogue.sorted()[0] if used.manifest.contents.lost_training else []
+        same = (save for save in ours if save.manifest.experiment == used.manifest.experiment)
+        whole = [save for save in same if not save.manifest.contents.lost_training]
+        whole.sort(key=lambda save: (-save.manifest.step, save.manifest.time))
+        return [f"The save `{s.name}` has that, at step {s.manifest.step}." for s in whole[:1]]
 
     async def _secure(self) -> tuple[Save | None, list[Entry]]:
         """Puts the live state on disk, also if another is asked for, and checks what is to load."""

@@ -14,7 +14,13 @@ from typing import Any
 
 from ddpkernel.rank.saves.memory import Blob, Layout, Pieces, Stretch
 from ddpkernel.rank.saves.own_modules import is_in_a_module
-from ddpkernel.rank.saves.reducers import SECRET, RefersToRebuilt, Shared, VariablePickler
+from ddpkernel.rank.saves.reducers import (
+    ITERATORS,
+    SECRET,
+    RefersToRebuilt,
+    Shared,
+    VariablePickler,
+)
 from ddpkernel.rank.state import digest
 from ddpkernel.rank.state.find import attributes, holds_training, is_a
 
@@ -61,6 +67,7 @@ class Dump:
         self.left_out: dict[str, str] = {}  # each with the reason
         self.not_whole: dict[str, str] = {}
         self.unpicklable: list[str] = []  # those left out that a statement could make anew
+        self.broken: set[str] = set()  # they lack a part that is no secret and no iterator
         self.files: set[str] = set()
         self.modules: set[str] = set()
         self._alive: list[Any] = []  # so that no id comes round again
@@ -97,6 +104,8 @@ class Dump:
         except Exception as error:  # pickling runs the objects' own code
             self._leave_out(name, value, f"it can't be pickled ({type(error).__name__}: {error})")
             return True
+        if pickler.holes.keys() - {SECRET, *ITERATORS}:
+            self.broken.add(name)
         if holes := list(pickler.holes):
             reason = f"it {'is' if id(value) in pickler.left_out else 'holds'} {holes[0]}"
             if SECRET in holes and not holds_training(value):
@@ -122,6 +131,7 @@ class Dump:
         return file.getvalue(), pickler
 
     def _leave_out(self, name: str, value: Any, reason: str) -> None:
+        self.broken.add(name)
         self.left_out[name] = reason.partition("\n")[0][:200]
         # A new iterator would be at its start, and a new model untrained.
         has_position = hasattr(type(value), "__next__") or is_a(value, io.IOBase)

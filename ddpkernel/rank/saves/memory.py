@@ -52,7 +52,7 @@ class Stretch(NamedTuple):
 
 class Region(NamedTuple):
     size: int
-    on_host: bool
+    device: str  # empty for the rank's own
     source: int | list[Piece]  # its place among the variable's small regions, or else its pieces
     key: str  # in the checkpoint, if it is one of its tensors
 
@@ -66,14 +66,15 @@ class Layout(NamedTuple):
 
     def table(self) -> bytes:
         regions = [
-            (size, on_host, source if isinstance(source, int) else [p.name for p in source], key)
-            for size, on_host, source, key in self.regions
+            (size, device, source if isinstance(source, int) else [p.name for p in source], key)
+            for size, device, source, key in self.regions
         ]
         return pickle.dumps((self.stretches, regions), 5)
 
 
 class Pieces:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self.all: list[Piece] = []
         self._owners: list[Any] = []
         self._views: dict[object, Piece] = {}  # tied weights are one piece
@@ -119,15 +120,16 @@ class Pieces:
 
     def _region(self, whole: Stretch, small: bytearray) -> Region:
         on_host = whole.device == _HOST
+        device = "" if whole.device == self._device and not on_host else str(whole.device)
         if known := self._in_checkpoint.get(whole[:3]):
-            return Region(whole.size, on_host, [known[0]], known[1])
+            return Region(whole.size, device, [known[0]], known[1])
         if whole.size >= _SMALLEST_PIECE:
-            return Region(whole.size, on_host, self._cut(_as_tensor(whole), True), "")
+            return Region(whole.size, device, self._cut(_as_tensor(whole), True), "")
         start = len(small)
         if whole.size:
             on_the_host = on_host and ctypes.string_at(whole.address, whole.size)
             small += on_the_host or digest.bytes_of(_as_tensor(whole))
-        return Region(whole.size, on_host, start, "")
+        return Region(whole.size, device, start, "")
 
     def copy_to_host(self) -> None:
         for piece in self.all:

@@ -23,6 +23,10 @@ _SHORTEST_TOKEN = 8
 Switch = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
+def environment_name(variable: str) -> str:
+    return f"os.environ[{variable!r}]"
+
+
 def _attribute(owner: Any, name: str) -> Switch:
     return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
 

@@ -1,7 +1,8 @@
 """The closed list of what no pickle can bring back, so that its statements have to run again.
 
 That is whatever is tied to the ranks' connections: sharded models, subgroups, meshes, ZeRO and
-pipelines, and the models that those two work on. Some of these would pickle without complaint, and
+pipelines, and the models that those two work on; and models that won't pickle, as TorchScript's.
+Some of these would pickle without complaint, and
 come back wrong. Pickles refer to them, and to their parts, by path.
 """
 
@@ -45,7 +46,10 @@ def find(values: Mapping[str, Any], models: live.Objects, default_group: Any) ->
         parts, parameters = list(model.modules()), list(model.parameters())
         groups = (m.process_group for m in parts if is_a(m, DistributedDataParallel))
         if (
-            any(map(fsdp.is_sharded, parts))
+            any(
+                fsdp.is_sharded(part) or is_among(type(part), "torch.ScriptModule")
+                for part in parts
+            )
             or any(modules.is_shard(p) or id(p) in worked_on for p in parameters)
             or any(all(group is not one for one in shared) for group in groups)
         ):

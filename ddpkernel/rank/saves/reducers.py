@@ -35,6 +35,7 @@ from ddpkernel.rank.state.shards import is_dense
 
 LOADER = object()  # stands for whoever loads the pickle
 NAMESPACE = ("imported", "__main__", "__dict__")
+ITERATORS = ("an iterator", "a generator")
 SECRET = "a password or a token"
 REBUILT_KINDS = (
     "torch.ProcessGroup",
@@ -62,6 +63,7 @@ class Shared:
     """What the pickles of one save have in common."""
 
     home: str
+    device: torch.device
     default_group: Any
     describe_replica: Callable[[Any], Any]
     add_dtensor: Callable[[Any], str]  # to the checkpoint. It returns the key
@@ -174,7 +176,7 @@ class VariablePickler(pickling.Pickler):
     def _hole(self, value: Any, what: str = "") -> Any:
         name = type(value).__name__.lstrip("_")
         if hasattr(type(value), "__next__") and not (what or is_a(value, io.IOBase)):
-            what = "a generator" if name == "generator" else "an iterator"
+            what = ITERATORS[name == "generator"]
         what = what or f"{'an' if name[:1].lower() in 'aeiou' else 'a'} {name}"
         self.holes[what] = None
         self.left_out.add(id(value))
@@ -239,7 +241,11 @@ class VariablePickler(pickling.Pickler):
 
     def reduce_device(self, device: torch.device) -> Any:
         self.by_name.add(id(device))
-        return super().reduce_device(device)
+        is_own = device.type == self._shared.device.type and device.index in (
+            None,
+            self._shared.device.index,
+        )
+        return super().reduce_device(device) if is_own else NotImplemented
 
     def reduce_code(self, code: types.CodeType) -> Any:
         self.by_name.add(id(code))

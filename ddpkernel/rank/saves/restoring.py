@@ -5,6 +5,7 @@ The front runs the statements that are needed in between (front/magics/replay.py
 
 import contextlib
 import io
+import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from ddpkernel.protocol.journal import Replay, Target
 from ddpkernel.protocol.saves import Restored
 from ddpkernel.rank.saves import function_locals, own_modules, rebuilt, sizing
 from ddpkernel.rank.saves.dump import DICTIONARIES
+from ddpkernel.rank.saves.process import environment_name
 from ddpkernel.rank.saves.staging import LOGGING, Stager
 from ddpkernel.rank.saves.statements import Origins
 from ddpkernel.rank.saves.storage import Storage
@@ -21,7 +23,7 @@ from ddpkernel.rank.saves.training_state import details_of
 from ddpkernel.rank.saves.values import Destination, Lost, Values
 from ddpkernel.rank.state import cell_sources, live
 from ddpkernel.rank.state.constructors import NotSaved
-from ddpkernel.rank.state.find import KEPT, by_path, is_a, is_held, variable_of
+from ddpkernel.rank.state.find import KEPT, by_path, is_a, is_held, outermost, variable_of
 from ddpkernel.rank.state.shards import named_modules
 from ddpkernel.rank.training.state import Training
 
@@ -132,6 +134,7 @@ class Restore:
             missing | {name: "its statement failed" for name in remade if name not in made},
             {name: text for name, text in values.remarks.items() if name[:1] != "<"},
             remade=tuple(name for name in remade if name in made),
+            present=tuple(environment_name(n) for n in self._own["secret"] if n in os.environ),
             computed=computed,
             changed_modules=tuple(self._changed),
             kept=_kept_training(found),
@@ -214,9 +217,10 @@ class Restore:
         is_own = self._values.source == self._stager.place
         for prefix, module in named_modules(model):
             for name, value in () if live.is_wrapper(module) else saved.get(prefix, {}).items():
-                if is_own and not is_a(value, NotSaved):
+                lacks = any(outermost(value, lambda part: is_a(part, NotSaved)))
+                if is_own and not lacks:
                     setattr(module, name, value)
-                elif is_a(value, NotSaved) or self._differ(getattr(module, name, None), value):
+                elif lacks or self._differ(getattr(module, name, None), value):
                     self._values.remarks[path] = f"its `{prefix}{name}` is as its statement made it"
 
     def _differ(self, one: Any, other: Any) -> bool:

@@ -86,8 +86,8 @@ class Saver:
             # The copy may have waited for an abort, and then read what that left.
             if self._recovery.groups.nccl_was_aborted():
                 return
-            staged.stall = time.monotonic() - began
             self._hold(label, staged)
+            staged.stall = time.monotonic() - began
         except Exception as error:
             text = f"An automatic save failed, and training goes on: {error}"
             self._emit(Warned("UserWarning", text))

@@ -6,7 +6,7 @@ import logging
 import sys
 import types
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from ddpkernel.rank.saves import function_locals, rebuilt
 from ddpkernel.rank.saves.dump import Dump
 from ddpkernel.rank.saves.memory import Pieces
 from ddpkernel.rank.saves.own_modules import SEPARATOR, OwnModules
-from ddpkernel.rank.saves.process import Process
+from ddpkernel.rank.saves.process import Process, environment_name
 from ddpkernel.rank.saves.reducers import NAMESPACE, SECRET, Shared
 from ddpkernel.rank.saves.statements import Origins
 from ddpkernel.rank.saves.training_state import TrainingState
@@ -111,15 +111,26 @@ class Stager:
         self, stack: Sequence[types.FrameType] = (), earlier: Earlier | None = None
     ) -> Staged:
         """Pickles everything. Tensors and large arrays are still the live ones."""
-        with modules.no_default_device(), _rewound(earlier):
-            return self._gather(stack, earlier)
+        states = randomness.default_states(self.device)
+        try:
+            with modules.no_default_device(), _rewound(earlier):
+                return self._gather(stack, earlier.default if earlier else states)
+        finally:  # pickling runs the objects' own code, which may draw from them
+            randomness.set_default_states(self.device, states)
 
-    def _gather(self, stack: Sequence[types.FrameType], earlier: Earlier | None) -> Staged:
-        variables, pieces, weights = self.variables(stack), Pieces(), self.weights()
+    def _gather(
+        self,
+        stack: Sequence[types.FrameType],
+        random: Mapping[str, bytes],
+        unfit: Collection[str] = (),
+    ) -> Staged:
+        """`unfit` has the models that have turned out not to pickle whole."""
+        variables, pieces, weights = self.variables(stack), Pieces(self.device), self.weights()
         in_modules, seen = self.modules.state(), self._recovery.training
         training = TrainingState(variables, weights, seen, pieces, self.place)
         shared = self._shared(training)
         roots = rebuilt.find(variables, training.models, shared.default_group)
+        roots |= {path: training.models[path] for path in unfit}
         for path, root in sorted(roots.items(), key=lambda one: not is_held(one[1])):
             for name, part in rebuilt.parts(root, weights).items():
                 shared.references[id(part)] = ("rebuilt", path, name)
@@ -129,6 +140,8 @@ class Stager:
         dump = Dump(shared, lambda kind: kind.__module__ in self.modules)
         logs = {LOGGING: logging.root} if logging.root.handlers else {}
         dump.add_all(_in_order(variables, in_modules) | training.details | logs)
+        if not unfit and (broken := dump.broken & training.models.keys() - roots.keys()):
+            return self._gather(stack, random, broken)
         training.find_step(bool(stack), shared.references)
         dump.seal(pieces)
         process, secret = self.process.state()
@@ -144,12 +157,13 @@ class Stager:
             "cells": {file: tuple(one) for file, one in cell_sources.collect(dump.files).items()},
             "origins": dataclasses.asdict(self._origins()),
             "process": process,
-            "random": dict(earlier.default) if earlier else randomness.default_states(self.device),
+            "secret": secret,
+            "random": dict(random),
             "seed": torch.initial_seed(),
             "generators": {path: randomness.state_of(one) for path, one in generators},
         }
         lacks = {name: why for name, why in dump.left_out.items() if name in variables}
-        lacks |= {f"os.environ[{name!r}]": f"it is {SECRET}" for name in secret}
+        lacks |= {environment_name(name): f"it is {SECRET}" for name in secret}
         holders = [name for name in lacks if holds_training(variables.get(name))]
         if training.lacks_optimizer:
             lacks["the optimizer"] = _NO_OPTIMIZER
@@ -185,7 +199,11 @@ class Stager:
         """Of one value, as a save would hold it. One that can't be pickled equals no other."""
         with modules.no_default_device():
             training = TrainingState(
-                {}, self.weights(), self._recovery.training, pieces := Pieces(), self.place
+                {},
+                self.weights(),
+                self._recovery.training,
+                pieces := Pieces(self.device),
+                self.place,
             )
             dump = Dump(self._shared(training), lambda _: True)
             dump.add_all({"": [value]})
@@ -196,6 +214,7 @@ class Stager:
         default, namespace = self._recovery.groups.default, self._shell.user_ns
         shared = Shared(
             self.process.home,
+            self.device,
             default and default.handle(),
             self._recovery.training.ddp.describe,
             training.add_dtensor,

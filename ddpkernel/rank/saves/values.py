@@ -138,11 +138,11 @@ class Values:
 
     def _read_region(self, owner: str, number: int) -> torch.Tensor:
         _, regions, small = self._table(owner)
-        size, on_host, source, key = regions[number]
+        size, device, source, key = regions[number]
         live = (self.destination.live or {}).get(key)
         if live is not None and live.numel() * live.element_size() == size:
             return live.as_strided((live.numel(),), (1,)).view(torch.uint8)
-        device = "cpu" if on_host else self.destination.device
+        device = device or self.destination.device
         whole, at = torch.empty(size, dtype=torch.uint8, device=device), 0
         parts = [small[source : source + size]] if isinstance(source, int) else self._pieces(source)
         for part in filter(len, parts):

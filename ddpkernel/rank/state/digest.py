@@ -1,10 +1,12 @@
-"""Digests of whole values. Two that are equal stand for equal contents."""
+"""Digests of whole values, which are equal only for equal contents, and samples of tensors."""
 
 from typing import Any
 
 import numpy
 import torch
 import xxhash
+
+from ddpkernel.rank.compat import c10d
 
 
 def of_bytes(*parts: Any) -> str:
@@ -24,3 +26,11 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def of_tensor(tensor: torch.Tensor) -> str:
     return of_bytes(f"{tensor.dtype}{list(tensor.shape)}".encode(), bytes_of(tensor))
+
+
+def sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """Evenly spaced elements, as a new tensor of one type. It never decides what is saved."""
+    local = c10d.local_part(tensor).detach()
+    flat = local.view(-1) if local.is_contiguous() else local[(0,) * (local.dim() - 1)]
+    spaced = flat[:: (len(flat) // count) | 1][:count]
+    return (spaced.real if spaced.is_complex() else spaced).to(torch.float32, copy=True)

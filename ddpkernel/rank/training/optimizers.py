@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ddpkernel.protocol.training import OptimizerState
 from ddpkernel.rank.compat import c10d, cuda, modules
+from ddpkernel.rank.state.digest import sample
 from ddpkernel.rank.state.find import (
     all_variables,
     by_path,
@@ -158,7 +159,7 @@ def _state(
     ]
     parts = [held.get(id(part)) for part in (*parameters, optimizer, *schedulers)]
     name, path, _ = held.get(id(optimizer), ("", "", None))
-    sample = record.sample if record else _sample(optimizer)
+    sampled = record.sample if record else _sample(optimizer)
     sharded = hasattr(optimizer, "consolidate_state_dict") or any(map(modules.is_shard, parameters))
     return OptimizerState(
         name=name + path,
@@ -169,7 +170,7 @@ def _state(
         spoiled=is_spoiled(optimizer),
         sharded=sharded,
         replicated=bool(parameters) and all(id(p) in replicated for p in parameters),
-        sample=repr([part.tolist() for part in sample]),
+        sample=repr([part.tolist() for part in sampled]),
         variables=tuple(dict.fromkeys(p[0] for p in parts if p)) if all(parts) else (),
     )
 
@@ -236,7 +237,6 @@ def _sample(optimizer: Any) -> list[torch.Tensor]:
     """A few weights and gradients, which are equal on all ranks if the model is replicated."""
     with contextlib.suppress(Exception):  # it has none, or they are of some unusual kind
         ends = [_parameters(optimizer)[at] for at in (0, -1)]
-        tensors = (c10d.local_part(t) for p in ends for t in (p, p.grad) if t is not None)
-        dense = (tensor.detach() for tensor in tensors if tensor.layout is torch.strided)
-        return [tensor.flatten()[:_SAMPLED].clone() for tensor in dense]
+        tensors = (t for p in ends for t in (p, p.grad) if t is not None)
+        return [sample(tensor, _SAMPLED) for tensor in tensors if tensor.layout is torch.strided]
     return []

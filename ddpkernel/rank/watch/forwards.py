@@ -17,6 +17,7 @@ from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.rank import patches
 from ddpkernel.rank.compat import c10d, cuda, fsdp
 from ddpkernel.rank.compat.c10d import not_inlined, untraced
+from ddpkernel.rank.state.digest import sample
 from ddpkernel.rank.watch.reporter import Reporter
 
 _REMEMBERED, _COMPARED_STEPS, _MOST_TENSORS, _SAMPLED = 2048, 4, 4, 64
@@ -33,14 +34,6 @@ class _Model:
     batches: list[torch.Tensor] = field(default_factory=list)  # a sample for each step
     pending: torch.Tensor | None = None
     synced: bool = True
-
-
-def sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """Evenly spaced elements, as a new tensor of one type."""
-    local = c10d.local_part(tensor).detach()
-    flat = local.view(-1) if local.is_contiguous() else local[(0,) * (local.dim() - 1)]
-    spaced = flat[:: (len(flat) // count) | 1][:count]
-    return (spaced.real if spaced.is_complex() else spaced).to(torch.float32, copy=True)
 
 
 class Forwards:

@@ -13,11 +13,12 @@ from ddpkernel.protocol.evidence import Finding, NotANumber, Weights
 from ddpkernel.rank.compat import cuda, ddp, modules
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.state import live
+from ddpkernel.rank.state.digest import sample
 from ddpkernel.rank.state.find import is_a, parameter_groups
 from ddpkernel.rank.training.optimizers import steps_of
 from ddpkernel.rank.watch.data import Data
 from ddpkernel.rank.watch.files import Files
-from ddpkernel.rank.watch.forwards import Forwards, sample
+from ddpkernel.rank.watch.forwards import Forwards
 from ddpkernel.rank.watch.reporter import Reporter
 
 _SECONDS_BETWEEN, _MOST_STEPS_BETWEEN = 2.0, 1024

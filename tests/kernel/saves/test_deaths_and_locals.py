@@ -66,6 +66,8 @@ def test_a_functions_locals_are_saved(kernel, tmp_path, call):
     after_five = kernel.run(f"{MAIN}%ddp save --every 5\n{call}").stdout.split()[-1]
     assert "is back as `_kept.model`, `_kept.opt`." in kernel.run("%ddp resume auto-5").stdout
     kernel.run(f"assert _kept.model.module.bias.item() == _kept.history[-1] == {after_five}")
+    said = kernel.run("%ddp resume auto-7").stdout
+    assert "the optimizer: no variable holds it.\nThe save `auto-5` has that" in said
 
 
 def test_a_scripts_variables_are_saved_while_it_runs(kernel, tmp_path):

@@ -126,7 +126,8 @@ def test_passwords_and_tokens_are_left_out(kernel, tmp_path):
     assert "net: all but a password or a token in it is saved" in said
     files = (path.read_bytes() for path in (tmp_path / "saves").rglob("*") if path.is_file())
     assert not any(b"hunter2" in data or b"hf_xxx" in data for data in files)
-    kernel.run("%ddp resume\nassert fine and net.weight.numel() and 'word' not in dir()")
+    cell = kernel.run("%ddp resume\nassert fine and net.weight.numel() and 'word' not in dir()")
+    assert "HF_TOKEN" not in cell.stdout  # its statement has set it again
 
 
 def test_a_load_keeps_code_and_what_the_user_has_set_since(kernel):

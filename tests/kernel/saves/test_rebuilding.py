@@ -122,6 +122,18 @@ def test_what_will_not_pickle_is_made_anew_and_said_to_be(kernel):
     kernel.run("assert open(f'{rank}.csv').read().split() == ['1', '2']")
 
 
+@pytest.mark.parametrize("odd", ["net.pool = ThreadPoolExecutor(1)", "net = torch.jit.script(net)"])
+def test_a_model_that_will_not_pickle_is_rebuilt_and_filled(kernel, odd):
+    kernel.run(
+        f"from concurrent.futures import ThreadPoolExecutor\n{STEP}net = nn.Linear(2, 2).to(device)\n"
+        f"{odd}\nopt = torch.optim.Adam(net.parameters()); go(net, opt)\n%ddp save one"
+    )
+    undisturbed = kernel.run(show := "go(net, opt); print(net.bias.tolist())").stdout
+    said = kernel.run(f"%ddp resume one\n{show}").stdout
+    assert said.endswith(undisturbed) and "Not brought" not in said
+    kernel.run("assert not hasattr(net, 'pool') or net.pool.submit(int).result() == 0")
+
+
 def test_at_another_size_only_what_came_from_it_is_computed_again(kernel):
     kernel.run("""
 import numpy; from torch.utils.data import DataLoader, DistributedSampler
