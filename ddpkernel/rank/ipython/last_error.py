@@ -24,7 +24,7 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.ipython import tracebacks
-from ddpkernel.rank.saves import function_locals
+from ddpkernel.rank.state import function_locals
 from ddpkernel.rank.state.find import KEPT, everything, gpu_tensors_in, identities, is_a, variables
 from ddpkernel.rank.training.optimizers import steps_of
 

@@ -19,9 +19,9 @@ from ddpkernel.rank.compat import modules
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.saves.saver import Saver
 from ddpkernel.rank.saves.staging import Earlier, Staged, Stager
-from ddpkernel.rank.saves.uses import Uses
 from ddpkernel.rank.state import live, randomness
 from ddpkernel.rank.state.find import by_path, is_a
+from ddpkernel.rank.statements.uses import Uses
 from ddpkernel.rank.training import optimizers
 from ddpkernel.rank.training.steps import Steps
 

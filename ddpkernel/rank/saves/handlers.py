@@ -18,15 +18,15 @@ from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.journal import Replay
 from ddpkernel.rank import frames
 from ddpkernel.rank.recovery import RankRecovery
-from ddpkernel.rank.saves import effects, function_locals, uses
 from ddpkernel.rank.saves.automatic import Automatic
 from ddpkernel.rank.saves.file_guard import FileGuard
 from ddpkernel.rank.saves.restoring import Restore
 from ddpkernel.rank.saves.saver import Saver, imported
 from ddpkernel.rank.saves.staging import Stager
-from ddpkernel.rank.saves.statements import Running, Statements
 from ddpkernel.rank.saves.storage import Storage
-from ddpkernel.rank.state import randomness
+from ddpkernel.rank.state import function_locals, randomness
+from ddpkernel.rank.statements import effects, uses
+from ddpkernel.rank.statements.facts import Running, Statements
 
 if TYPE_CHECKING:
     from ddpkernel.rank.saves.format1 import Format1

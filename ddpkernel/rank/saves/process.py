@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.rank.compat import modules
-from ddpkernel.rank.saves.reducers import portable
+from ddpkernel.rank.state.data_reducers import portable
 
 _NAMES_A_SECRET = re.compile(
     r"(^|_)(TOKEN|SECRET|PASS(WORD|WD)?|(API)?KEY|CREDENTIALS?)(_|$)", re.I

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpkernel.rank.compat import fsdp, modules, pipelining
-from ddpkernel.rank.saves.reducers import REBUILT_KINDS, is_among
 from ddpkernel.rank.state import live
-from ddpkernel.rank.state.find import by_path, is_a, is_held, once_each, parameter_groups
+from ddpkernel.rank.state.find import by_path, is_a, is_among, is_held, once_each, parameter_groups
+from ddpkernel.rank.state.library_reducers import REBUILT_KINDS
 from ddpkernel.rank.state.shards import Weights
 
 _is_listed: dict[str, bool] = {}  # by the class's full name

@@ -13,18 +13,27 @@ import torch
 
 from ddpkernel.protocol.journal import Replay, Target
 from ddpkernel.protocol.saves import Restored
-from ddpkernel.rank.saves import function_locals, own_modules, rebuilt, sizing
-from ddpkernel.rank.saves.dump import DICTIONARIES
+from ddpkernel.rank.saves import rebuilt
 from ddpkernel.rank.saves.process import environment_name
 from ddpkernel.rank.saves.staging import LOGGING, Stager
-from ddpkernel.rank.saves.statements import Origins
 from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.saves.training_state import details_of
 from ddpkernel.rank.saves.values import Destination, Lost, Values
-from ddpkernel.rank.state import cell_sources, live
+from ddpkernel.rank.state import cell_sources, function_locals, live, own_modules
 from ddpkernel.rank.state.constructors import NotSaved
-from ddpkernel.rank.state.find import KEPT, by_path, is_a, is_held, outermost, variable_of
+from ddpkernel.rank.state.dump import DICTIONARIES
+from ddpkernel.rank.state.find import (
+    KEPT,
+    by_path,
+    field_of,
+    is_a,
+    is_held,
+    outermost,
+    set_field,
+    variable_of,
+)
 from ddpkernel.rank.state.shards import named_modules
+from ddpkernel.rank.statements.facts import Origins
 from ddpkernel.rank.training.state import Training
 
 if TYPE_CHECKING:
@@ -93,7 +102,7 @@ class Restore:
 
     def after_statement(self, replay: Replay) -> None:
         for name, field in replay.sized:
-            self._computed[name, field] = sizing.field_of(self._namespace.get(name), field)
+            self._computed[name, field] = field_of(self._namespace.get(name), field)
 
     def keep_locals(self, found: Mapping[str, Any]) -> None:
         """Of a function that was cut short at its first step, and may have built the model."""
@@ -182,7 +191,7 @@ class Restore:
                     value.set_epoch(found[name].epoch)
                 found[name] = value
             elif name in found:
-                sizing.set_field(found[name], field, value)
+                set_field(found[name], field, value)
             names += [f"{name}.{field}".rstrip(".")] * (name in found)
         return tuple(names)
 

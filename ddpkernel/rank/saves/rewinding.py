@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from ddpkernel.protocol.saves import Restored
-from ddpkernel.rank.saves import function_locals, rebuilt
+from ddpkernel.rank.saves import rebuilt
 from ddpkernel.rank.saves.loading import Load
-from ddpkernel.rank.saves.refill import Refill
 from ddpkernel.rank.saves.staging import Stager
-from ddpkernel.rank.saves.statements import Origins
 from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.saves.training_state import details_of, gradient_of
 from ddpkernel.rank.saves.values import Destination, Lost, Values
-from ddpkernel.rank.state import live, randomness
+from ddpkernel.rank.state import function_locals, live, randomness
 from ddpkernel.rank.state.find import by_path, is_a, is_held, variable_of
+from ddpkernel.rank.state.refill import Refill
 from ddpkernel.rank.state.shards import named_modules
+from ddpkernel.rank.statements.facts import Origins
 
 _FIXED = (type(None), int, float, str, bytes, range, slice, types.ModuleType)
 _CODE = (type, types.FunctionType, types.ModuleType)

@@ -17,16 +17,12 @@ from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.saves import Contents, Inventory
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.recovery import RankRecovery
-from ddpkernel.rank.saves import function_locals, rebuilt
-from ddpkernel.rank.saves.dump import Dump
-from ddpkernel.rank.saves.memory import Pieces
-from ddpkernel.rank.saves.own_modules import SEPARATOR, OwnModules
+from ddpkernel.rank.saves import rebuilt
 from ddpkernel.rank.saves.process import Process, environment_name
-from ddpkernel.rank.saves.reducers import NAMESPACE, SECRET, Shared
-from ddpkernel.rank.saves.statements import Origins
 from ddpkernel.rank.saves.training_state import TrainingState
-from ddpkernel.rank.state import cell_sources, live, randomness
+from ddpkernel.rank.state import cell_sources, function_locals, live, randomness
 from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.dump import Dump
 from ddpkernel.rank.state.find import (
     all_variables,
     by_path,
@@ -36,7 +32,11 @@ from ddpkernel.rank.state.find import (
     once_each,
     variable_of,
 )
+from ddpkernel.rank.state.memory import Pieces
+from ddpkernel.rank.state.own_modules import SEPARATOR, OwnModules
+from ddpkernel.rank.state.reducers import NAMESPACE, SECRET, Shared
 from ddpkernel.rank.state.shards import Weights
+from ddpkernel.rank.statements.facts import Origins
 
 LOGGING = "<logging>"  # the entry for the root logger
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)

@@ -14,8 +14,8 @@ import torch
 
 from ddpkernel.pieces import read_piece
 from ddpkernel.protocol.saves import PIECES, Location, Manifest, donor_of, rank_file
-from ddpkernel.rank.saves.memory import Piece
 from ddpkernel.rank.state import randomness
+from ddpkernel.rank.state.memory import Piece
 
 _PACKED_BELOW = 1 << 20  # smaller pieces share a file
 

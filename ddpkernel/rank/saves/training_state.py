@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from ddpkernel.protocol.saves import Inventory, Item, Stepping
 from ddpkernel.rank.compat import modules
-from ddpkernel.rank.saves.memory import Piece, Pieces
 from ddpkernel.rank.state import live
 from ddpkernel.rank.state.constructors import Place
 from ddpkernel.rank.state.find import by_path, is_a, once_each
+from ddpkernel.rank.state.memory import Piece, Pieces
 from ddpkernel.rank.state.shards import Shard, Weights, is_dense, named_modules
 from ddpkernel.rank.training import optimizers
 from ddpkernel.rank.training.state import Training

@@ -12,10 +12,10 @@ import torch
 
 from ddpkernel.protocol.errors import SaveError
 from ddpkernel.rank.compat import modules
-from ddpkernel.rank.saves.reducers import SECRET
 from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.state import constructors, digest
 from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.reducers import SECRET
 from ddpkernel.rank.state.shards import shard_of
 
 

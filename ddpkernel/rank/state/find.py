@@ -38,6 +38,12 @@ def is_a(value: Any, kind: Any) -> bool:
     return issubclass(type(value), kind)  # isinstance would wake lazy proxies in the namespace
 
 
+def is_among(kind: type, *names: str) -> bool:
+    """Whether it derives from one of these classes, given as `package.Name`, with no import."""
+    bases = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
+    return not set(names).isdisjoint(bases)
+
+
 def attributes(value: Any) -> Mapping[str, Any]:
     """An instance's own, read without running any of its code."""
     if not is_a(value, type | types.ModuleType):
@@ -58,6 +64,19 @@ def fields(value: Any) -> Mapping[str, Any]:
             with contextlib.suppress(AttributeError):  # it is not set
                 found[name] = slot.__get__(value)
     return found
+
+
+def field_of(value: Any, field: str) -> Any:
+    if not field:
+        return value
+    return value.get(field) if is_a(value, dict) else getattr(value, field, None)
+
+
+def set_field(value: Any, field: str, part: Any) -> None:
+    if is_a(value, dict):
+        value[field] = part
+    else:  # a frozen dataclass takes it too
+        (setattr if is_a(value, type) else object.__setattr__)(value, field, part)
 
 
 def class_data(members: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,17 +12,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ddpkernel.rank.saves.memory import Blob, Layout, Pieces, Stretch
-from ddpkernel.rank.saves.own_modules import is_in_a_module
-from ddpkernel.rank.saves.reducers import (
-    ITERATORS,
-    SECRET,
-    RefersToRebuilt,
-    Shared,
-    VariablePickler,
-)
 from ddpkernel.rank.state import digest
 from ddpkernel.rank.state.find import attributes, holds_training, is_a
+from ddpkernel.rank.state.library_reducers import VariablePickler
+from ddpkernel.rank.state.memory import Blob, Layout, Pieces, Stretch
+from ddpkernel.rank.state.own_modules import is_in_a_module
+from ddpkernel.rank.state.reducers import ITERATORS, SECRET, RefersToRebuilt, Shared
 
 DICTIONARIES = "<dictionaries>"  # the entry that ties instances to dictionaries that have a name
 _SHORT = 256  # a shorter string or tuple is just pickled again

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Callable
 
-from ddpkernel.rank.saves.uses import names_in
+from ddpkernel.rank.statements.uses import names_in
 
 _MAGICS = ("matplotlib", "pylab", "load_ext", "reload_ext", "autoreload", "aimport", "config")
 # Any other call may do work, or harm, so it never runs again just in case.

@@ -18,11 +18,11 @@ import torch
 from ddpkernel.protocol.events import Ran
 from ddpkernel.protocol.journal import Facts, RandomStates, Role, Target
 from ddpkernel.rank import frames
-from ddpkernel.rank.saves import sizing, uses
-from ddpkernel.rank.saves.effects import Effect, Effects
-from ddpkernel.rank.saves.library_setup import root_of, sets_up_a_library
 from ddpkernel.rank.state import digest, randomness
-from ddpkernel.rank.state.find import KERNELS_OWN, is_a, is_held, is_users
+from ddpkernel.rank.state.find import KERNELS_OWN, field_of, is_a, is_held, is_users
+from ddpkernel.rank.statements import sizing, uses
+from ddpkernel.rank.statements.effects import Effect, Effects
+from ddpkernel.rank.statements.library_setup import root_of, sets_up_a_library
 from ddpkernel.rank.training.optimizers import sample_of, steps_of
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
@@ -215,7 +215,7 @@ class Statements:
         for name in binds:
             origins.sized.pop(name, None)
         for name, part in found:
-            if not sizing.names_a_device(sizing.field_of(namespace.get(name), part)):
+            if not sizing.names_a_device(field_of(namespace.get(name), part)):
                 origins.sized.setdefault(name, set()).update(filter(None, [part]))
         return found, tuple(sorted(depends - set(KERNELS_OWN)))
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ddpkernel.rank import frames
-from ddpkernel.rank.saves.reducers import portable
 from ddpkernel.rank.state import digest
+from ddpkernel.rank.state.data_reducers import portable
 from ddpkernel.rank.state.find import class_data, is_a
 
 SEPARATOR = ":"  # in the name of an entry such as `config:Options.rate`

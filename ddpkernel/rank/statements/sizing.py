@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ddpkernel.protocol.journal import Target
-from ddpkernel.rank.saves import uses as code_uses
-from ddpkernel.rank.saves.uses import UNPACKS, Uses
-from ddpkernel.rank.state.find import holds_training, is_a
+from ddpkernel.rank.state.find import field_of, holds_training, is_a
+from ddpkernel.rank.statements import uses as code_uses
+from ddpkernel.rank.statements.uses import UNPACKS, Uses
 
 _ASKING = frozenset({
     "get_rank", "get_world_size", "world_size", "global_rank", "num_processes", "process_index",
@@ -51,19 +51,6 @@ def targets(node: ast.stmt, namespace: Mapping[str, Any], sized: Sized) -> Itera
         differs = is_sized(uses, sized) or (may_be_sized(uses, sized) and (field or is_small))
         if differs and not holds_training(field_of(value, field)):
             yield name, field
-
-
-def field_of(value: Any, field: str) -> Any:
-    if not field:
-        return value
-    return value.get(field) if is_a(value, dict) else getattr(value, field, None)
-
-
-def set_field(value: Any, field: str, part: Any) -> None:
-    if is_a(value, dict):
-        value[field] = part
-    else:  # a frozen dataclass takes it too
-        (setattr if is_a(value, type) else object.__setattr__)(value, field, part)
 
 
 def _assignments(node: ast.stmt, namespace: Mapping[str, Any]) -> Iterator[tuple[Target, ast.expr]]:

@@ -13,11 +13,17 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpkernel.rank.saves.sizing import set_field
 from ddpkernel.rank.state import randomness
 from ddpkernel.rank.state.constructors import NotSaved
 from ddpkernel.rank.state.definitions import is_from_a_cell
-from ddpkernel.rank.state.find import class_data, fields, holds_training, is_a, parameter_groups
+from ddpkernel.rank.state.find import (
+    class_data,
+    fields,
+    holds_training,
+    is_a,
+    parameter_groups,
+    set_field,
+)
 
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 _ABSENT = object()
