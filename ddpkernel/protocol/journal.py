@@ -22,6 +22,7 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     reads: tuple[str, ...] = ()  # also through the functions that it names
     binds: tuple[str, ...] = ()
     deletes: tuple[str, ...] = ()  # among those
+    changes: tuple[str, ...] = ()  # the settings, such as a dictionary, that it visibly alters
     builds: bool = False  # it bound a model, an optimizer or the like
     communicated: bool = False
     effect: str = ""  # outside the process, as in "started a program"

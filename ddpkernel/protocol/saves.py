@@ -123,6 +123,12 @@ class Manifest(Struct, frozen=True):
     def size(self) -> int:
         return sum(size for size, _ in self.files.values())
 
+    def stored_key(self, key: str, rank: int) -> str:
+        for index, ranks in enumerate(self.variants.get(key, ())):
+            if rank in ranks:
+                return variant_key(key, ranks, index)
+        return key
+
 
 class LiveState(NamedTuple):
     """What the running ranks hold."""

@@ -159,7 +159,11 @@ def _is_in_an_installed_package(path: str) -> bool:
 @functools.cache
 def _installed_in(directory: str) -> set[str]:
     records = (one.read_text("RECORD") or "" for one in distributions(path=[directory]))
-    return {line.partition("/")[0] for record in records for line in record.splitlines()}
+    return {
+        line.partition(",")[0].partition("/")[0]
+        for record in records
+        for line in record.splitlines()
+    }
 
 
 def is_plumbing(frame: FrameType) -> bool:

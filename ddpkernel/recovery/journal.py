@@ -20,6 +20,7 @@ class Journal:
         self.experiment = uuid.uuid4().hex  # it changes when training starts over, or goes back
         self.half_resumed = ""  # the path of a save that these ranks have only a part of
         self.is_half_replayed = False  # likewise, where there was no save
+        self.base = ""  # the path of the save that this experiment went on from
         self._saved_step = 0
         self.step = 0  # the last that a rank was seen at
         self.replicated = False  # the last training had equal weights and gradients on all ranks
@@ -37,7 +38,7 @@ class Journal:
             self.start_over()
 
     def start_over(self) -> None:
-        self.experiment, self._saved_step = uuid.uuid4().hex, 0
+        self.experiment, self._saved_step, self.base = uuid.uuid4().hex, 0, ""
 
     def experiment_at(self, step: int) -> str:
         """For a save. One cell may train several models in turn."""
@@ -46,9 +47,11 @@ class Journal:
         self._saved_step = step
         return self.experiment
 
-    def go_on_from(self, save: Manifest) -> None:
+    def go_on_from(self, save: Manifest, path: str, branches: bool) -> None:
+        """What a branch trains must not push out, or be taken for, what it has left behind."""
         self.step, self.run, self.half_resumed = save.step, save.run, ""
-        self.experiment, self._saved_step = save.experiment, save.step
+        self.experiment = uuid.uuid4().hex if branches else save.experiment
+        self._saved_step, self.base = save.step, path
 
     def note_samples(self, ran: Mapping[int, Sequence[Ran]], world_size: int) -> None:
         samples = [
@@ -98,7 +101,7 @@ def _merged(facts: Sequence[Facts]) -> Facts:
     worst = max(distinct, key=lambda one: (not one.guarded, one.effect))
     listed: dict[str, Any] = {
         field: tuple(sorted({item for one in distinct for item in getattr(one, field)}))
-        for field in ("reads", "binds", "deletes", "sized", "depends")
+        for field in ("reads", "binds", "deletes", "changes", "sized", "depends")
     }
     builds, communicated = any(f.builds for f in facts), any(f.communicated for f in facts)
     return replace(worst, builds=builds, communicated=communicated, **listed)

@@ -5,8 +5,8 @@
     what made a value that won't pickle     if it had no effect outside the process
     what was computed from the rank         on a rank that is new, or at another size
 
-A chosen statement takes its inputs from the save. Only where an input has been bound again since,
-or is itself rebuilt, is that input's statement chosen too.
+A chosen statement takes its inputs from the save. Only where an input has been bound again or
+edited since, or is itself rebuilt, is that input's statement chosen too.
 """
 
 import contextlib
@@ -47,10 +47,12 @@ class Rebuilding:
         self._all = [Step(entry, one) for entry in entries for one in _statements_of(entry)]
         self._binders: dict[str, list[int]] = defaultdict(list)
         self._readers: dict[str, list[int]] = defaultdict(list)
+        self._changed_last: dict[str, int] = {}
         self._trainings = [at for at, s in enumerate(self._all) if s.statement.role == "training"]
         for at, (_, statement, *_) in enumerate(self._all):
             for name in statement.facts.binds:
                 self._binders[name].append(at)
+            self._changed_last.update(dict.fromkeys(statement.facts.changes, at))
             for name in statement.facts.reads:
                 self._readers[name].append(at)
 
@@ -90,8 +92,11 @@ class Rebuilding:
         self._fresh = {n for at, (n, _) in targets if n in self._all[at].statement.facts.binds}
         absent = (*contents.late, *contents.unpicklable, *contents.lacks, *lost)
         self._absent = {name.partition(".")[0] for name in absent}
+        self._for_models: set[int] = set()
+        self._is_for_a_model = False
         barred, remade = {}, []
         for name in (*contents.rebuilt, *contents.unpicklable, *lost):
+            self._is_for_a_model = name in contents.rebuilt
             try:
                 with self._all_or_none():
                     self._provide(
@@ -101,7 +106,7 @@ class Rebuilding:
             except (_Barred, RecursionError) as error:
                 barred[name] = str(error)
         computed: dict[int, list[Target]] = defaultdict(list)
-        stale = [name for name in self._binders if resized and name in self._last(name).depends]
+        self._is_for_a_model, stale = False, list(self._dependent()) if resized else []
         for at, target in targets:
             try:
                 with self._all_or_none():
@@ -113,11 +118,15 @@ class Rebuilding:
             at: self._all[at]._replace(saved=self._from_the_save(at), sized=tuple(computed[at]))
             for at in sorted(self._chosen)
         }
-        stale = [name for name in stale if name not in (*contents.rebuilt, *remade)]
+        anew = {name for found in computed.values() for name, field in found if not field}
+        stale = [name for name in stale if name not in (*contents.rebuilt, *remade, *anew)]
         return Plan(steps, tuple(remade), barred, tuple(stale))
 
-    def _last(self, name: str) -> Facts:
-        return self._all[self._binders[name][-1]].statement.facts
+    def _dependent(self) -> Iterator[str]:
+        for at, (_, statement, *_) in enumerate(self._all):
+            yield from (
+                name for name in statement.facts.depends if not self._is_rebound(name, at + 1)
+            )
 
     def _current_targets(self) -> Iterator[tuple[int, Target]]:
         for at, (_, statement, *_) in enumerate(self._all):
@@ -129,7 +138,11 @@ class Rebuilding:
         return bool(binders := self._binders.get(name)) and binders[-1] >= since  # type: ignore[index]
 
     def _is_saved(self, name: str, at: int) -> bool:
-        return not (name in self._absent or name in self._fresh or self._is_rebound(name, at))
+        """Whether the save has the value that this statement read."""
+        edited = at in self._for_models and self._changed_last.get(name, -1) > at
+        return not (
+            name in self._absent or name in self._fresh or edited or self._is_rebound(name, at)
+        )
 
     def _from_the_save(self, at: int) -> tuple[str, ...]:
         def is_provided(name: str) -> bool:
@@ -195,6 +208,7 @@ class Rebuilding:
         if alone and facts.communicated:
             raise _Barred(f"{which} needs the other ranks")
         self._chosen.add(at)
+        self._for_models.update([at] * self._is_for_a_model)
         for name in (name for name in facts.reads if not self._is_saved(name, at)):
             if name in self._absent:
                 self._provide(name, at, needed, alone)

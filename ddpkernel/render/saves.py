@@ -158,7 +158,9 @@ def borrowed(borrowing: Borrowing | None) -> list[str]:
     who = f"{name_ranks(takers).capitalize()} {agree(takers, 'gets', 'get')}"
     line = f"{who} rank {donor}'s variables."
     if died:
-        lost = f" If {agree(takers, 'its', 'their')} own differed, they are lost: {_names(names)}."
+        lost = (
+            f" {agree(takers, 'Its', 'Their')} own may have differed, above all in {_names(names)}."
+        )
         return [line + lost * bool(names)]
     return [f"{line} These differ between ranks: {_names(names)}."]
 

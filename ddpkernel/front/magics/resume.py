@@ -227,7 +227,9 @@ async def _bring_back(
             lines = render.outcome(save.manifest, restored, lacks, resuming.stale())
             lines += render.borrowed(resuming.borrowing())
             await take_snapshots(session.cluster)  # or a rank that dies would seem to be at step 0
-            session.journal.go_on_from(save.manifest)
+            newest_save = context.saves.catalogue.newest()
+            branches = newest_save is None or newest_save.path != save.path
+            session.journal.go_on_from(save.manifest, str(save.path), branches)
         else:
             await replayer.set_up_again(entries)
     if save and save.manifest.version == 1:

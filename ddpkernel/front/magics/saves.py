@@ -171,7 +171,5 @@ async def load(context: Context, save: Save, replayed: bool) -> list[str]:
         for member in cluster.members:
             member.post(DropSave())
     await take_snapshots(cluster)  # or a rank that dies would be remembered at its old step
-    context.session.journal.go_on_from(save.manifest)
-    if not replayed:  # what is trained from here on must not push out what was trained before
-        context.session.journal.start_over()
+    context.session.journal.go_on_from(save.manifest, str(save.path), branches=True)
     return render.outcome(None, restored, {}, ())

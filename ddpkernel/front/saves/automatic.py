@@ -43,7 +43,7 @@ class AutomaticSaves:
         self._last: Save | None = None
         self._lead = 0.2  # seconds from naming a step until the ranks come to it
         self._ended = asyncio.Event()
-        delay = self._seconds * every.is_default  # so that a short cell costs nothing
+        delay = self._seconds if every.is_default else 0  # so that a short cell costs nothing
         self._start = asyncio.get_running_loop().call_later(delay, self._begin)
 
     def _begin(self) -> None:
@@ -105,7 +105,7 @@ class AutomaticSaves:
         else:
             stall = await self._write(label, staged)
         self._seen[label] = True
-        stretched = stall / _MOST_STALL * self._every.is_default
+        stretched = stall / _MOST_STALL if self._every.is_default else 0
         self._next_time = time.monotonic() + max(self._seconds, stretched)
         return True
 

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import uuid
+from pathlib import Path
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.saves.catalogue import Catalogue
-from ddpkernel.front.saves.directory import Save, SaveDirectory
+from ddpkernel.front.saves.directory import Save, SaveDirectory, read_save
 from ddpkernel.front.saves.retention import prune
 from ddpkernel.front.saves.writing import Writing, those_that_succeed, whole_ranks
 from ddpkernel.front.session.session import Session
@@ -45,26 +46,34 @@ class Saves:
             return LiveState(step, len(cluster.members), tuple(whole), contents_of(whole))
         return None
 
-    def better_than(self, live: LiveState) -> Save | None:
-        """This experiment's newest whole save, if it has what the living ranks lack."""
-        journal, everyone = self._session.journal, tuple(range(live.world_size))
-        for save in self.catalogue.sorted()[0] if live.absent else ():
+    def _lineage(self) -> list[Save]:
+        """The saves that lead up to the running experiment, the newest first."""
+        journal = self._session.journal
+        ours = (save for save in self.catalogue.sorted()[0] if save.manifest.kind != "replaced")
+        found = [save for save in ours if save.manifest.experiment == journal.experiment]
+        with contextlib.suppress(SaveError):  # it has been removed
+            found += [read_save(Path(journal.base))] if journal.base else []
+        return found
+
+    def _better_than(self, live: LiveState) -> Save | None:
+        """The newest whole save, if it has what the living ranks lack."""
+        for save in self._lineage() if live.absent else ():
             found = save.manifest
-            is_ours = (found.run, found.experiment) == (journal.run, journal.experiment)
-            if is_ours and found.ranks == everyone and not found.contents.lost_training:
+            if len(found.ranks) == live.world_size and not found.contents.lost_training:
                 has_more = live.contents.lost_training or any(map(found.own.get, live.absent))
                 return save if has_more else None
         return None
 
     def instead_of(self, live: LiveState | None) -> Save | None:
         """The save that a plain `%ddp resume` takes. With none, it takes the live state."""
-        newest, journal = self.catalogue.newest(), self._session.journal
+        journal = self._session.journal
+        newest = next(iter(self._lineage()), None) or self.catalogue.newest()
         is_ours = newest is not None and newest.manifest.run == journal.run
         # Ranks that have not trained may be a new kernel's, on which only the set-up has run.
         is_new = not (is_ours or (newest and not newest.manifest.step)) or not journal.entries
-        return (
-            self.better_than(live) if live and (live.step or live.absent or not is_new) else newest
-        )
+        if live and (live.step or live.absent or not is_new):
+            return self._better_than(live)
+        return newest
 
     async def offer(self, exact: bool) -> str:
         """What `%ddp resume` would do. The last step is known `exact`ly if some rank survives."""

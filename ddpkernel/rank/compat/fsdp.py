@@ -146,6 +146,12 @@ def is_sharded(module: Any) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
+def precision_of(module: Any) -> str:
+    """Of either kind of FSDP."""
+    policy = module._get_fsdp_state()._mp_policy if is_sharded(module) else module.mixed_precision
+    return f"{policy.param_dtype} for weights and {policy.reduce_dtype} for gradients"
+
+
 def is_root_state(state: Any) -> bool:
     return bool(state._is_root)
 

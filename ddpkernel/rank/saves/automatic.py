@@ -37,7 +37,7 @@ class Automatic:
         self._token, self._every = (request.token, request.save_every) if request else ("", None)
         self._first_is_due = bool(request and request.save_first)
         self._at_start: Staged | None = None
-        self._last_step = 0
+        self._last: Any = None  # the optimizer that stepped
         self._named_step: int | None = None
         self._due: int | None = None  # the count of steps at which a save fell due
         self._loop: dict[types.FrameType, list[int]] = {}  # its place at the step, and since
@@ -70,7 +70,7 @@ class Automatic:
             start, self._at_start, self._first_is_due = self._at_start, None, False
             known = start.training.optimizers.values() if start else ()
             start = start if any(optimizer in live.layers(one) for one in known) else None
-            self._stage("first", 0, optimizers.steps_of(optimizer), start)
+            self._stage("first", 0, optimizer, start)
         if self._due is not None and self._steps.comes_round(optimizer):
             self._take()  # no forward was seen
 
@@ -84,7 +84,7 @@ class Automatic:
             elif sys.gettrace() is None:  # the user's profiler stays in its place
                 sys.settrace(self._look)
         if self._due is not None:
-            self._last_step = optimizers.steps_of(optimizer)
+            self._last = optimizer
             self._earlier, self._loop = None, {frame: [frame.f_lasti] * 2 for frame in _stack()}
             for frame in self._loop if sys.gettrace() == self._look else ():
                 frame.f_trace = self._look
@@ -108,18 +108,18 @@ class Automatic:
             sys.settrace(None)
             for frame in self._loop:
                 frame.f_trace = None
-        self._due, self._loop, self._generators = None, {}, []
+        self._due, self._loop, self._generators, self._last = None, {}, [], None
 
     def _take(self) -> None:
-        due = self._due
+        due, last = self._due, self._last
         self._stop_looking()
         if due is not None:
-            self._stage("periodic", due, self._last_step, None)
+            self._stage("periodic", due, last, None)
 
-    def _stage(self, kind: Kind, begun: int, step: int, copy: Staged | None) -> None:
+    def _stage(self, kind: Kind, begun: int, optimizer: Any, copy: Staged | None) -> None:
         earlier, self._earlier = self._earlier, None
         label = f"{kind} {begun} {self._token}"
-        self._saver.stage_in_training(label, step, _stack(), earlier, copy)
+        self._saver.stage_in_training(label, optimizer, _stack(), earlier, copy)
 
 
 def _stack() -> list[types.FrameType]:

@@ -8,7 +8,7 @@ import torch
 
 from ddpkernel.protocol.errors import SaveError
 from ddpkernel.protocol.hosts import RankSpec
-from ddpkernel.protocol.saves import TENSORS, variant_key
+from ddpkernel.protocol.saves import TENSORS
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.saves.checkpoint import Reader
 from ddpkernel.rank.saves.storage import Storage
@@ -82,15 +82,9 @@ class Load:
         self.filled |= found
         return found
 
-    def _stored_key(self, key: str) -> str:
-        for index, ranks in enumerate(self.manifest.variants.get(key, ())):
-            if self._spec.rank in ranks:
-                return variant_key(key, ranks, index)
-        return key
-
     def _filler(self, key: str, shard: Shard) -> Callable[[Any], None]:
         """Reads the shard. The result copies that into a tensor that lies as the shard's does."""
-        stored = self._stored_key(key)
+        stored = self.manifest.stored_key(key, self._spec.rank)
         if (saved := self.reader.entries.get(stored)) is None:
             raise SaveError(f"the save has no `{key}`.")
         if saved.shape != shard.shape:
@@ -161,8 +155,8 @@ class Load:
         weight, shard = named[0]
         key = f"{name}.state.{weight}.{field}"
         device = torch.device("cpu") if field in saved["on host"] else self._device
-        if (about := self.reader.entries[self._stored_key(key)]) is None:
-            value = self.reader.value(self._stored_key(key))
+        if (about := self.reader.entries[self.manifest.stored_key(key, self._spec.rank)]) is None:
+            value = self.reader.value(self.manifest.stored_key(key, self._spec.rank))
             return lambda _: value
         if about.shape == shard.shape:
             fillers = [self._filler(f"{name}.state.{n}.{field}", one) for n, one in named]

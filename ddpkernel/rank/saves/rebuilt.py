@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpkernel.rank.compat import fsdp, modules, pipelining
+from ddpkernel.rank.compat import fsdp, fsdp1, modules, pipelining
 from ddpkernel.rank.state import live
 from ddpkernel.rank.state.find import by_path, is_a, is_among, is_held, once_each, parameter_groups
 from ddpkernel.rank.state.library_reducers import REBUILT_KINDS
@@ -91,6 +91,9 @@ def outline(root: Any, weights: Weights) -> dict[str, str]:
     if not is_a(root, torch.nn.Module):
         return {"class": type(root).__name__}
     found = {f"`{name}`" if name else "class": type(m).__name__ for name, m in root.named_modules()}
+    for name, module in root.named_modules():
+        if fsdp.is_sharded(module) or fsdp1.WRAPPED_MODULE in dict(module.named_children()):
+            found[f"precision of `{name}`" if name else "precision"] = fsdp.precision_of(module)
     for name, shard in weights.of_model(root).items():
         found[f"`{name}`"] = (
             f"{type(shard.tensor).__name__} {list(shard.shape)} {shard.tensor.dtype}"

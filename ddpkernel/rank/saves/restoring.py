@@ -64,6 +64,7 @@ class Restore:
         self._names = [name for name in self._own["variables"] if name in self._values.entries]
         self._parts: dict[str, dict[str, Any]] = {}  # of what has been rebuilt, by its path
         self._unfit: dict[str, str] = {}
+        self._imported_again: dict[str, None] = {}
         self._lent: dict[str, str] = {}  # to statements, with their digests before that
         self._computed: dict[Target, Any] = {}
         self.origins = Origins(**self._own["origins"])
@@ -86,12 +87,18 @@ class Restore:
                 function_locals.assign(self._namespace, name, self._values.get(name))
 
     def _set_modules_state(self) -> None:
-        """Not in a module that has changed, where it could undo an edit."""
+        """Not where that could undo an edit, or give this rank another's number."""
+        elsewhere = self._values.source != self._stager.place
         for name in self._own["in modules"]:
-            if name.partition(own_modules.SEPARATOR)[0] not in self._changed:
-                with contextlib.suppress(Lost, ImportError, AttributeError):
-                    if not self._values.entries[name]["late"] or self._parts:
-                        own_modules.assign(name, self._values.get(name))
+            module, is_early = own_modules.module_of(name), not self._values.entries[name]["late"]
+            if module in self._changed or not (is_early or self._parts):
+                continue
+            with contextlib.suppress(Lost, ImportError, AttributeError):
+                value = self._values.get(name)
+                if not (elsewhere and module in self._own["modules with a place"]):
+                    own_modules.assign(name, value)
+                elif self._differ(own_modules.current(name), value):
+                    self._imported_again[name.replace(own_modules.SEPARATOR, ".")] = None
 
     def before_statement(self, replay: Replay) -> None:
         for name in (name for name in replay.saved if name in self._names):
@@ -144,7 +151,7 @@ class Restore:
             {name: text for name, text in values.remarks.items() if name[:1] != "<"},
             remade=tuple(name for name in remade if name in made),
             present=tuple(environment_name(n) for n in self._own["secret"] if n in os.environ),
-            computed=computed,
+            computed=(*computed, *self._imported_again),
             changed_modules=tuple(self._changed),
             kept=_kept_training(found),
         )
@@ -192,7 +199,8 @@ class Restore:
                 found[name] = value
             elif name in found:
                 set_field(found[name], field, value)
-            names += [f"{name}.{field}".rstrip(".")] * (name in found)
+            part = f"[{field!r}]" if is_a(found.get(name), dict) else f".{field}"
+            names += [name + part * bool(field)] * (name in found)
         return tuple(names)
 
     def _tie_up(self) -> None:
@@ -206,7 +214,8 @@ class Restore:
         roots = {path: parts[""] for path, parts in self._parts.items() if is_held(parts[""])}
         if not roots:
             return
-        objects = {p: one for p, one in by_path(found).items() if p not in self._own["schedules"]}
+        whole = {*self._own["schedules"], *self._own["optimizers"]} - {*self._own["filled later"]}
+        objects = {path: one for path, one in by_path(found).items() if path not in whole}
         self._training.before_load(untrained=not self._storage.manifest.step)
         self._load.prepare(objects | roots, self._details, self._stager.weights())
         self._load.commit()
@@ -217,8 +226,8 @@ class Restore:
     def _details(self, path: str) -> Any:
         try:
             return self._values.get(details_of(path))
-        except Lost:
-            self._values.remarks[path] = "only its tensors are the save's"
+        except Lost as error:
+            self._values.remarks[path] = f"its statement has set its attributes, as {error}"
             return {}
 
     def _set_attributes(self, path: str, model: Any, saved: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ Those are the variables that training binds, and the objects that it reads, unle
 these in another way since. So a new learning rate or batch size stays.
 """
 
+import contextlib
 import types
 from typing import Any
 
@@ -16,7 +17,7 @@ from ddpkernel.rank.saves.staging import Stager
 from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.saves.training_state import details_of, gradient_of
 from ddpkernel.rank.saves.values import Destination, Lost, Values
-from ddpkernel.rank.state import function_locals, live, randomness
+from ddpkernel.rank.state import function_locals, live, own_modules, randomness
 from ddpkernel.rank.state.find import by_path, is_a, is_held, variable_of
 from ddpkernel.rank.state.refill import Refill
 from ddpkernel.rank.state.shards import named_modules
@@ -41,6 +42,7 @@ class Rewind:
         self._missing: dict[str, str] = {}
         self._left: list[str] = []
         self._saved: dict[str, Any] = {}
+        self._in_modules: dict[str, Any] = {}
         present = stager.gather()
         destination = Destination(
             stager.place,
@@ -73,12 +75,27 @@ class Rewind:
                 except Lost as error:
                     self._missing.setdefault(name, str(error))
         self._rewound = [name for name in self._saved if self._is_rewound(name)]
+        for name in self._state_of_modules():
+            with contextlib.suppress(Lost):
+                self._in_modules[name] = self._values.get(name)
+
+    def _state_of_modules(self) -> list[str]:
+        """That which differs now, in modules that the user has neither edited nor assigned into."""
+        left = {*self._stager.modules.changed(self._load.manifest.contents.modules)}
+        left.update(self._own["modules with a place"] * (self._values.source != self._stager.place))
+        for name, value in self._live.items():
+            is_as_made = self._now.recipes.get(name) == self._then.recipes.get(name)
+            if is_a(value, types.ModuleType) and not is_as_made:
+                left.add(value.__name__)
+        present = sorted(self._stager.modules.state().keys() & self._own["in modules"])
+        differing = (name for name in present if not self._values.with_needs(name) <= self._same)
+        return [name for name in differing if own_modules.module_of(name) not in left]
 
     def _details(self, path: str) -> Any:
         try:
             details = self._values.get(details_of(path))
-        except Lost:
-            self._missing[path] = "only its tensors could be loaded"
+        except Lost as error:
+            self._missing[path] = f"only its tensors could be loaded, as {error}"
             return {}
         for name in self._values.with_needs(details_of(path)) & {*self._own["variables"]}:
             self._saved[name] = self._values.get(name)
@@ -129,6 +146,9 @@ class Rewind:
                 function_locals.assign(self._namespace, name, value)
             except Exception as error:  # filling runs the objects' own code
                 self._missing[name] = f"{type(error).__name__}: {error}"
+        for name, saved in self._in_modules.items():
+            with contextlib.suppress(LookupError):  # it holds a model that is no longer there
+                own_modules.assign(name, refill.value(own_modules.current(name), saved))
         for path, details in self._load.details.items():
             if self._is_as_made(variable_of(path)) and "attributes" in details:
                 self._refill_attributes(refill, self._objects[path], details["attributes"])

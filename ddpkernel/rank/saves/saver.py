@@ -16,6 +16,7 @@ from ddpkernel.protocol.saves import Inventory, Stage
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.saves.staging import Earlier, Staged, Stager
 from ddpkernel.rank.state import randomness
+from ddpkernel.rank.training.optimizers import steps_of
 
 if TYPE_CHECKING:
     from ddpkernel.rank.saves.writing import Writing
@@ -71,7 +72,7 @@ class Saver:
     def stage_in_training(
         self,
         label: str,
-        step: int,
+        optimizer: Any,
         stack: Sequence[types.FrameType],
         earlier: Earlier | None,
         copy: Staged | None,
@@ -79,9 +80,10 @@ class Saver:
         """The front finds it by the mark, and has it written."""
         began = time.monotonic()
         self._await_writing()
+        self._recovery.training.optimizers.adopt(optimizer, steps_of(optimizer))
         try:
             staged = copy or self._gather(stack, earlier)
-            staged.training.step = step
+            staged.training.step = steps_of(optimizer)
             is_copied = bool(copy) or self._copy_if_there_is_room(staged)
             # The copy may have waited for an abort, and then read what that left.
             if self._recovery.groups.nccl_was_aborted():

@@ -134,7 +134,8 @@ class Stager:
         for path, root in sorted(roots.items(), key=lambda one: not is_held(one[1])):
             for name, part in rebuilt.parts(root, weights).items():
                 shared.references[id(part)] = ("rebuilt", path, name)
-                shared.filled_later.add(id(part))
+                if is_a(part, torch.Tensor):
+                    shared.note_rebuilt_weight(part)
         if script := function_locals.script_of(stack, self._shell.user_ns):
             shared.references[id(script)] = NAMESPACE
         dump = Dump(shared, lambda kind: kind.__module__ in self.modules)
@@ -156,6 +157,10 @@ class Stager:
             },
             "cells": {file: tuple(one) for file, one in cell_sources.collect(dump.files).items()},
             "origins": dataclasses.asdict(self._origins()),
+            "modules with a place": self.modules.knowing_their_place(),
+            "filled later": [
+                p for p, o in training.optimizers.items() if p in roots or shared.is_filled_later(o)
+            ],
             "process": process,
             "secret": secret,
             "random": dict(random),

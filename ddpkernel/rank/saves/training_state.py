@@ -51,6 +51,7 @@ class TrainingState:
         self._weights, self._seen, self._pieces, self._place = weights, seen, pieces, place
         self._stored: dict[str, _Stored] = {}
         self._steppings: dict[str, Stepping] = {}
+        self._keys: dict[int, tuple[str, Any]] = {}  # of the tensors, by their ids
         self._dtensors = 0
         self.details: dict[str, Any] = {}
         objects = once_each(by_path(values))
@@ -83,7 +84,9 @@ class TrainingState:
         )
 
     def add_dtensor(self, tensor: Any) -> str:
-        """One that is no weight, such as an average of them. Returns its key."""
+        """Returns its key. One that has none yet, such as an average of weights, is added."""
+        if id(tensor) in self._keys:
+            return self._keys[id(tensor)][0]
         self._dtensors += 1
         key, shard = f"dtensors/{self._dtensors}", self._weights.of_tensor(tensor, False)
         self._add((key,), shard, shard.tensor)
@@ -106,6 +109,7 @@ class TrainingState:
         """The tensor lies as the shard's does."""
         key, views = ".".join(map(str, nesting)), shard.split(tensor)
         boxes = tuple((offset, tuple(view.shape)) for offset, view in views)
+        self._keys.setdefault(id(tensor), (key, tensor))
         dtype = str(tensor.dtype).removeprefix("torch.")
         item = Item(key, nesting, dtype, shard.shape, boxes, (), shard.owners, trained)
         self._stored[key] = _Stored(item, [self._pieces.for_checkpoint(key, v) for _, v in views])

@@ -74,6 +74,9 @@ class Values:
             raise Lost(self._lost[name])
         return self._loaded[name]
 
+    def stored_key(self, key: str) -> str:
+        return self._storage.manifest.stored_key(key, self.destination.here.rank)
+
     def with_needs(self, name: str) -> set[str]:
         found, pending = {name}, [name]
         while pending:
@@ -186,7 +189,9 @@ class _Loader:
         pieces = shard_of(dtensor, self.here.rank, self.here.world_size).pieces
         boxes = [(offset, view.shape) for offset, view in pieces]
         for (_, view), data in zip(
-            pieces, self._values.checkpoint().tensors(key, boxes), strict=True
+            pieces,
+            self._values.checkpoint().tensors(self._values.stored_key(key), boxes),
+            strict=True,
         ):
             view.copy_(data)
 

@@ -93,6 +93,9 @@ class NotSaved:
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(f"This was {self.what}, which a save can't hold. Make it again.")
 
+    def __bool__(self) -> bool:
+        return False
+
     __call__ = __iter__ = __next__ = __getitem__ = __enter__ = __exit__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -155,6 +158,16 @@ def storage(loader: Loader, number: int, dtype: torch.dtype | None = None) -> An
     whole, start = data.untyped_storage(), data.storage_offset()
     part = whole if len(data) == whole.nbytes() else whole[start : start + len(data)]
     return part if dtype is None else modules.typed_storage(part, dtype)
+
+
+def storage_of(weight: Any, size: int, dtype: torch.dtype | None) -> Any:
+    if (found := c10d.local_part(weight).untyped_storage()).nbytes() != size:
+        raise ValueError("it is a view of a shard, and the shards are others now")
+    return found if dtype is None else modules.typed_storage(found, dtype)
+
+
+def detached(weight: Any) -> Any:
+    return weight.detach()
 
 
 def tensor(memory: Any, kind: Any, dtype: torch.dtype, layout: Any, trains: bool) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 import torch
 
-from ddpkernel.rank.compat import modules
+from ddpkernel.rank.compat import c10d, modules
 from ddpkernel.rank.state import constructors
 from ddpkernel.rank.state.find import is_a, is_among
 from ddpkernel.rank.state.memory import Stretch
@@ -39,10 +39,16 @@ class DataPickler(ObjectPickler):
         self.stretches.append(Stretch(device, address, size, owner))
         return len(self.stretches) - 1
 
+    def _rebuilt_weight_in(self, storage: torch.UntypedStorage) -> Any:
+        return self._shared.rebuilt_memory.get((storage.device, storage.data_ptr()))
+
     def _reduce_storage(self, value: Any) -> Any:
         found = modules.untyped_storage(value)
         assert found is not None
         storage, dtype = found
+        if (weight := self._rebuilt_weight_in(storage)) is not None:
+            size = storage.nbytes()
+            return constructors.storage_of, (weight, size, None if storage is value else dtype)
         number = self._stretch(storage.device, storage.data_ptr(), storage.nbytes(), storage)
         return constructors.storage, (LOADER, number, None if storage is value else dtype)
 
@@ -75,6 +81,13 @@ class DataPickler(ObjectPickler):
         )
 
     def _reduce_dtensor(self, tensor: Any) -> Any:
+        weight = self._rebuilt_weight_in((local := c10d.local_part(tensor)).untyped_storage())
+        if (
+            modules.is_dtensor(weight)
+            and weight.shape == tensor.shape
+            and local.is_set_to(c10d.local_part(weight))
+        ):
+            return constructors.detached, (weight,)  # as a state dict has it
         if id(tensor.device_mesh) not in self._references:
             return self._hole(tensor, "a DTensor whose mesh is in no variable")
         if not self._late:

@@ -10,10 +10,11 @@ import io
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from ddpkernel.rank.state import digest
-from ddpkernel.rank.state.find import attributes, holds_training, is_a
+from ddpkernel.rank.state.find import attributes, holds_training, is_a, outermost
 from ddpkernel.rank.state.library_reducers import VariablePickler
 from ddpkernel.rank.state.memory import Blob, Layout, Pieces, Stretch
 from ddpkernel.rank.state.own_modules import is_in_a_module
@@ -111,7 +112,9 @@ class Dump:
             if id(value) in pickler.left_out or is_in_a_module(name) or not of_use:
                 self._leave_out(name, value, reason)
                 return True
-            self.not_whole[name] = f"all but {' and '.join(holes[:3])} in it is saved"
+            places = outermost(value, lambda part: id(part) in pickler.left_out)
+            where = "".join(f", at `{name}{path}`," for path, _ in islice(places, 1))
+            self.not_whole[name] = f"all but {' and '.join(holes[:3])}{where or ' in it'} is saved"
         if pickler.remarks:
             self.not_whole[name] = "; ".join(
                 filter(None, [self.not_whole.get(name), *pickler.remarks])

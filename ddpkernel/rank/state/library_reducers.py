@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from ddpkernel.rank.compat import c10d, ddp, modules
 from ddpkernel.rank.state import constructors
 from ddpkernel.rank.state.data_reducers import DataPickler
-from ddpkernel.rank.state.find import is_among, parameter_groups
+from ddpkernel.rank.state.find import is_among
 from ddpkernel.rank.state.pickling import Reducer
 from ddpkernel.rank.state.reducers import LOADER
 
@@ -65,8 +65,7 @@ class VariablePickler(DataPickler):
 
     def reduce_optimizer(self, optimizer: Any) -> Any:
         reduced = super().reduce_optimizer(optimizer)
-        trained = (id(p) for group in parameter_groups(optimizer) for p in group["params"])
-        if reduced[0] is object.__new__ and not self._shared.filled_later.isdisjoint(trained):
+        if reduced[0] is object.__new__ and self._shared.is_filled_later(optimizer):
             state = reduced[2]["state"] = optimizer.state.copy()
             for key in [key for key in state if id(key) in self._shared.filled_later]:
                 del state[key]

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib
 import pathlib
+import re
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from ddpkernel.rank.state.data_reducers import portable
 from ddpkernel.rank.state.find import class_data, is_a
 
 SEPARATOR = ":"  # in the name of an entry such as `config:Options.rate`
+_PLACE = re.compile(rb"RANK|WORLD_SIZE|get_rank|get_world_size")
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
@@ -23,6 +25,7 @@ class _Source(NamedTuple):
     spec: Any  # which a reload replaces
     digest: str
     imported: frozenset[str]  # the names that it takes from other modules
+    knows_its_place: bool  # it may compute its globals from the rank or the world size
 
 
 class OwnModules:
@@ -56,6 +59,9 @@ class OwnModules:
     def versions(self) -> dict[str, tuple[str, str]]:
         return {n: (portable(m.__file__, self._home), s.digest) for n, m, s in self._current()}
 
+    def knowing_their_place(self) -> list[str]:
+        return [name for name, _, source in self._current() if source.knows_its_place]
+
     def state(self) -> dict[str, Any]:
         found, borrowed = dict[str, Any](), dict[str, Any]()
         for name, module, source in self._current():
@@ -85,9 +91,20 @@ def is_in_a_module(entry: str) -> bool:
 
 
 def assign(key: str, value: Any) -> None:
-    module, _, path = key.partition(SEPARATOR)
-    *owners, name = path.split(".")
-    setattr(functools.reduce(getattr, owners, importlib.import_module(module)), name, value)
+    setattr(*_holder_of(key), value)
+
+
+def current(key: str) -> Any:
+    return getattr(*_holder_of(key))
+
+
+def module_of(key: str) -> str:
+    return key.partition(SEPARATOR)[0]
+
+
+def _holder_of(key: str) -> tuple[Any, str]:
+    *owners, name = key.partition(SEPARATOR)[2].split(".")
+    return functools.reduce(getattr, owners, importlib.import_module(module_of(key))), name
 
 
 def _text(path: pathlib.Path) -> bytes:
@@ -101,4 +118,6 @@ def _read(module: Any) -> _Source:
     with contextlib.suppress(SyntaxError, ValueError):
         imports = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom))
         imported = {alias.asname or alias.name for node in imports for alias in node.names}
-    return _Source(module.__spec__, digest.of_bytes(text), frozenset(imported))
+    return _Source(
+        module.__spec__, digest.of_bytes(text), frozenset(imported), bool(_PLACE.search(text))
+    )

@@ -22,8 +22,9 @@ import numpy
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 
+from ddpkernel.rank.compat import c10d, modules
 from ddpkernel.rank.state import constructors, definitions, pickling
-from ddpkernel.rank.state.find import attributes, is_a, is_among
+from ddpkernel.rank.state.find import attributes, is_a, is_among, parameter_groups
 from ddpkernel.rank.state.memory import Stretch
 from ddpkernel.rank.state.pickling import Reducer
 
@@ -52,11 +53,23 @@ class Shared:
     describe_replica: Callable[[Any], Any]
     add_dtensor: Callable[[Any], str]  # to the checkpoint. It returns the key
     secrets: list[str]
-    # The parameters whose optimizers' state the checkpoint gives.
+    # FSDP1's parameters. Only the checkpoint can cut their optimizers' state for another size.
     filled_later: set[int] = field(default_factory=set)
+    rebuilt_memory: dict[tuple[torch.device, int], Any] = field(default_factory=dict)  # weights
     references: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # persistent ids
     globals_ref: dict[int, Any] = field(default_factory=dict)  # cloudpickle's, for scripts
     source_of: Callable[[str], str] = field(default_factory=lambda: functools.cache(_source))
+
+    def note_rebuilt_weight(self, weight: Any) -> None:
+        storage = c10d.local_part(weight).untyped_storage()
+        if storage.data_ptr():
+            self.rebuilt_memory[storage.device, storage.data_ptr()] = weight
+        if modules.is_shard(weight) and not modules.is_dtensor(weight):
+            self.filled_later.add(id(weight))
+
+    def is_filled_later(self, optimizer: Any) -> bool:
+        trained = (id(p) for group in parameter_groups(optimizer) for p in group["params"])
+        return not self.filled_later.isdisjoint(trained)
 
     def __post_init__(self) -> None:
         self.references[id(LOADER)] = ("loader",)

@@ -35,6 +35,8 @@ class Refill:
     ) -> None:
         self._original_ids, self._class_attributes = original_ids, class_attributes
         self._own: dict[int, Any] = {}  # what stands for each saved object, by its id
+        self._filled: dict[int, Any] = {}  # two that were saved apart may be one object by now
+        self._spoken_for = set(original_ids.values())
 
     def tie(self, live: Any, saved: Any) -> None:
         """For models, optimizers and the like, which the checkpoint fills."""
@@ -61,8 +63,11 @@ class Refill:
             return saved if live is _ABSENT else live
         if is_a(saved, type | types.FunctionType | types.MethodType) and type(live) is type(saved):
             return self._definition(live, saved)
-        known = is_the_same or self._original_ids.get(id(saved)) == id(live)
-        if type(live) is type(saved) and (known or is_a(saved, tuple) or holds_training(live)):
+        is_known = self._original_ids.get(id(saved)) == id(live) and id(live) not in self._filled
+        is_free = id(live) not in self._filled and id(live) not in self._spoken_for
+        is_likely = is_free and (is_the_same or holds_training(live))
+        if type(live) is type(saved) and (is_known or is_likely or is_a(saved, tuple)):
+            self._filled[id(live)] = live
             return self._fill(live, saved)
         if is_a(saved, DistributedDataParallel):
             raise LookupError("there is no such model to fill")
@@ -94,7 +99,8 @@ class Refill:
         if is_a(saved, torch.Tensor | numpy.ndarray):
             return self._own.setdefault(id(saved), saved if is_new else _copied(live, saved))
         is_container = is_a(saved, dict | list | deque | set)
-        if not (is_container or fields(saved)) or is_a(saved, type | types.ModuleType):
+        has_contents = is_container or fields(saved) or randomness.is_generator(saved)
+        if not has_contents or is_a(saved, type | types.ModuleType):
             return saved
         self._own[id(saved)] = live
         if randomness.is_generator(saved):

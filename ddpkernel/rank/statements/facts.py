@@ -4,13 +4,14 @@ No value is looked into, so this costs the same whatever the variables hold. The
 facts to choose the few statements that a resume runs again (recovery/rebuilding.py).
 """
 
+import argparse
 import ast
 import contextlib
 import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import torch
@@ -19,16 +20,23 @@ from ddpkernel.protocol.events import Ran
 from ddpkernel.protocol.journal import Facts, RandomStates, Role, Target
 from ddpkernel.rank import frames
 from ddpkernel.rank.state import digest, randomness
+from ddpkernel.rank.state.definitions import is_from_a_cell
 from ddpkernel.rank.state.find import KERNELS_OWN, field_of, is_a, is_held, is_users
 from ddpkernel.rank.statements import sizing, uses
 from ddpkernel.rank.statements.effects import Effect, Effects
-from ddpkernel.rank.statements.library_setup import root_of, sets_up_a_library
+from ddpkernel.rank.statements.library_setup import sets_up_a_library
 from ddpkernel.rank.training.optimizers import sample_of, steps_of
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _BINDS_ANYTHING = frozenset({"get_ipython", "exec", "globals", "locals", "vars"})
 _UNBOUND = object()
+
+
+def _is_record(value: Any) -> bool:
+    """Such as a configuration. A dataset or a model is none, since making it again is slow."""
+    is_container = is_a(value, dict | list | set | types.SimpleNamespace | argparse.Namespace)
+    return is_container or is_from_a_cell(value) or is_dataclass(type(value))
 
 
 @dataclass
@@ -153,6 +161,7 @@ class Statements:
             reads=tuple(sorted(n for n in running.uses.reads if n in namespace or n in binds)),
             binds=tuple(sorted(binds)),
             deletes=tuple(gone) if self._running is None else (),
+            changes=tuple(n for n in uses.altered_by(running.node) if _is_record(namespace.get(n))),
             builds=any(is_held(namespace.get(name)) for name in binds),
             communicated=self._issued() != running.issued,
             effect=effect.text,
@@ -208,6 +217,10 @@ class Statements:
             # An assignment's other targets have been looked at, unless they are being trained.
             others = binds - {name for name, _ in found}
             depends = {n for n in others if not found or is_held(namespace.get(n))}
+            altered = uses.altered_by(running.node) & namespace.keys() - {n for n, _ in found}
+            depends |= {
+                n for n in altered if not (is_held(namespace[n]) or is_a(namespace[n], _CODE))
+            }
         origins.received -= binds
         if received:
             buffers = (n for n in used.reads if is_a(namespace.get(n), torch.Tensor | list))
@@ -222,7 +235,7 @@ class Statements:
     def _note_recipes(self, running: Running, binds: set[str]) -> None:
         recipes, namespace = self.origins.recipes, self._namespace
         targets = getattr(running.node, "targets", ())
-        if changed := (binds | set(map(root_of, targets))) & namespace.keys():
+        if changed := (binds | set(map(uses.root_of, targets))) & namespace.keys():
             data = (n for n in sorted(running.uses.reads) if not is_a(namespace.get(n), _CODE))
             inputs = [namespace.get(n) if n == "world_size" else recipes.get(n) for n in data]
             recipe = digest.of_bytes(repr((uses.text_digest(running.code), inputs)).encode())

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Callable
 
-from ddpkernel.rank.statements.uses import names_in
+from ddpkernel.rank.statements.uses import names_in, root_of
 
 _MAGICS = ("matplotlib", "pylab", "load_ext", "reload_ext", "autoreload", "aimport", "config")
 # Any other call may do work, or harm, so it never runs again just in case.
@@ -41,10 +41,3 @@ def _is_inert(node: ast.stmt) -> bool:
     is_constant = isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
     flags = is_constant and all(isinstance(t, ast.Name) for t in getattr(node, "targets", ()))
     return flags or isinstance(node, ast.Pass)
-
-
-def root_of(node: ast.AST) -> str:
-    """The variable with which an expression such as `a.b[c].d()` begins."""
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else ""

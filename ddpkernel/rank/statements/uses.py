@@ -139,5 +139,25 @@ def _bound_first(loop: Any) -> Iterator[str]:
         met |= stored
 
 
+def altered_by(statement: ast.stmt) -> set[str]:
+    """The variables that it assigns into, or on which it calls a method and drops the result."""
+    roots = set()
+    for node in () if isinstance(statement, _DEFINITIONS) else ast.walk(statement):
+        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            roots.add(root_of(node))
+        elif isinstance(node, ast.Expr) and isinstance(
+            getattr(node.value, "func", 0), ast.Attribute
+        ):
+            roots.add(root_of(node.value))
+    return roots
+
+
+def root_of(node: ast.AST) -> str:
+    """The variable with which an expression such as `a.b[c].d()` begins."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def names_in(tree: ast.AST, use: type) -> Iterator[str]:
     return (n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, use))

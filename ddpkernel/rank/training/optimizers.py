@@ -72,7 +72,7 @@ class Optimizers:
         _spoil(optimizer, self._namespace)
 
     def adopt(self, optimizer: Any, step: int) -> None:
-        """As the one that stepped last, before a resume."""
+        """As the one that stepped last."""
         self.last, self.last_step = (
             (lambda: None) if optimizer is None else weakref.ref(optimizer),
             step,

@@ -33,7 +33,7 @@ def test_a_rank_that_had_values_of_its_own_goes_back_to_them(kernel, flag):
     assert "from the save `auto-5`, and loses 2 steps" in said and "its own `best`." in said
     cell = kernel.run(f"%ddp resume {flag}\n%rank 0 print(best)")
     assert (resumed_at(cell), cell.stdout.split()[-1]) == ((7, "99") if flag else (5, "46"))
-    assert ("If its own differed, they are lost: `best`" in cell.stdout) == bool(flag)
+    assert ("Its own may have differed, above all in `best`" in cell.stdout) == bool(flag)
 
 
 def test_a_batch_and_a_loss_are_not_worth_going_back_for(kernel):
@@ -42,11 +42,25 @@ def test_a_batch_and_a_loss_are_not_worth_going_back_for(kernel):
     assert "from the live state, and loses no step. Rank 0 gets rank 1's variables." in said
 
 
+def test_a_death_never_goes_back_to_a_branch_that_was_left(kernel):
+    kernel.run(DDP + "%rank 1 best = [1]\ntrain(3)\n%ddp save good\ntrain(10)\n%ddp save ruined")
+    kernel.run("%ddp resume good")
+    said = kernel.fail("train(9, lambda: rank and step == 5 and os._exit(1))", "RankDied").traceback
+    assert "from the save `good`, and loses 2 steps" in said
+    assert resumed_at(kernel.run("%ddp resume")) == 3
+
+
 def test_with_no_save_what_is_borrowed_or_lost_is_named(kernel):
-    kernel.run(DDP + "best, WAITS = 99, False\n%rank 0 notes = ['kept']\n%rank 1 extra = 1")
+    kernel.run(
+        DDP
+        + "best, WAITS = 99, False\n%rank 0 notes = ['kept']\n%rank 1 extra = 1\nids = []; ids.append(rank)"
+    )
     kernel.fail(LOOP.format("if rank == 0: best = step; latest = step"), "RankDied")
     said = kernel.run("%ddp resume").stdout
-    assert "Rank 0 gets rank 1's variables. If its own differed, they are lost: `best`" in said
+    assert (
+        "Rank 0 gets rank 1's variables. Its own may have differed, above all in `best`, `ids`"
+        in said
+    )
     assert "latest (on rank 0): only the rank that died had it." in said
     kernel.run(
         "%%rank 0\nassert notes == ['kept'] and 'extra' not in dir() and mine == slice(0, 6)"

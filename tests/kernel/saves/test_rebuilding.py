@@ -70,6 +70,33 @@ go(model, opt); model.scale = 3; model[0].requires_grad_(False); average[0] += 1
     assert said.endswith(undisturbed) and "Not brought" not in said and "prepare" not in said
 
 
+def test_a_sharded_model_is_rebuilt_with_the_settings_that_it_was_built_with(kernel):
+    kernel.run(f"""{SHARD}{STEP}
+from torch.distributed.fsdp import MixedPrecisionPolicy
+config = {{'width': 4, 'dtype': None}}
+def build(): return fully_shard(nn.Linear(2, config['width']).to(device), mesh=mesh, mp_policy=MixedPrecisionPolicy(config['dtype']))
+model = build(); opt = torch.optim.Adam(model.parameters()); go(model, opt)
+weights, moments, shard = model.state_dict(), opt.state_dict(), model.bias.to_local().detach()[1:]
+config['width'] = 6; config.update(dtype=torch.bfloat16)
+%ddp save one""")
+    show = f"{SHOW}; print(config, weights['bias'].to_local(), moments['state'][0]['exp_avg'].to_local(), shard)"
+    undisturbed = kernel.run(show).stdout
+    assert kernel.run(f"%ddp resume one\n{show}").stdout.endswith(undisturbed)
+
+
+def test_a_module_that_knows_its_rank_gets_the_new_one_and_a_load_rewinds_its_state(
+    kernel, tmp_path
+):
+    (tmp_path / "place.py").write_text(
+        "import os, random\nSIZE = int(os.environ['WORLD_SIZE'])\nchance = random.Random(0)"
+    )
+    kernel.run("sys.path.insert(0, os.getcwd()); import place\n%ddp save one")
+    drawn = kernel.run(draw := "print(place.chance.random())").stdout
+    assert kernel.run(f"%ddp load\n{draw}").stdout.endswith(drawn)
+    said = kernel.run("%ddp resume -n 3\nassert place.SIZE == 3").stdout
+    assert "Computed again on ranks 0-2: `place.SIZE`, `place.chance`." in said
+
+
 def test_a_sharded_model_that_a_function_trained_and_returned(kernel):
     kernel.run(f"""{SHARD}{STEP}
 def fit():

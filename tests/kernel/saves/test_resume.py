@@ -151,7 +151,7 @@ def test_what_cannot_come_back_is_named_when_it_is_saved_and_from_then_on(kernel
     for command in ("%ddp save", "%ddp resume --dry-run", "%ddp resume"):
         said = kernel.run(command).stdout
         assert "  batches: it is a generator.\n  packed: it is an open file.\n" in said
-        assert "  job: all but a generator in it is saved." in said
+        assert "  job: all but a generator, at `job.batches`, is saved." in said
     kernel.run("assert job.net is net and job.seen == [1] and not {'batches', 'packed'} & {*dir()}")
     kernel.run("assert gzip.open(f'{rank}.gz', 'rt').read().split() == list('01234')")
     assert "a save can't hold" in kernel.fail("next(job.batches)", "RuntimeError").traceback
