@@ -29,7 +29,7 @@ STALL = """
 def saver(): return get_ipython().kernel._saves.saver
 def timed():
     global t, grown
-    __import__('ctypes').CDLL(None).malloc_trim(0)
+    __import__('gc').collect(); __import__('ctypes').CDLL(None).malloc_trim(0)
     before, t = psutil.Process().memory_info().rss, time.perf_counter(); copy = saver().copy()
     t, grown = time.perf_counter() - t, psutil.Process().memory_info().rss - before
 dist.barrier(); timed()

@@ -29,6 +29,7 @@ from ddpkernel.rank.state.find import (
     is_a,
     is_held,
     outermost,
+    parameter_groups,
     set_field,
     variable_of,
 )
@@ -141,6 +142,7 @@ class Restore:
         self._set_modules_state()
         self._tie_up()
         self._fill_rebuilt(found)
+        self._drop_a_cut_step(found)
         self._stager.process.restore(self._own["process"])
         place = self._stager.place
         if not self._storage.restore_random_states(place.rank, self._own, self._stager.device):
@@ -248,6 +250,14 @@ class Restore:
             if is_number and type(other) is type(one)
             else self._stager.digest(one) != self._stager.digest(other)
         )
+
+    def _drop_a_cut_step(self, found: Mapping[str, Any]) -> None:
+        """Its gradients lack the dead rank's part, and a loop may add the next ones to them."""
+        manifest, objects = self._storage.manifest, by_path(found)
+        for path in self._own["mid step"] if len(manifest.ranks) < manifest.world_size else ():
+            for parameter in (p for g in parameter_groups(objects.get(path)) for p in g["params"]):
+                parameter.grad = None
+            self._values.remarks[path] = "the gradients of the step that was cut short are dropped"
 
     def _note_step(self, found: Mapping[str, Any]) -> None:
         last = by_path(found).get(self._own["last optimizer"])

@@ -161,6 +161,7 @@ class Stager:
             "filled later": [
                 p for p, o in training.optimizers.items() if p in roots or shared.is_filled_later(o)
             ],
+            "mid step": [] if stack else training.with_new_gradients(),
             "process": process,
             "secret": secret,
             "random": dict(random),

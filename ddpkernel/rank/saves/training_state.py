@@ -83,6 +83,10 @@ class TrainingState:
             self.step, self._steppings, tuple(self.models), tuple(items), tuple(spoiled)
         )
 
+    def with_new_gradients(self) -> list[str]:
+        has_them = self._seen.optimizers.has_new_gradients
+        return [p for p, one in self.optimizers.items() if all(map(has_them, live.layers(one)))]
+
     def add_dtensor(self, tensor: Any) -> str:
         """Returns its key. One that has none yet, such as an average of weights, is added."""
         if id(tensor) in self._keys:

@@ -97,10 +97,10 @@ class Optimizers:
         for optimizer in {id(one): one for one in (*stepped, *named)}.values():
             with contextlib.suppress(Exception):  # then nothing is claimed of it
                 state = _state(optimizer, stepped.get(optimizer), held, replicated)
-                states.append(replace(state, pending=self._has_new_gradients(optimizer)))
+                states.append(replace(state, pending=self.has_new_gradients(optimizer)))
         return states
 
-    def _has_new_gradients(self, optimizer: Any) -> bool:
+    def has_new_gradients(self, optimizer: Any) -> bool:
         if (gradient := _last_gradient(optimizer)) is None:
             return False
         applied, version = self._applied.get(optimizer, (lambda: None, 0))

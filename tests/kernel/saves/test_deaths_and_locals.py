@@ -42,6 +42,14 @@ def test_a_batch_and_a_loss_are_not_worth_going_back_for(kernel):
     assert "from the live state, and loses no step. Rank 0 gets rank 1's variables." in said
 
 
+def test_the_gradients_of_a_step_that_a_death_cut_short_are_not_added_to_the_next(kernel):
+    loop = "for step in range(step, 4): {}; model(torch.ones(5) * rank).sum().backward(); opt.step(); opt.zero_grad()\n"
+    undisturbed = kernel.run(f"{DDP}{loop.format('pass')}print(state())").stdout
+    kernel.fail(DDP + loop.format("rank and step == 2 and os._exit(1)"), "RankDied")
+    assert "opt: the gradients of the step that was cut short" in kernel.run("%ddp resume").stdout
+    assert kernel.run(f"{loop.format('pass')}print(state())").stdout == undisturbed
+
+
 def test_a_death_never_goes_back_to_a_branch_that_was_left(kernel):
     kernel.run(DDP + "%rank 1 best = [1]\ntrain(3)\n%ddp save good\ntrain(10)\n%ddp save ruined")
     kernel.run("%ddp resume good")
