@@ -84,10 +84,10 @@ class _Resume:
         """The live state if that is whole, and the save to use instead of it, if any."""
         await self._saves.settle()
         journal, name = self._session.journal, self._options.name
-        if journal.half_resumed:  # so the ranks hold nothing that is worth keeping
-            return None, self._saves.catalogue.find(name or journal.half_resumed)
-        live = await self._saves.live_state() if self._session.used else None
-        if name:
+        # Ranks that a resume left half filled are worth keeping only if cells have run since.
+        has_more = journal.entries or not journal.half_resumed
+        live = await self._saves.live_state() if self._session.used and has_more else None
+        if name := name or ("" if self._options.live else journal.half_resumed):
             return live, self._saves.catalogue.find(name)
         if self._options.live and not live:
             raise SaveError("the running ranks don't hold a whole state, so leave out --live.")
@@ -106,7 +106,8 @@ class _Resume:
         )
         size = size or (source.world_size if source else 0)
         if source and source.version > 1:
-            refuse_other_size(save, size) if save else None
+            if save:
+                refuse_other_size(save, size)
             resuming = Resuming(source, entries, size)
             steps = [next(iter(by_rank.values()))[:2] for by_rank in resuming.steps()]
             lines = render.incomplete(source.contents) + render.borrowed(resuming.borrowing())
@@ -170,6 +171,11 @@ class _Resume:
             except NotWhole:
                 save = save or newest(self._context)
                 return save, await asyncio.to_thread(verify, save, is_used)
+            except SaveError as error:
+                if live.step or not save:
+                    raise
+                self._say(f"The live state, which has not trained, could not be kept: {error}")
+                return save, entries
             if save:
                 self._say(f"The live state is kept as `{kept.name}`.")
             else:

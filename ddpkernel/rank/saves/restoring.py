@@ -19,7 +19,7 @@ from ddpkernel.rank.saves.staging import LOGGING, Stager
 from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.saves.training_state import details_of
 from ddpkernel.rank.saves.values import Destination, Lost, Values
-from ddpkernel.rank.state import cell_sources, function_locals, live, own_modules
+from ddpkernel.rank.state import function_locals, live, own_modules
 from ddpkernel.rank.state.constructors import NotSaved
 from ddpkernel.rank.state.dump import DICTIONARIES
 from ddpkernel.rank.state.find import (
@@ -77,9 +77,6 @@ class Restore:
         return self._made_load[0]
 
     def load_early_values(self, withheld: tuple[str, ...]) -> None:
-        cell_sources.remember(
-            {f: cell_sources.CellSource(*c) for f, c in self._own["cells"].items()}
-        )
         self._names = [name for name in self._names if name not in withheld]
         self._changed = self._stager.modules.changed(self._storage.manifest.contents.modules)
         self._set_modules_state()

@@ -18,7 +18,7 @@ from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.saves.training_state import details_of, gradient_of
 from ddpkernel.rank.saves.values import Destination, Lost, Values
 from ddpkernel.rank.state import function_locals, live, own_modules, randomness
-from ddpkernel.rank.state.find import by_path, is_a, is_held, variable_of
+from ddpkernel.rank.state.find import by_path, holds_training, is_a, is_held, variable_of
 from ddpkernel.rank.state.refill import Refill
 from ddpkernel.rank.state.shards import named_modules
 from ddpkernel.rank.statements.facts import Origins
@@ -140,9 +140,10 @@ class Rewind:
                 refill.tie(self._load.filled.get(path, self._objects.get(path)), saved)
         for name in self._rewound:
             try:
-                value = refill.value(
-                    self._live.get(name), self._saved[name], not self._is_result(name)
-                )
+                # What training binds is bound again, since the last one may be kept elsewhere.
+                present = self._live.get(name)
+                is_filled = not self._is_result(name) or holds_training(present)
+                value = refill.value(present if is_filled else None, self._saved[name], True)
                 function_locals.assign(self._namespace, name, value)
             except Exception as error:  # filling runs the objects' own code
                 self._missing[name] = f"{type(error).__name__}: {error}"

@@ -13,7 +13,7 @@ import torch
 from ddpkernel.protocol.errors import SaveError
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.saves.storage import Storage
-from ddpkernel.rank.state import constructors, digest
+from ddpkernel.rank.state import cell_sources, constructors, digest
 from ddpkernel.rank.state.constructors import Place
 from ddpkernel.rank.state.reducers import SECRET
 from ddpkernel.rank.state.shards import shard_of
@@ -46,6 +46,7 @@ class Values:
         """`checkpoint` gives its Reader, which takes time to make and is seldom needed."""
         self._storage, self.checkpoint = storage, checkpoint
         self.destination, self.entries = destination, own["entries"]
+        cell_sources.remember({f: cell_sources.CellSource(*c) for f, c in own["cells"].items()})
         self._variables = set(own["variables"])
         self.source = Place(*own["place"])
         self.remarks: dict[str, str] = {}

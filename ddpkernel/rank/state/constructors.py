@@ -6,6 +6,7 @@ Saves refer to this module and its names, so both are part of their format, as a
 import functools
 import importlib
 import io
+import linecache
 import logging
 import marshal
 import os
@@ -115,11 +116,12 @@ def imported(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def code(data: bytes, magic: bytes, source: str, address: tuple[Any, ...]) -> types.CodeType:
+def code(data: bytes, magic: bytes, address: tuple[Any, ...]) -> types.CodeType:
     """Another Python has other bytecode, and compiles it again from its file's text."""
     if magic == MAGIC_NUMBER:
         return marshal.loads(data)  # type: ignore[no-any-return]
     file, *wanted = address
+    source = "".join(linecache.getlines(file))
     pending, found = [compile(source, file, "exec", dont_inherit=True)], []
     for one in pending:
         pending += (part for part in one.co_consts if isinstance(part, types.CodeType))

@@ -19,6 +19,7 @@ from ddpkernel.rank.state.library_reducers import VariablePickler
 from ddpkernel.rank.state.memory import Blob, Layout, Pieces, Stretch
 from ddpkernel.rank.state.own_modules import is_in_a_module
 from ddpkernel.rank.state.reducers import ITERATORS, SECRET, RefersToRebuilt, Shared
+from ddpkernel.rank.state.refill import identity_of
 
 DICTIONARIES = "<dictionaries>"  # the entry that ties instances to dictionaries that have a name
 _SHORT = 256  # a shorter string or tuple is just pickled again
@@ -148,8 +149,8 @@ class Dump:
             if (type(part) not in _IMMUTABLE or len(part) > _SHORT) and identity not in private:
                 references[identity] = ("entry", name, number)
         ids = array.array("Q", bytes(8 * len(memo) * (len(memo) < _MOST_IDS)))
-        for identity, (number, _) in memo.items() if ids else ():
-            ids[number] = identity
+        for number, part in memo.values() if ids else ():
+            ids[number] = identity_of(part)
         self._alive.append(memo)
         self._instances += () if late else pickler.dictionaries
         self.files |= pickler.files

@@ -97,14 +97,12 @@ def variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def all_variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """With the private ones."""
+    """With the private ones, and names such as `Out`, which may be the user's too."""
     return {name: value for name, value in dict(namespace).items() if is_users(name)}
 
 
 def is_users(name: Any) -> bool:
-    if type(name) is not str or name in _IPYTHONS:
-        return False
-    return name[:1] != "_" or not _NOT_THE_USERS.fullmatch(name)
+    return type(name) is str and (name[:1] != "_" or not _NOT_THE_USERS.fullmatch(name))
 
 
 def is_parameter(value: Any) -> bool:

@@ -6,7 +6,6 @@ This has the rows for Python's own objects. data_reducers.py and library_reducer
 import enum
 import functools
 import io
-import linecache
 import marshal
 import random
 import sys
@@ -22,6 +21,7 @@ import numpy
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 
+from ddpkernel.rank import frames
 from ddpkernel.rank.compat import c10d, modules
 from ddpkernel.rank.state import constructors, definitions, pickling
 from ddpkernel.rank.state.find import attributes, is_a, is_among, parameter_groups
@@ -58,7 +58,17 @@ class Shared:
     rebuilt_memory: dict[tuple[torch.device, int], Any] = field(default_factory=dict)  # weights
     references: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # persistent ids
     globals_ref: dict[int, Any] = field(default_factory=dict)  # cloudpickle's, for scripts
-    source_of: Callable[[str], str] = field(default_factory=lambda: functools.cache(_source))
+
+    @functools.cached_property
+    def sentinels(self) -> dict[int, tuple[str, str]]:
+        loaded = ((n, m) for n, m in list(sys.modules.items()) if type(m) is types.ModuleType)
+        return {
+            id(value): (name, attribute)
+            for name, module in loaded
+            if name != "__main__" and not frames.is_users_module(module)
+            for attribute, value in list(vars(module).items())
+            if type(value) is object
+        }
 
     def note_rebuilt_weight(self, weight: Any) -> None:
         storage = c10d.local_part(weight).untyped_storage()
@@ -77,15 +87,12 @@ class Shared:
             ("sys", "stdout"),
             ("sys", "stderr"),
             ("sys", "stdin"),
+            ("os", "environ"),
             ("torch", "default_generator"),
             ("numpy.random.mtrand", "_rand"),
             (random.__name__, "_inst"),
         ):
             self.references[id(constructors.imported(module, name))] = ("imported", module, name)
-
-
-def _source(file: str) -> str:
-    return "".join(linecache.getlines(file))
 
 
 class ObjectPickler(pickling.Pickler):
@@ -126,6 +133,7 @@ class ObjectPickler(pickling.Pickler):
         yield kind is weakref.ref, lambda one: (constructors.reference, (weakref.ref, one()))
         yield kind is weakref.WeakMethod, lambda one: (weakref.WeakMethod, (one(),))
         yield kind in weakref.ProxyTypes, self._reduce_proxy
+        yield kind is object, self._reduce_sentinel
         yield kind is _CACHED, self._reduce_cached
         yield kind is types.BuiltinFunctionType, self._reduce_builtin
         is_open = is_among(kind, "ddpkernel._Open")  # the watcher's, which a log's handler keeps
@@ -201,8 +209,7 @@ class ObjectPickler(pickling.Pickler):
     def reduce_code(self, code: types.CodeType) -> Any:
         self.by_name.add(id(code))
         self.files.add(code.co_filename)
-        source, address = self._shared.source_of(code.co_filename), constructors.address_of(code)
-        return constructors.code, (marshal.dumps(code), MAGIC_NUMBER, source, address)
+        return constructors.code, (marshal.dumps(code), MAGIC_NUMBER, constructors.address_of(code))
 
     def reduce_function(self, function: Any) -> Any:
         if (reduced := super().reduce_function(function)) is NotImplemented:
@@ -231,6 +238,13 @@ class ObjectPickler(pickling.Pickler):
         state = (LOADER, set_state, (members, slots))
         made = (LOADER, name, make, *arguments)
         return constructors.definition, made, state, None, None, constructors.define
+
+    def _reduce_sentinel(self, value: Any) -> Any:
+        """A library compares its own by identity."""
+        if (home := self._shared.sentinels.get(id(value))) is None:
+            return NotImplemented
+        self.by_name.add(id(value))
+        return constructors.imported, home
 
     def _reduce_cached(self, function: Any) -> Any:
         if function.__module__ != "__main__":

@@ -29,6 +29,14 @@ _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 _ABSENT = object()
 
 
+def identity_of(value: Any) -> int:
+    """A new view often gets the id of the last one, so where its data lies counts too."""
+    if is_a(value, numpy.ndarray):
+        return id(value) ^ int(value.__array_interface__["data"][0])
+    is_plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+    return id(value) ^ (value.data_ptr() if is_plain else 0)
+
+
 class Refill:
     def __init__(
         self, original_ids: Mapping[int, int], class_attributes: Mapping[type, dict[str, Any]]
@@ -63,8 +71,10 @@ class Refill:
             return saved if live is _ABSENT else live
         if is_a(saved, type | types.FunctionType | types.MethodType) and type(live) is type(saved):
             return self._definition(live, saved)
-        is_known = self._original_ids.get(id(saved)) == id(live) and id(live) not in self._filled
-        is_free = id(live) not in self._filled and id(live) not in self._spoken_for
+        is_known = (
+            self._original_ids.get(id(saved)) == identity_of(live) and id(live) not in self._filled
+        )
+        is_free = id(live) not in self._filled and identity_of(live) not in self._spoken_for
         is_likely = is_free and (is_the_same or holds_training(live))
         if type(live) is type(saved) and (is_known or is_likely or is_a(saved, tuple)):
             self._filled[id(live)] = live

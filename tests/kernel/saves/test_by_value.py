@@ -124,7 +124,7 @@ class Config(dict):
 class Wrapper:
     def __init__(self, inner): self.inner = inner
     def __getattr__(self, name): return getattr(self.inner, name)
-wrapper = Wrapper([1])
+import configparser; wrapper = Wrapper([configparser._UNSET])
 class Mode(enum.Enum): ONE = 1
 @dataclasses.dataclass(frozen=True, slots=True)
 class Options: mode: Mode = Mode.ONE
@@ -154,7 +154,7 @@ def test_aliases_hooks_and_the_state_of_libraries_come_back(kernel):
     kernel.run("""
 config.a = 2; args.a = 3; frame.iloc[0, 0] = 4; group['lr'] = 5
 assert (config['a'], as_dict['a'], reference().a, renamed.A[0], opt.param_groups[0]['lr']) == (2, 3, 3, 1, 5)
-assert options.mode is Mode.ONE and not hasattr(options, '__dict__') and square(3) == 9 and file.closed and wrapper.count(1)
+assert options.mode is Mode.ONE and not hasattr(options, '__dict__') and square(3) == 9 and file.closed and wrapper.count(configparser._UNSET)
 assert torch.backends.cudnn.benchmark and repr(torch.ones(1, device='cpu') / 3) == 'tensor([0.3])'
 assert torch.ones(1).dtype is torch.float64 and os.environ['MINE'] == str(rank)
 x = torch.ones(2, dtype=torch.float32); assert net.bias.grad.tolist() == [1, 1] and net.sparse.is_sparse

@@ -130,6 +130,14 @@ def test_passwords_and_tokens_are_left_out(kernel, tmp_path):
     assert "HF_TOKEN" not in cell.stdout  # its statement has set it again
 
 
+def test_a_token_that_is_typed_into_a_cell_costs_none_of_its_functions(kernel):
+    kernel.run(
+        "os.environ['MY_TOKEN'] = 'typed-in-here'; Out, env = [1], os.environ\ndef f(): return 1"
+    )
+    assert "Not brought" not in kernel.run("%ddp resume").stdout
+    kernel.run("assert f() == 1 and Out == [1] and env is os.environ")
+
+
 def test_a_load_keeps_code_and_what_the_user_has_set_since(kernel):
     setup = "config = {{'rate': {}}}; class_ = type('C', (), {{}})\nclass Count: n = 0\n"
     kernel.run(

@@ -68,6 +68,11 @@ def test_a_batch_that_is_a_view_of_the_data_is_not_loaded_into_it(kernel):
     )
     kernel.run("for i in range(3, 6): batch = data[i:i + 2]; train(i + 1)\n%ddp load")
     kernel.run("assert batch.tolist() == [2, 3] and data.tolist() == list(range(9))")
+    draw = "state['batch'] = None; state['batch'] = data[step:step + 2]"  # so it gets the same id
+    kernel.run(
+        f"state = {{}}\ndef draw(): {draw}\ntrain(4, draw)\n%ddp save\ntrain(7, draw)\n%ddp load"
+    )
+    kernel.run("assert state['batch'].tolist() == [3, 4] and data.tolist() == list(range(9))")
 
 
 def test_only_the_last_few_automatic_saves_of_this_run_are_kept(kernel):
