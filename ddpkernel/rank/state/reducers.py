@@ -3,6 +3,7 @@
 This has the rows for Python's own objects. data_reducers.py and library_reducers.py add theirs.
 """
 
+import dataclasses
 import enum
 import functools
 import io
@@ -67,7 +68,7 @@ class Shared:
             for name, module in loaded
             if name != "__main__" and not frames.is_users_module(module)
             for attribute, value in list(vars(module).items())
-            if type(value) is object
+            if _is_for_sentinels(type(value))
         }
 
     def note_rebuilt_weight(self, weight: Any) -> None:
@@ -93,6 +94,10 @@ class Shared:
             (random.__name__, "_inst"),
         ):
             self.references[id(constructors.imported(module, name))] = ("imported", module, name)
+
+
+def _is_for_sentinels(kind: type) -> bool:
+    return kind is object or (kind.__module__ == "dataclasses" and kind is not dataclasses.Field)
 
 
 class ObjectPickler(pickling.Pickler):
@@ -133,7 +138,7 @@ class ObjectPickler(pickling.Pickler):
         yield kind is weakref.ref, lambda one: (constructors.reference, (weakref.ref, one()))
         yield kind is weakref.WeakMethod, lambda one: (weakref.WeakMethod, (one(),))
         yield kind in weakref.ProxyTypes, self._reduce_proxy
-        yield kind is object, self._reduce_sentinel
+        yield _is_for_sentinels(kind), self._reduce_sentinel
         yield kind is _CACHED, self._reduce_cached
         yield kind is types.BuiltinFunctionType, self._reduce_builtin
         is_open = is_among(kind, "ddpkernel._Open")  # the watcher's, which a log's handler keeps
@@ -194,8 +199,12 @@ class ObjectPickler(pickling.Pickler):
         return NotImplemented
 
     def _reduce_builtin(self, function: Any) -> Any:
+        home = function.__module__, function.__name__
         if is_a(function.__self__, types.ModuleType | type(None)):
             self.by_name.add(id(function))
+        elif getattr(sys.modules.get(home[0]), home[1], None) is function:
+            self.by_name.add(id(function))  # pybind11's, which is a method of a capsule
+            return constructors.imported, home
         return NotImplemented
 
     def reduce_device(self, device: torch.device) -> Any:
