@@ -71,7 +71,8 @@ def test_the_tours_training_equals_torchruns(two, tmp_path):
         "rank, world_size = dist.get_rank(), dist.get_world_size()\n"
         + ("device = rank\n" if NCCL else "device = 'cpu'\n")
         + "\n".join(cells)
-        + "\ndist.destroy_process_group()"
+        # Gloo's thread may be freeing the last tensors as Python ends, which aborts the process.
+        + "\nimport os, sys; dist.barrier(); sys.stdout.flush(); os._exit(0)"
     )
     expected = torchrun(2, tmp_path / "train.py")
     two.run("torch.set_default_device('cpu')")
