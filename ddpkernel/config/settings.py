@@ -21,6 +21,12 @@ def _count(text: str) -> int | None:
     return int(text)
 
 
+def _retries(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise ValueError("a whole number from 0 up")
+    return int(text)
+
+
 def switch(text: str) -> bool:
     if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError("1 or 0 (or true or false)")
@@ -157,6 +163,12 @@ class Settings:
         _interval,
         "--save-every",
         "Save during training: every 500 (steps), 10m, or off. auto saves long training",
+    )
+    retries: int = _setting(
+        0,
+        _retries,
+        "--retries",
+        "How often a cell goes on by itself after a rank or a host is lost",
     )
     save_dir: str = _setting(
         "ddp-saves",

@@ -11,6 +11,7 @@ from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.syntax import Command
+from ddpkernel.protocol.continuing import GoOn, Standing
 from ddpkernel.protocol.errors import UsageError, suggest
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.render.sources import Sources
@@ -29,6 +30,7 @@ class Supervision(Protocol):
     async def interruptible(self, work: Awaitable[T]) -> T: ...
     async def supervise(self, job: Job, keep_going: bool = False) -> Incident: ...
     async def check_ranks(self) -> bool: ...
+    async def take_up(self, standing: Standing, order: GoOn) -> None: ...
 
 
 @dataclass

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ddpkernel.protocol.continuing import GoOn, Place
 from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.journal import Replay
 from ddpkernel.protocol.ranksets import Ranks
@@ -42,6 +43,7 @@ class Execute(Struct, frozen=True):
     save_first: bool = False  # also before the first step
     watch: bool = False  # for mistakes that raise nothing
     replay: Replay | None = None
+    go_on: GoOn | None = None  # from the rank's position in this cell
     hidden: bool = False  # it is the front end's own, so its output is neither merged nor a cell's
     answers: bool = True  # this rank's output is the one that such a request gets
 
@@ -81,6 +83,9 @@ class Executed(Struct, frozen=True):
     has_torch: bool = False  # the notebook has imported it
     caught: Failure | None = None  # an Output widget showed it, and the code went on
     sent: float = 0.0  # by the same clock as the failure's time
+    places: tuple[Place, ...] = ()  # from which it could go on
+    is_training: bool = False  # or had come to a loop that would
+    layouts: dict[str, list[list[int]]] = {}  # of DDP's buckets, before a repair resets them
 
 
 class RunStartup(Struct, frozen=True):

@@ -18,6 +18,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from ddpkernel.protocol.continuing import Standing
+
 FORMAT_VERSION = 2
 TENSORS = "tensors"  # the directory of the distributed checkpoint
 VALUES = "values"  # that of all other large data
@@ -74,6 +76,9 @@ class Contents(Struct, frozen=True, omit_defaults=True):
     layouts: dict[str, list[list[int]]] = {}  # of DDP models' buckets, which all ranks must share
     modules: dict[str, tuple[str, str]] = {}  # the user's own, each with its path and digest
     needed_modules: tuple[str, ...] = ()  # those that a pickle refers to
+    unfinished: tuple[
+        Standing, ...
+    ] = ()  # each rank's place in a training cell, or why it has none
 
     @property
     def lost_training(self) -> list[str]:

@@ -7,11 +7,11 @@ import sys
 import sysconfig
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import distributions
 from traceback import walk_tb
 from types import FrameType, ModuleType
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from ddpkernel.protocol.snapshots import Site, Threads
 from ddpkernel.protocol.stacks import Frame, Thread
 
 KERNEL_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OF_THE_LOOPS = tuple(KERNEL_DIRECTORY + part for part in ("rank/loops/", "rank/state/cursors"))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _NOT_THE_USERS = (KERNEL_DIRECTORY, _TORCH, _STANDARD, "<")
@@ -113,6 +114,20 @@ def users_stack(frame: FrameType | None) -> list[FrameType]:
     return stack
 
 
+def take_locals(frame: FrameType, without: Iterable[str]) -> dict[str, Any]:
+    """Until Python 3.13 the frame keeps the dictionary that it gives, and so all the values."""
+    shown = frame.f_locals
+    if type(shown) is dict and frame.f_trace is None:
+        values = shown.copy()
+        for name in without:
+            shown.pop(name, None)
+    else:
+        values = dict(shown)
+    for name in without:
+        values.pop(name, None)
+    return values
+
+
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
@@ -128,6 +143,11 @@ def passed_by(error: BaseException) -> list[FrameType]:
 
 def is_kernels(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(KERNEL_DIRECTORY)
+
+
+def is_of_the_loops(frame: FrameType) -> bool:
+    """Whether it is one of ours that draws an item for the user's code, or enters that code."""
+    return frame.f_code.co_filename.startswith(_OF_THE_LOOPS)
 
 
 def is_users(frame: FrameType) -> bool:

@@ -14,6 +14,7 @@ from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 
 from ddpkernel.protocol import insights, requests, saves
+from ddpkernel.protocol.continuing import GetStanding, Settle
 from ddpkernel.protocol.copy import Allocate, Chunk, Dump, Load
 from ddpkernel.protocol.debug import Answer, Dap, Explore, FindBlocker, Stacks
 from ddpkernel.protocol.errors import KernelError
@@ -48,6 +49,7 @@ from ddpkernel.rank.ipython.shell import RankShell
 from ddpkernel.rank.ipython.shell_and_timeit import ShellAndTimeit
 from ddpkernel.rank.ipython.spawn_pickling import send_definitions_by_value
 from ddpkernel.rank.ipython.subshell import Subshell
+from ddpkernel.rank.loops.handlers import Loops
 from ddpkernel.rank.output.event_writer import EventWriter
 from ddpkernel.rank.output.iopub import divert_iopub
 from ddpkernel.rank.output.routes import Routes
@@ -81,8 +83,10 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._interrupts.install()
         self._recovery = RankRecovery(spec, descriptors, self._interrupts, self.shell.user_ns)
         self._copy = CopyHandlers(self.shell.user_ns, self._recovery, spec)
+        self._loops = Loops(self.shell.user_ns, self._recovery, self._warn)
+        self.shell.loops = self.shell.compile.loops = self._loops
         self._saves = self.shell.saves = SaveHandlers(
-            self.shell, self._recovery, spec, self._event_writer.emit
+            self.shell, self._recovery, self._loops, spec, self._event_writer.emit
         )
         self._environment = self.shell.environment = Environment(spec)
         reporter = Reporter(spec, self._event_writer.emit, self._describe_file)
@@ -99,7 +103,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.InteractiveTB.debugger_cls = RankPdb
         register_magics(self.shell)
         self._running_file = ""
-        self._last_error = LastError(self.shell, self._recovery.groups.device, self._warn)
+        self._last_error = LastError(
+            self.shell, self._recovery.groups.device, self._warn, self._loops.release
+        )
         comparison = Comparison(self.shell.user_ns, self._recovery, self._interrupts)
         self._profiler = Profiler(spec.rank, self._recovery.groups.device)
         self._widgets = self.shell.widgets = Widgets(self._interrupts, self._event_writer.diverting)
@@ -129,6 +135,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (RepairGroups, self._repairing(self._recovery.repair_groups)),
             (GetTrainingState, self._repairing(self._training_state)),
             (ResetModels, self._repairing(self._recovery.training.models.reset)),
+            (Settle, self._repairing(self._loops.settle)),
+            (GetStanding, self._repairing(self._loops.standing)),
             (LimitSteps, self._recovery.limit_steps),
             (StepWithout, self._recovery.gate.step_without),
             (PauseSteps, self._recovery.limit_steps),
@@ -233,6 +241,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._shell_and_timeit.begin(request)
             self._launchers.begin(request)
             self._prompts.begin(request)
+            self._loops.begin_cell(request)
             self._saves.begin_cell(request)
             self._watcher.begin_cell(request.watch)
             if not gpu_error:  # freeing a tensor there could end the process
@@ -244,6 +253,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             finally:
                 outran_stop = self._recovery.steps.end()
                 self._last_error.end_cell()
+                places = self._loops.end_cell(failed)
                 new_error = "" if gpu_error else self._recovery.health.error()
                 finished = not (failed or self._interrupts.halted or new_error)
                 self._watcher.end_cell(finished)
@@ -274,18 +284,24 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             failure = Failure("AcceleratorError", new_error, time=time.time())
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
-        snapshot, steps = self._recovery.snapshot(), self._recovery.steps.begun
-        outcome = (
+        return Executed(
+            self._recovery.snapshot(),
+            seconds,
             failure,
             payload,
             expressions,
             status,
-            steps,
+            self._recovery.steps.begun,
             self._recovery.steps.seconds,
             outran_stop,
+            self._environment.changes(),
+            self._environment.has_torch,
+            self.shell.caught,
+            time.time(),
+            places,
+            self._loops.is_training,
+            self._loops.layouts,
         )
-        environment = (self._environment.changes(), self._environment.has_torch)
-        return Executed(snapshot, seconds, *outcome, *environment, self.shell.caught, time.time())
 
     @contextlib.contextmanager
     def _surroundings(self, request: Execute) -> Iterator[None]:

@@ -234,6 +234,17 @@ _ROWS = [
         "Notes its result.",
         "a split that differs by rank goes unseen",
     ),
+    # Loops
+    *_each(
+        "importlib.machinery:SourceFileLoader.get_code",
+        "Marks the loops in the user's own modules.",
+        "`%ddp continue` can't go on inside a module",
+    ),
+    *_each(
+        "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
+        "While a loader is brought back to its place, passes over the batches that aren't needed.",
+        "`%ddp continue` loads the epoch's earlier batches again",
+    ),
     # Files: which are written, and in a replay, that none is changed
     *_each("builtins:open", "Notes a write, or diverts it.", _OVERWRITES),
     *_each("io:open", "Likewise.", _OVERWRITES),

@@ -23,6 +23,7 @@ class Journal:
         self.base = ""  # the path of the save that this experiment went on from
         self._saved_step = 0
         self.step = 0  # the last that a rank was seen at
+        self.is_unfinished = False  # the last cell that trained
         self.replicated = False  # the last training had equal weights and gradients on all ranks
 
     def add(self, entry: Entry) -> None:

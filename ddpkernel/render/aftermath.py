@@ -11,6 +11,10 @@ from ddpkernel.render.training import about_gradients, about_steps
 
 
 def what_is_left(incident: Incident, sources: Sources) -> list[str]:
+    return _state(incident, sources) + [incident.going_on] * bool(incident.going_on)
+
+
+def _state(incident: Incident, sources: Sources) -> list[str]:
     lines = ["This cell was not run."] if incident.before_cell else []
     lines += gpus.about_memory(incident) + gpus.about_queued_work(incident, sources)
     lines += about_models(incident)
@@ -58,6 +62,8 @@ def what_is_left(incident: Incident, sources: Sources) -> list[str]:
 
 def about_models(incident: Incident) -> list[str]:
     lines, size = model_errors(incident), len(incident.activity)
+    if incident.going_on:
+        return lines + sorted(incident.caveats) + about_steps(incident.evening, size, remedy=False)
     if incident.discarded:
         lines.append(
             f"Any step under way in {quoted(incident.discarded) or 'a model'} was discarded: "

@@ -10,7 +10,7 @@ from ddpkernel.render.labels import agree, alike, at_most
 Optimizer = Mapping[int, OptimizerState]
 
 
-def about_steps(evening: Evening, world_size: int) -> list[str]:
+def about_steps(evening: Evening, world_size: int, remedy: bool = True) -> list[str]:
     lines = _stopped_after(evening.even, world_size) + at_most([*map(_uneven, evening.uneven)], 8)
     lines += at_most([*map(_spoiled, evening.spoiled)], 8)
     for name, sets in evening.diverged.items():
@@ -21,7 +21,7 @@ def about_steps(evening: Evening, world_size: int) -> list[str]:
         counters = [_counter(one) for one in evening.counters if one.older == before]
         if counters:
             lines.append(f"Equal before {when}, now different: {', '.join(at_most(counters, 8))}.")
-    return lines + _remedy(evening, world_size)
+    return lines + _remedy(evening, world_size) if remedy else lines
 
 
 def about_gradients(evening: Evening) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import Awaitable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,18 +20,21 @@ from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.supervise.repair import regain_hosts
 from ddpkernel.front.supervise.supervisor import Supervisor, UserHooks
 from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
+from ddpkernel.protocol.continuing import GoOn, Standing
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import SUMMARY_STREAM, Relay, Warned
 from ddpkernel.protocol.execute import CheckSyntax, Failure
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.render import continuing as render
 from ddpkernel.render.aftermath import about_models, model_errors
 from ddpkernel.render.report import Error, culprit, kernel_error, report
 
 T = TypeVar("T")
 
 _SYNTAX_SECONDS = 10.0
+_RESUME = ("resume", "continue")
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Execution:
         self._own_mark = uuid.uuid4().hex
         self._advice = Advice(self._publisher)
         self._retried = request.unseen
+        self._may_retry = False
         self._profiling: Profiling | None = None
         self._interrupted = asyncio.Event()
         context.cell = self
@@ -82,10 +86,8 @@ class Execution:
                 )
             if not cell.steps and self._request.user_expressions:
                 cell.steps.append(Code(0, len(cell.lines)))
-            for step in await self.interruptible(self._prepare(cell)):
-                await step()
-                if self._result.error:
-                    break
+            await self._run_steps(cell)
+            await self._retry()
             if self._profiling:
                 await self.interruptible(self._profiling.finish())
         except KernelError as error:
@@ -95,6 +97,44 @@ class Execution:
         except Interrupted:
             self._result.error = kernel_error("KeyboardInterrupt", "")
         return self._result
+
+    async def _run_steps(self, cell: Cell) -> None:
+        for step in await self.interruptible(self._prepare(cell)):
+            await step()
+            if self._result.error:
+                break
+
+    async def _retry(self) -> None:
+        """Goes on by itself after an accident that was none of the code's."""
+        failed_at: set[int] = set()
+        while (error := self._result.error) and self._may_retry:
+            self._may_retry, step = False, self._session.journal.step
+            if step in failed_at:
+                error.traceback.insert(-1, render.gave_up(step))
+            if step in failed_at or len(failed_at) >= (retries := self._session.settings().retries):
+                return
+            failed_at.add(step)
+            cause = f"{error.ename}: {error.evalue}".partition("\n")[0].rstrip(".")
+            self._publisher.print(render.retrying(cause, len(failed_at), retries))
+            self._result.error, self._result.replaced = None, False
+            await self._run_steps(parse_cell("%ddp continue"))
+
+    async def take_up(self, standing: Standing, order: GoOn) -> None:
+        """Runs the rest of an earlier cell."""
+        own, typed, cell = self._request, self._typed, parse_cell(standing.cell)
+        parts = ((at, s) for at, s in enumerate(cell.steps) if isinstance(s, Code))
+        at = next(at for at, part in parts if part.stop >= standing.lines[1])
+        first, *rest = [Code(*standing.lines), *cell.steps[at + 1 :]]
+        earlier = replace(own, code=standing.cell, count=standing.count, store_history=False)
+        try:
+            self._request, self._typed = replace(earlier, go_on=order), standing.cell
+            cell.steps = [first, *rest]
+            await self._run_code(cell, Code(*standing.lines))
+            self._request, cell.steps = earlier, rest
+            if not self._result.error:
+                await self._run_steps(cell)
+        finally:
+            self._request, self._typed = own, typed
 
     async def run_comm(self, relay: Relay, ranks: Ranks) -> Result:
         # A widget's callbacks may communicate, fail or hang, so they are watched like a cell.
@@ -109,7 +149,7 @@ class Execution:
     async def _prepare(self, cell: Cell) -> list[Run]:
         """Raises UsageError before anything has run."""
         if self._session.cluster.failure:
-            resumes = any(isinstance(s, Command) and s.name == "resume" for s in cell.steps[:1])
+            resumes = any(isinstance(s, Command) and s.name in _RESUME for s in cell.steps[:1])
             if self._session.used and not resumes:
                 return [self.check_ranks]
             self._session.stop()
@@ -119,7 +159,7 @@ class Execution:
         needs = [require.read_needs(c.words) for c in given if c.name == "require"]
         options = dict(item for command in given for item in commands.options_of(command).items())
         # First, or asking for nccl in the same cell would fail where this should skip.
-        restarts = any(c.name in ("restart", "resume") and commands.options_of(c) for c in given)
+        restarts = any(c.name in ("restart", *_RESUME) and commands.options_of(c) for c in given)
         await require.check_gpus(self._context, needs, options, restarts)
         steps: list[Run] = []
         for step in cell.steps:
@@ -269,7 +309,7 @@ class Execution:
             incident = await self.supervise(job, keep_going)
         finally:
             recording.end()
-        await recording.finish_saving(incident)
+        await recording.finish(incident)
         return incident
 
     async def _attach_gdb(
@@ -297,7 +337,9 @@ class Execution:
         if incident.needs_resume:
             survivors = len(incident.deaths) < len(self._session.cluster.members)
             with contextlib.suppress(Interrupted, KernelError, OSError):
-                incident.resume = await self.interruptible(self._context.saves.offer(survivors))
+                offer, goes_on = await self.interruptible(self._context.saves.offer(survivors))
+                incident.resume, incident.going_on = ("", offer) if goes_on else (offer, "")
+                self._may_retry = goes_on and not (incident.interrupted or incident.before_cell)
         if self._session.cluster.failure:
             incident.unrepaired = ""  # nothing is left to repair, and the next cell starts afresh
             self._session.stop()

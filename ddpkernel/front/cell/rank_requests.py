@@ -6,6 +6,7 @@ from typing import Any
 from ddpkernel.front.context import Context
 from ddpkernel.front.session.debugging import Stops
 from ddpkernel.front.syntax import Cell, Code, normalise
+from ddpkernel.protocol.continuing import GoOn
 from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.ranksets import Ranks
@@ -22,6 +23,7 @@ class Request:
     user_expressions: dict[str, str] = field(default_factory=dict)
     cell_id: str = ""
     hidden: bool = False  # the front end's own, whose output it reads
+    go_on: GoOn | None = None
 
     @property
     def unseen(self) -> bool:
@@ -67,6 +69,7 @@ def requests_for(
             groups_named=groups_named,
             silent=request.silent,
             store_history=request.store_history and last_code,
+            go_on=request.go_on,
             hidden=request.hidden,
             answers=rank == selected[0],
             show_result=code == cell.steps[-1],

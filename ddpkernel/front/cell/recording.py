@@ -1,6 +1,7 @@
 """Enters a running part of a cell in the journal, and has it saved meanwhile if that is on."""
 
 from ddpkernel.front.context import Context, Interrupted
+from ddpkernel.front.saves import unfinished
 from ddpkernel.front.saves.automatic import AutomaticSaves
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.protocol.events import SUMMARY_STREAM, Warned
@@ -28,8 +29,12 @@ class Recording:
         if self._automatic:
             self._automatic.end()
 
-    async def finish_saving(self, incident: Incident) -> None:
+    async def finish(self, incident: Incident) -> None:
         context, automatic = self._context, self._automatic
+        if incident.failed:
+            await unfinished.settle(context.session, self._job, incident, self._noted_training)
+        elif any(done.is_training for done in self._job.results.values()):
+            self._journal.is_unfinished = False
         is_whole = not incident.needs_resume
         try:
             if automatic and automatic.wants_a_last_save and is_whole:

@@ -9,6 +9,7 @@ from ddpkernel.front.context import Context, Run, switches
 from ddpkernel.front.magics.compare import prepare_compare
 from ddpkernel.front.magics.copy import copy_variables, parse_copy
 from ddpkernel.front.magics.debug import prepare_debug, prepare_stacks
+from ddpkernel.front.magics.going_on import prepare_continue
 from ddpkernel.front.magics.resume import parse_resume, prepare_resume
 from ddpkernel.front.magics.saves import prepare_load, prepare_save
 from ddpkernel.front.magics.status import status_bundle
@@ -45,7 +46,7 @@ async def prepare(command: Command, context: Context) -> tuple[Run, Definition]:
 def options_of(command: Command) -> config.Layer:
     if {"-h", "--help"} & set(command.words):
         return {}
-    if command.name == "resume":
+    if command.name in ("resume", "continue"):
         options = parse_resume(command)
         return {} if options.dry_run else options.layer
     starts = command.name in ("start", "restart")
@@ -131,7 +132,7 @@ async def _help(context: Context, command: Command) -> Run:
         context.publisher.print(
             "A plain cell runs on every rank, with rank, local_rank, world_size and device set.\n\n"
             f"{text_table(magics)}\n\nSPEC is 0, 0,2, 1-3, -1, ::2, [0, 1] or all.\n\n"
-            f"Options of start, restart and resume (--no-check and the like turn a switch off):\n"
+            f"Options of start, restart, resume and continue (--no-check and the like turn one off):\n"
             f"{text_table(options)}"
         )
 
@@ -156,6 +157,12 @@ COMMANDS = {
         "[NAME] [--live] [--dry-run] [options]",
         "Start new ranks, and bring the variables to them",
         prepare_resume,
+        interruptible=False,
+    ),
+    "continue": Definition(
+        "[NAME] [--skip] [--live] [options]",
+        "Take up the training cell that did not finish, where it was",
+        prepare_continue,
         interruptible=False,
     ),
     "status": Definition("[--collectives]", "Show the ranks and the process groups", _status),

@@ -27,7 +27,9 @@ from ddpkernel.recovery.resuming import Resuming, set_up_of
 from ddpkernel.render import saves as render
 from ddpkernel.render.labels import at_most
 
-_SWITCHES = ("--dry-run", "--live")
+_SWITCHES = {"resume": ("--dry-run", "--live"), "continue": ("--skip", "--live")}
+# Given the live state and the save that a resume would take, it returns the save to take, if any.
+Chooser = Callable[[LiveState | None, Save | None], Save | None]
 
 
 class Options(NamedTuple):
@@ -35,22 +37,34 @@ class Options(NamedTuple):
     dry_run: bool
     live: bool
     layer: config.Layer  # as `%ddp start` takes them
+    skip: bool = False
+
+    @property
+    def is_explicit(self) -> bool:
+        return bool(self.name or self.live)
 
 
 def parse_resume(command: Command) -> Options:
+    switches, magic = _SWITCHES[command.name], f"%ddp {command.name}"
     given = [word.replace("_", "-") for word in command.words]
-    words = [word for word, flag in zip(command.words, given, strict=True) if flag not in _SWITCHES]
+    words = [word for word, flag in zip(command.words, given, strict=True) if flag not in switches]
     name = words.pop(0) if words and not words[0].startswith("-") else ""
     if not name and len(words) > 2 and words[-3] in ("-n", "--ranks") and words[-1][:1] != "-":
         name = words.pop()
-    layer = config.flag_layer(words, "%ddp resume", _SWITCHES)
+    layer = config.flag_layer(words, magic, switches)
     if name and "--live" in given:
-        raise UsageError("%ddp resume takes a NAME or --live, not both.")
-    return Options(name, "--dry-run" in given, "--live" in given, layer)
+        raise UsageError(f"{magic} takes a NAME or --live, not both.")
+    return Options(name, "--dry-run" in given, "--live" in given, layer, "--skip" in given)
 
 
 async def prepare_resume(context: Context, command: Command) -> Run:
-    name, dry_run, _, layer = options = parse_resume(command)
+    resume = Resume(context, options := parse_resume(command))
+    await prepare_new_ranks(context, options)
+    return resume.show_plan if options.dry_run else resume.run
+
+
+async def prepare_new_ranks(context: Context, options: Options) -> None:
+    name, layer = options.name, options.layer
     session, settings = context.session, context.session.settings({**context.options, **layer})
     config.check_options(layer, settings)
     if not session.used:  # a new kernel takes on the save's size, and goes on saving
@@ -65,18 +79,17 @@ async def prepare_resume(context: Context, command: Command) -> Run:
                 and "save_every" not in {**session.chosen, **layer}
             ):
                 layer["save_every"] = (manifest.save_every, "the save's --every")
-    resume = _Resume(context, options)
-    if dry_run:
-        return resume.show_plan
+    if options.dry_run:
+        return
     context.options, context.discards = {**context.options, **layer}, True
     if config.launcher_of(settings) == "local":
         await context.world_size()
-    return resume.run
 
 
-class _Resume:
-    def __init__(self, context: Context, options: Options) -> None:
-        self._context, self._options = context, options
+class Resume:
+    def __init__(self, context: Context, options: Options, choose: Chooser | None = None) -> None:
+        self._context, self._options, self._choose = context, options, choose
+        self.differences: list[str] = []  # afterwards, why training on may differ
         self._session, self._saves = context.session, context.saves
         self._say = context.publisher.print
 
@@ -144,6 +157,13 @@ class _Resume:
             context.publisher.note("")
         session.journal.replicated = old.replicated and bool(save and save.manifest.run == old.run)
         size = len(session.cluster.members)
+        if save and size != save.manifest.world_size:
+            self.differences = [f"it ran on {save.manifest.world_size} rank(s)"]
+        elif save and len(save.manifest.ranks) < size:
+            self.differences = ["a rank's own values and random states were lost with it"]
+        elif any(line.startswith("  ") for line in lines):
+            self.differences = ["not all of it came back as it was"]
+        session.journal.is_unfinished = bool(save and save.manifest.contents.unfinished)
         lines += self._point_to_a_whole_save(save) if save else []
         self._say("\n".join([*lines, render.resumed(save and (save.name, save.manifest), size)]))
 
@@ -158,6 +178,7 @@ class _Resume:
     async def _secure(self) -> tuple[Save | None, list[Entry]]:
         """Puts the live state on disk, also if another is asked for, and checks what is to load."""
         live, save = await self._source()
+        save = self._choose(live, save) if self._choose else save
         entries, is_used = list(self._session.journal.entries), self._session.used
         if save:
             entries = await asyncio.to_thread(verify, save, is_used)

@@ -15,7 +15,9 @@ from ddpkernel.front.supervise.job import Job
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.saves import DropSave, Kind, Pace, SaveAt
+from ddpkernel.recovery.continuing import obstacle_of
 from ddpkernel.render import saves as render
+from ddpkernel.render.continuing import cannot_from_a_save
 
 DEFAULT_SECONDS = 600.0
 _MOST_STALL = 0.01  # of the time between two saves that nobody asked for
@@ -133,6 +135,9 @@ class AutomaticSaves:
             self._say(
                 "UserWarning", "\n".join([f"The save `{save.name}` is not complete.", *lines])
             )
+        if (obstacle := obstacle_of(contents)) and self._job.running() and obstacle not in said:
+            said.add(obstacle)
+            self._say("UserWarning", cannot_from_a_save(save.name, obstacle))
         await self._saves.prune()
 
     def _failed(self, why: str) -> None:

@@ -13,6 +13,7 @@ from ddpkernel.front.saves.writing import Writing, those_that_succeed, whole_ran
 from ddpkernel.front.session.session import Session
 from ddpkernel.protocol.errors import KernelError, SaveError
 from ddpkernel.protocol.saves import Inventory, Kind, LiveState, Survey
+from ddpkernel.recovery.continuing import can_go_on_from
 from ddpkernel.recovery.saves import contents_of
 from ddpkernel.render.saves import resume_offer
 
@@ -75,17 +76,30 @@ class Saves:
             return self._better_than(live)
         return newest
 
-    async def offer(self, exact: bool) -> str:
-        """What `%ddp resume` would do. The last step is known `exact`ly if some rank survives."""
+    def to_go_on_from(self) -> Save | None:
+        """The newest that the running experiment's loop can be taken up from."""
+        return next((one for one in self._lineage() if can_go_on_from(one.manifest.contents)), None)
+
+    async def offer(self, exact: bool) -> tuple[str, bool]:
+        """What `%ddp resume` would do, or `%ddp continue` and True.
+
+        The last step is known `exact`ly if some rank survives.
+        """
         await self.settle()
         journal = self._session.journal
         live = await self.live_state() if exact else None
         if not ((save := self.instead_of(live)) or journal.entries):
-            return ""
+            return "", False
+        source = save.manifest if save else live
+        goes_on = journal.is_unfinished and bool(source and can_go_on_from(source.contents))
+        if journal.is_unfinished and not goes_on and (earlier := self.to_go_on_from()):
+            save, goes_on = earlier, True
         same_run = bool(save and save.manifest.run == journal.run)
-        return resume_offer(
+        goes_on &= same_run or not save
+        offer = resume_offer(
             journal.step, exact, live, save and (save.name, save.manifest), same_run
         )
+        return offer.replace("%ddp resume", "%ddp continue") if goes_on else offer, goes_on
 
     async def save_now(self, kind: Kind, name: str = "", into: SaveDirectory | None = None) -> Save:
         await self.settle()

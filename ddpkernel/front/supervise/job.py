@@ -26,7 +26,7 @@ class Job:
         self.ranks = tuple(requests)
         self._first = next(iter(requests.values()), None)
         self.check = any(request.check for request in requests.values())
-        self._issued = {member.rank: member.snapshot.issued for member in self.members}
+        self.issued_before = {member.rank: member.snapshot.issued for member in self.members}
         self.results: dict[int, Executed] = {}
         self.failures: dict[int, Failure] = {}
         self.signalled: set[int] = set()  # by the kernel, which may overtake its own Halt
@@ -95,7 +95,7 @@ class Job:
         targets = " ".join(_LOOP_TARGETS.findall(self._first.typed if self._first else ""))
         return Damage(
             self._first.mark if self._first else self.token,
-            communicated=any(m.snapshot.issued != self._issued[m.rank] for m in self.members),
+            communicated=any(m.snapshot.issued != self.issued_before[m.rank] for m in self.members),
             stepped=any(result.steps for result in self.results.values()),
             loop_variables=frozenset(re.findall(r"\w+", targets)),
         )

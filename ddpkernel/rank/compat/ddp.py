@@ -90,11 +90,14 @@ def reducer_is_mid_step(model: Any) -> bool:
     return False
 
 
+def awaits_backward(model: Any) -> bool:
+    return bool(_marks_at_forward.get(model.reducer) == backward_mark(model))
+
+
 def reducer_phase(model: Any) -> str:
     """What decides which collectives the model's next step issues."""
     delayed = getattr(model, "_static_graph_delay_allreduce_enqueued", None)
-    awaits_backward = _marks_at_forward.get(model.reducer) == backward_mark(model)
-    syncs = model.will_sync_module_buffers(), awaits_backward, model._join_config
+    syncs = model.will_sync_module_buffers(), awaits_backward(model), model._join_config
     return f"{model._has_rebuilt_buckets} {syncs} {delayed}"
 
 

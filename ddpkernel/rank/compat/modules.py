@@ -58,6 +58,7 @@ def is_compiled_in_place(module: Any) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 
 
+_MULTIPLIED = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
 _OF_ANY_MODULE = {*vars(torch.nn.Module()), "_compiled_call_impl"}
 
 
@@ -198,3 +199,27 @@ def own_tensors(module: Any) -> Iterator[tuple[str, Any, bool]]:
 
 def has_extra_state(module: Any) -> bool:
     return type(module).get_extra_state is not torch.nn.Module.get_extra_state
+
+
+def buffers_of(module: Any) -> dict[str, Any]:
+    return module._buffers  # type: ignore[no-any-return]
+
+
+def added_attributes(module: Any) -> dict[str, Any]:
+    own = vars(module)
+    return {name: own[name] for name in own.keys() - _OF_ANY_MODULE}
+
+
+def copies_of(tensors: list[Any]) -> list[Any]:
+    """With one kernel for each type. To multiply by 1 keeps every bit."""
+    alike: dict[Any, list[int]] = {}
+    for at, tensor in enumerate(tensors):
+        alike.setdefault((tensor.dtype, tensor.is_cpu), []).append(at)
+    copies = list(tensors)
+    for (dtype, _), places in alike.items():
+        some = [tensors[at] for at in places]
+        is_usual = len(some) > 4 and dtype in _MULTIPLIED
+        made = torch._foreach_mul(some, 1) if is_usual else map(torch.clone, some)
+        for at, copy in zip(places, made, strict=True):
+            copies[at] = copy
+    return copies

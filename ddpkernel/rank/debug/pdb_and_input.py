@@ -32,11 +32,9 @@ class RankPdb(InterruptiblePdb):  # type: ignore[misc]
         if self.starting:
             return True
         stack = frames.users_stack(frame)
-        return (
-            bool(stack)
-            and not any(map(frames.is_kernels, stack))
-            and bool(super().stop_here(frame))
-        )
+        ours = [one for one in stack if frames.is_kernels(one)]
+        is_shown = not ours or (frames.is_users(frame) and all(map(frames.is_of_the_loops, ours)))
+        return bool(stack) and is_shown and bool(super().stop_here(frame))
 
     # IPython runs each statement of a cell as a module of its own, and a step should not show it.
 

@@ -51,7 +51,14 @@ class _Maker(NamedTuple):
 
 
 class LastError:
-    def __init__(self, shell: Any, device: torch.device, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        shell: Any,
+        device: torch.device,
+        warn: Callable[[str], None],
+        release_position: Callable[[str], None],
+    ) -> None:
+        self._release_position = release_position
         self._shell, self._device, self._warn = shell, device, warn
         self._source = ""  # of the running cell
         self._unreleased = False
@@ -69,7 +76,9 @@ class LastError:
                     self._collect()
         words = set(re.findall(r"\w+", source))
         may_call = source == self._maker.cell or not words.isdisjoint(self._maker.callers)
-        may_call &= self._device.type != "cpu"
+        may_call &= self._device.type != "cpu" and not request.go_on
+        if request.go_on:  # the function has them again
+            self._shell.user_ns.pop(KEPT, None)
         if may_call and KEPT in self._shell.user_ns and KEPT not in words and not sys.getprofile():
             sys.setprofile(self._free_at_the_call)
 
@@ -84,6 +93,7 @@ class LastError:
             sys.setprofile(None)
             if self._shell.user_ns.pop(KEPT, None):
                 self._warn(f"`{KEPT}` was freed, since {self._maker.function}() runs again.")
+                self._release_position(f"{self._maker.function}() has run again since")
                 self._collect()
 
     def _collect(self) -> None:

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import contextlib
+import functools
 import re
 import sys
 import traceback
@@ -23,7 +24,8 @@ from ddpkernel.rank.compat import modules
 from ddpkernel.rank.environment import Environment
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks
-from ddpkernel.rank.ipython.unseen import Unseen
+from ddpkernel.rank.ipython.unseen import Unseen, untraced_call
+from ddpkernel.rank.loops.handlers import Loops
 from ddpkernel.rank.output.widgets import Widgets
 from ddpkernel.rank.saves.handlers import SaveHandlers
 
@@ -36,6 +38,14 @@ class CellCompiler(XCachingCompiler):  # type: ignore[misc]
     """Gives a cell the same file name on every rank, and the lines that the user typed."""
 
     cell: tuple[str, str] | None = None  # the file and text for the next code to be compiled
+
+    loops: Loops | None = None
+
+    def __call__(self, source: Any, filename: Any, symbol: str, **options: Any) -> Any:
+        real = functools.partial(super().__call__, filename=filename, symbol=symbol, **options)
+        if self.loops is None:
+            return real(source)
+        return untraced_call(self.loops.compile, source, filename, real)
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,6 +71,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     interrupts: Interrupts
     widgets: Widgets
     saves: SaveHandlers
+    loops: Loops
     environment: Environment
     from_op: Callable[[str], bool]  # whether an error's text is that of a failed collective
     own_variables: dict[str, Any] = {}  # noqa: RUF012
@@ -211,7 +222,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     async def run_ast_nodes(self, nodelist: list[ast.stmt], *args: Any, **kwargs: Any) -> Any:
         if self._nodes is not None or self._shown is None:  # a magic's own cell, or a thread's
             return await super().run_ast_nodes(nodelist, *args, **kwargs)
-        nodelist = self.saves.chosen(nodelist)
+        nodelist = self.loops.chosen(self.saves.chosen(nodelist))
         self._nodes = list(nodelist)
         try:
             return await super().run_ast_nodes(nodelist, *args, **kwargs)
@@ -222,6 +233,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         if not (nodes := self._nodes):
             return await self._run_statement(code_obj, result, async_)
         self.environment.note_statement(code_obj)
+        untraced_call(self.loops.before_statement, code_obj)
         self._nodes = []  # for whatever the statement runs in its turn
         try:
             with Unseen(self.saves.statement(nodes.pop(0), code_obj)) as running:
@@ -315,6 +327,10 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         if errors:
             raise errors[-1]
         return result
+
+    def safe_execfile(self, *args: Any, **kwargs: Any) -> None:
+        """So that a script goes through our compiler, which passes on no `__future__` to it."""
+        super().safe_execfile(*args, **{**kwargs, "shell_futures": True})
 
     def define_own_variables(self) -> None:
         # Again after %reset or del, but never over a value of the user's.

@@ -15,14 +15,14 @@ class Unseen(Generic[_T]):
         self._manager = manager
 
     def __enter__(self) -> _T:
-        value: _T = _call(self._manager.__enter__)
+        value: _T = untraced_call(self._manager.__enter__)
         return value
 
     def __exit__(self, *error: Any) -> None:
-        _call(self._manager.__exit__, *error)
+        untraced_call(self._manager.__exit__, *error)
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
+def untraced_call(function: Callable[..., Any], *args: Any) -> Any:
     monitoring: Any = getattr(sys, "monitoring", None)  # debugpy's way, from Python 3.12
     tracer, events = sys.gettrace(), monitoring and monitoring.get_events(monitoring.DEBUGGER_ID)
     try:

@@ -1,7 +1,8 @@
 """Finds the moments in a running cell at which an automatic save is staged.
 
-That is where Stop would stop: past a whole step and what follows it, at the next training forward.
-By then the loop may have drawn its next batch, so the random states are from the top of the loop.
+That is where Stop would stop: at the top of the iteration after a step. In a loop that is not
+known, it is at the next training forward. By then that loop may have drawn its next batch, so the
+random states are from where it came round.
 """
 
 import contextlib
@@ -56,14 +57,14 @@ class Automatic:
         self._named_step = request.begun
         return Pace(self._steps.begun, self._steps.per_second, self._steps.seconds)
 
-    def statement_begins(self, uses: Uses) -> None:
+    def statement_begins(self, uses: Uses, code: types.CodeType) -> None:
         """By a cell's first step a forward has run, so that save is of how its statement began."""
         self._at_start = None
         if self._first_is_due:
             read = {name: self._namespace[name] for name in uses.reads if name in self._namespace}
             if any(is_a(one, torch.optim.Optimizer) for one in by_path(read).values()):
                 with contextlib.suppress(Exception):  # the step will try again, and say why
-                    self._at_start = self._saver.copy()
+                    self._at_start = self._saver.copy(code)
 
     def step_begins(self, optimizer: Any) -> None:
         if self._first_is_due:
@@ -77,7 +78,9 @@ class Automatic:
     def step_ends(self, optimizer: Any) -> None:
         periodic = self._every and optimizers.steps_of(optimizer) % self._every == 0
         if self._due is None and (periodic or self._steps.begun == self._named_step):
-            self._due = self._steps.begun
+            self._due, self._last = self._steps.begun, optimizer
+            if self._steps.knows_the_loop():
+                return
             self._generators = [*self._stager.generators(_stack()).values()]
             if sys.getprofile() is None:
                 sys.setprofile(self._look)
@@ -88,6 +91,11 @@ class Automatic:
             self._earlier, self._loop = None, {frame: [frame.f_lasti] * 2 for frame in _stack()}
             for frame in self._loop if sys.gettrace() == self._look else ():
                 frame.f_trace = self._look
+
+    def at_top(self) -> None:
+        if self._due is not None and self._steps.iteration_is_over:
+            self._earlier = None
+            self._take()
 
     @untraced
     def _look(self, frame: types.FrameType, event: str, _: Any) -> None:

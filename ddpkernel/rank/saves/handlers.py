@@ -17,6 +17,7 @@ from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.journal import Replay
 from ddpkernel.rank import frames
+from ddpkernel.rank.loops.handlers import Loops
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.saves.automatic import Automatic
 from ddpkernel.rank.saves.file_guard import FileGuard
@@ -40,8 +41,14 @@ class FirstStep(BaseException):
 
 class SaveHandlers:
     def __init__(
-        self, shell: Any, recovery: RankRecovery, spec: RankSpec, emit: Callable[[RankEvent], None]
+        self,
+        shell: Any,
+        recovery: RankRecovery,
+        loops: Loops,
+        spec: RankSpec,
+        emit: Callable[[RankEvent], None],
     ) -> None:
+        self._loops = loops
         self._namespace, self._recovery, self._spec, self._emit = (
             shell.user_ns,
             recovery,
@@ -51,9 +58,10 @@ class SaveHandlers:
         self._statements = Statements(
             shell.user_ns, recovery.groups.device, lambda: recovery.op_log.issued, self._emit_ran
         )
-        self.stager = Stager(shell, spec, recovery, lambda: self._statements.origins)
+        self.stager = Stager(shell, spec, recovery, loops, lambda: self._statements.origins)
         self.saver = Saver(recovery, self.stager, spec, emit)
         self.automatic = Automatic(shell.user_ns, recovery.steps, self.stager, self.saver)
+        loops.tracker.at_top.append(self.automatic.at_top)
         self._load: Rewind | Format1 | None = None
         self._guard: FileGuard | None = None
         self._restore: Restore | None = None
@@ -91,7 +99,7 @@ class SaveHandlers:
         if replay:
             randomness.set_default_states(self.stager.device, replay.random)
         used = uses.of_statement(node, code, self._namespace)
-        self.automatic.statement_begins(used)
+        self.automatic.statement_begins(used, code)
         with self._statements.watching(node, code, used) as running:
             yield running
         if replay and restore and not running.failed:
@@ -160,6 +168,7 @@ class SaveHandlers:
         load, self._load, (storage, own) = self._load, None, self._loaded
         assert load is not None
         self._recovery.training.before_load(untrained=not storage.manifest.step)
+        self._loops.release(f"`{storage.directory.name}` has been loaded since")
         restored = load.commit(request.replayed)
         self._recovery.training.optimizers.last_step = storage.manifest.step
         if not storage.restore_random_states(self._spec.rank, own, self.stager.device):

@@ -33,6 +33,7 @@ from ddpkernel.rank.state.find import (
     set_field,
     variable_of,
 )
+from ddpkernel.rank.state.position import POSITION
 from ddpkernel.rank.state.shards import named_modules
 from ddpkernel.rank.statements.facts import Origins
 from ddpkernel.rank.training.state import Training
@@ -145,6 +146,7 @@ class Restore:
         if not self._storage.restore_random_states(place.rank, self._own, self._stager.device):
             missing["its random states"] = "they were lost with it"
         self._note_step(found)
+        self._take_position()
         return Restored(
             missing | {name: "its statement failed" for name in remade if name not in made},
             {name: text for name, text in values.remarks.items() if name[:1] != "<"},
@@ -255,6 +257,17 @@ class Restore:
             for parameter in (p for g in parameter_groups(objects.get(path)) for p in g["params"]):
                 parameter.grad = None
             self._values.remarks[path] = "the gradients of the step that was cut short are dropped"
+
+    def _take_position(self) -> None:
+        values, place = self._values, self._stager.place
+        if POSITION in values.entries:
+            try:
+                [position] = values.get(POSITION)
+            except Lost as error:
+                self._stager.loops.release(f"its place in the loop is not back, as {error}")
+                return
+            own = self._storage.for_this_rank(place.rank, self._own, "random")
+            self._stager.loops.adopt(position, values.source, place, own)
 
     def _note_step(self, found: Mapping[str, Any]) -> None:
         last = by_path(found).get(self._own["last optimizer"])

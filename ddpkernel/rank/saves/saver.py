@@ -64,9 +64,10 @@ class Saver:
             self._copy_if_there_is_room(staged)
         self._hold(request.label, staged)
 
-    def copy(self) -> Staged | None:
-        """For a save that may turn out to be wanted."""
-        staged = self._gather()
+    def copy(self, statement: types.CodeType) -> Staged | None:
+        """For a save from before it, that may turn out to be wanted."""
+        self.refuse_if_lost()
+        staged = self._stager.gather(statement=statement)
         return staged if self._copy_if_there_is_room(staged) else None
 
     def stage_in_training(

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from ddpkernel.protocol.continuing import Standing
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.saves import Contents, Inventory
 from ddpkernel.rank.compat import modules
+from ddpkernel.rank.loops.handlers import Loops
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.saves import rebuilt
 from ddpkernel.rank.saves.process import Process, environment_name
@@ -34,6 +36,7 @@ from ddpkernel.rank.state.find import (
 )
 from ddpkernel.rank.state.memory import Pieces
 from ddpkernel.rank.state.own_modules import SEPARATOR, OwnModules
+from ddpkernel.rank.state.position import POSITION, Position
 from ddpkernel.rank.state.reducers import NAMESPACE, SECRET, Shared
 from ddpkernel.rank.state.shards import Weights
 from ddpkernel.rank.statements.facts import Origins
@@ -86,8 +89,14 @@ class Staged:
 
 class Stager:
     def __init__(
-        self, shell: Any, spec: RankSpec, recovery: RankRecovery, origins: Callable[[], Origins]
+        self,
+        shell: Any,
+        spec: RankSpec,
+        recovery: RankRecovery,
+        loops: Loops,
+        origins: Callable[[], Origins],
     ) -> None:
+        self.loops = loops
         self._shell, self._recovery, self._origins = shell, recovery, origins
         self.place = Place(spec.rank, spec.local_rank, spec.world_size)
         self.device, self.process = torch.device(spec.device), Process(spec)
@@ -108,13 +117,17 @@ class Stager:
         return once_each(by_path(self.variables(stack), randomness.is_generator))
 
     def gather(
-        self, stack: Sequence[types.FrameType] = (), earlier: Earlier | None = None
+        self,
+        stack: Sequence[types.FrameType] = (),
+        earlier: Earlier | None = None,
+        statement: types.CodeType | None = None,
     ) -> Staged:
         """Pickles everything. Tensors and large arrays are still the live ones."""
         states = randomness.default_states(self.device)
         try:
             with modules.no_default_device(), _rewound(earlier):
-                return self._gather(stack, earlier.default if earlier else states)
+                unfinished = self.loops.for_a_save(statement)
+                return self._gather(stack, earlier.default if earlier else states, unfinished)
         finally:  # pickling runs the objects' own code, which may draw from them
             randomness.set_default_states(self.device, states)
 
@@ -122,6 +135,7 @@ class Stager:
         self,
         stack: Sequence[types.FrameType],
         random: Mapping[str, bytes],
+        unfinished: tuple[Position | None, Standing],
         unfit: Collection[str] = (),
     ) -> Staged:
         """`unfit` has the models that have turned out not to pickle whole."""
@@ -138,11 +152,18 @@ class Stager:
                     shared.note_rebuilt_weight(part)
         if script := function_locals.script_of(stack, self._shell.user_ns):
             shared.references[id(script)] = NAMESPACE
+        position, standing = unfinished
+        for frame in position.frames if position else ():
+            if frame.globals.get("__name__") == "__main__":
+                shared.references[id(frame.globals)] = NAMESPACE
         dump = Dump(shared, lambda kind: kind.__module__ in self.modules)
-        logs = {LOGGING: logging.root} if logging.root.handlers else {}
-        dump.add_all(_in_order(variables, in_modules) | training.details | logs)
+        ours: dict[str, Any] = {LOGGING: logging.root} if logging.root.handlers else {}
+        ours |= {POSITION: [position]} if position else {}
+        dump.add_all(_in_order(variables, in_modules) | training.details | ours)
+        if why := dump.left_out.get(POSITION):
+            standing = Standing(obstacle=f"its place in the loop can't be saved, as {why}")
         if not unfit and (broken := dump.broken & training.models.keys() - roots.keys()):
-            return self._gather(stack, random, broken)
+            return self._gather(stack, random, unfinished, broken)
         training.find_step(bool(stack), shared.references)
         dump.seal(pieces)
         process, secret = self.process.state()
@@ -194,6 +215,7 @@ class Stager:
             layouts=seen.ddp.layouts() if training.step else {},
             modules=self.modules.versions(),
             needed_modules=tuple(name for name in dump.modules if name in self.modules),
+            unfinished=(standing,) if standing.cell or standing.obstacle else (),
         )
         origins = self._origins()
         used = (name for name in origins.used if _has_identity(variables.get(name)))

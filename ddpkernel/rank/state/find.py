@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 from torch.optim.lr_scheduler import LRScheduler
@@ -24,6 +25,7 @@ _MOST_OBJECTS = 200_000  # that are searched for tensors, in one value
 KERNELS_OWN = ("rank", "local_rank", "world_size", "device")
 KEPT = "_kept"  # the variable for a function's locals
 _SCALARS = (type(None), bool, int, float, str, bytes)
+_NUMBERS_AND_TEXTS = (*_SCALARS, complex, range, numpy.number, numpy.bool_)
 _IPYTHONS = ("In", "Out", "exit", "quit")
 _OPAQUE = (torch.Tensor, InteractiveShell)  # the shell keeps whatever a cell displayed
 # From these, everything else can be reached.
@@ -36,6 +38,10 @@ _NOT_THE_USERS = re.compile(
 
 def is_a(value: Any, kind: Any) -> bool:
     return issubclass(type(value), kind)  # isinstance would wake lazy proxies in the namespace
+
+
+def is_scalar(value: Any, is_kind: bool = False) -> bool:
+    return issubclass(value if is_kind else type(value), _NUMBERS_AND_TEXTS)
 
 
 def is_among(kind: type, *names: str) -> bool:

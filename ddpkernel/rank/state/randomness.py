@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -12,10 +12,11 @@ import torch
 from ddpkernel.protocol.journal import RandomStates
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
+_defaults: dict[str, Any] = {}  # this rank's
 
 
-def is_generator(value: Any) -> bool:
-    kind = type(value)
+def is_generator(value: Any, is_kind: bool = False) -> bool:
+    kind = value if is_kind else type(value)
     return issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom)
 
 
@@ -65,3 +66,52 @@ def set_default_states(device: torch.device, states: Mapping[str, bytes]) -> Non
     for name, generator in _default_generators(device).items():
         if name in states:
             set_state(generator, states[name])
+
+
+# For notes, which are taken at each step. These states are quicker to read, and can be compared.
+
+
+def look_at(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, numpy.random.Generator):
+        return state_of(generator)
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
+        return state_of(generator)
+    key, place = state["state"]["key"], state["state"]["pos"]
+    return key.tobytes(), place, state["has_gauss"], state["gauss"]
+
+
+def go_back(generator: Any, state: Any) -> None:
+    if type(state) is bytes:
+        set_state(generator, state)
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(("MT19937", numpy.frombuffer(state[0], numpy.uint32), *state[1:]))
+
+
+def use_device(device: torch.device) -> None:
+    _defaults.update(_default_generators(device))
+
+
+def look_at_defaults() -> dict[str, Any]:
+    return {name: look_at(generator) for name, generator in _defaults.items()}
+
+
+def go_back_to_defaults(states: Mapping[str, Any]) -> None:
+    for name in _defaults.keys() & states.keys():
+        go_back(_defaults[name], states[name])
+
+
+def look_at_all(generators: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
+    return look_at_defaults(), [*map(look_at, generators)]
+
+
+def go_back_all(generators: Sequence[Any], states: tuple[dict[str, Any], list[Any]]) -> None:
+    go_back_to_defaults(states[0])
+    for generator, state in zip(generators, states[1], strict=False):
+        go_back(generator, state)

@@ -102,7 +102,7 @@ def bound_by_each_step(statement: ast.stmt, stack: Sequence[types.FrameType]) ->
         is_function = frame.f_locals is not frame.f_globals
         own = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars} if is_function else set()
         loop = _innermost_loop(statement if frame is stack[-1] else _parsed(frame), frame)
-        bound = set(_bound_first(loop)) if loop else own
+        bound = set(bound_first(loop)) if loop else own
         names |= {f"{KEPT}.{name}" if name in own else name for name in bound}
         if loop:
             return names
@@ -125,7 +125,7 @@ def _innermost_loop(tree: ast.AST, frame: types.FrameType) -> Any:
     return loop
 
 
-def _bound_first(loop: Any) -> Iterator[str]:
+def bound_first(loop: Any) -> Iterator[str]:
     yield from names_in(getattr(loop, "target", ast.Pass()), ast.Store)
     met, pending = set(names_in(getattr(loop, "test", ast.Pass()), ast.Load)), list(loop.body)
     while pending:

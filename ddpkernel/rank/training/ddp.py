@@ -125,8 +125,18 @@ class DdpHandler:
         record = self._records[model]
         return record.layout or ddp.rebuilt_layout(model, record.reduced)
 
-    def set_layout(self, model: Any, layout: ddp.Layout | None) -> None:
+    def forget_forward(self, model: Any) -> None:
+        """After one that had no backward, its reducer would sync even under no_sync()."""
+        if ddp.awaits_backward(model):
+            record, layout = self._records[model], self._layout(model)
+            ddp.renew_reducer(model, record.reduced, ddp.builtin_hook(model), layout)
+            record.layout = layout
+
+    def set_layout(self, model: Any, layout: ddp.Layout | None, or_first: bool = False) -> None:
+        """With no layout, `or_first` gives it that of a new wrapper."""
         record = self._records[model]
+        if or_first and not layout and self._layout(model):
+            self.reset(model, False)
         fits = layout and sum(map(len, layout)) == sum(record.reduced.values())
         if fits and layout != self._layout(model):
             ddp.renew_reducer(model, record.reduced, ddp.builtin_hook(model), layout)

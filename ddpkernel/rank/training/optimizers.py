@@ -65,7 +65,7 @@ class Optimizers:
     def step_ends(self, optimizer: Any, whole: bool) -> None:
         self.last, self.last_step = weakref.ref(optimizer), steps_of(optimizer) + whole
         vars(optimizer).update({_STEPS: self.last_step, _TORN: not whole})
-        if (gradient := _last_gradient(optimizer)) is not None:
+        if (gradient := last_gradient(optimizer)) is not None:
             self._applied[optimizer] = weakref.ref(gradient), modules.version(gradient)
 
     def spoil(self, optimizer: Any) -> None:
@@ -101,14 +101,16 @@ class Optimizers:
         return states
 
     def has_new_gradients(self, optimizer: Any) -> bool:
-        if (gradient := _last_gradient(optimizer)) is None:
+        if (gradient := last_gradient(optimizer)) is None:
             return False
+        return not self.has_applied(optimizer, gradient) and bool(c10d.local_part(gradient).any())
+
+    def has_applied(self, optimizer: Any, gradient: Any) -> bool:
         applied, version = self._applied.get(optimizer, (lambda: None, 0))
-        same = applied() is gradient and version == modules.version(gradient)
-        return not same and bool(c10d.local_part(gradient).any())
+        return applied() is gradient and version == modules.version(gradient)
 
 
-def _last_gradient(optimizer: Any) -> Any:
+def last_gradient(optimizer: Any) -> Any:
     """Of the last parameter that has one, which a backward reaches first."""
     with contextlib.suppress(Exception):  # a wrapper's groups may fail
         for group in reversed(optimizer.param_groups):

@@ -6,8 +6,9 @@ A stop has three phases, which front/supervise/levelling.py drives with LimitSte
 2. Level. The limit is the largest count. A rank that is behind runs on until it has done that many.
    It can, since whoever began that step has passed the gate (rank/gate.py).
 3. Stop. Past the limit, the rank runs what follows a step (the scheduler, `step += 1`), and gets
-   its KeyboardInterrupt at the next training forward, backward or step. The front halts one that
-   takes too long to get there.
+   its KeyboardInterrupt at the top of the next iteration. If it has passed that, or its loop is not
+   known (rank/loops), it gets it at the next training forward, backward or step. The front halts
+   one that takes too long to get there.
 
 An iteration may step several optimizers. It lasts until one of them comes round again, and a rank
 past the limit finishes it.
@@ -76,7 +77,7 @@ class Steps:
         self._entered = False  # some step() is on the stack, though it may not have begun to update
         self._pauses: dict[str, tuple[int, float]] = {}  # each with its limit and its end
         self._paused = False
-        self._profile: Any = None  # the user's, while ours is in its place
+        self.knows_the_loop: Callable[[], bool] = lambda: False
         self.begin("")
         signal.signal(_LOOK_AHEAD_SIGNAL, lambda *_: self._look_ahead())
         # So that a child counts no step.
@@ -95,7 +96,7 @@ class Steps:
     def end(self) -> bool:
         """Returns whether the cell has outrun a stop."""
         if sys.getprofile() == self._stop_at_training:
-            sys.setprofile(self._profile)
+            sys.setprofile(None)
         return self._stopping and self.begun > 0 and not self._interrupts.halted
 
     @property
@@ -232,22 +233,27 @@ class Steps:
             self._ended, self._in_step = time.monotonic(), False
             for listener in self.listeners if whole else ():
                 listener.step_ends(optimizer)
-            if self._order is not None:
+            if self._order is not None and not self.knows_the_loop():
                 self._look_ahead()
+
+    def stops_here(self) -> bool:
+        """Between two iterations."""
+        is_due = self._order is not None and self._past_the_limit()
+        return is_due and self.iteration_is_over and not self._interrupts.halted
+
+    def stop(self) -> None:
+        self._interrupts.raise_now()
 
     def _look_ahead(self) -> None:
         running = self._interrupts.token == self._token and not self._interrupts.halted
-        if running and self._past_the_limit() and sys.getprofile() != self._stop_at_training:
-            self._profile = sys.getprofile()
+        if running and self._past_the_limit() and sys.getprofile() is None:
             sys.setprofile(self._stop_at_training)
 
     @untraced
     def _stop_at_training(self, frame: FrameType, event: str, _: Any) -> None:
         """A profile function, so that models need no hook, and compiled ones no new graph."""
-        if event != "call" or not modules.starts_training(frame):
-            return
-        if self._past_the_limit() and self.iteration_is_over and not self._interrupts.halted:
-            self._interrupts.raise_now()
+        if event == "call" and modules.starts_training(frame) and self.stops_here():
+            self.stop()
 
 
 @not_inlined

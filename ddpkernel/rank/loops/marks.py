@@ -1,0 +1,98 @@
+"""What the marks in the user's code call. Outside a cell, and under torch.compile, they do nothing.
+
+Code finds `MARKS` among its globals. A function that is sent to another process takes along a
+stand-in that needs nothing of ours.
+"""
+
+import functools
+import os
+import sys
+import threading
+import types
+from typing import TYPE_CHECKING, Any
+
+from torch.compiler import is_compiling
+
+from ddpkernel.rank.compat.c10d import untraced
+from ddpkernel.rank.state.cursors import Cursor, is_of_data
+
+if TYPE_CHECKING:
+    from ddpkernel.rank.loops.entering import Entering
+    from ddpkernel.rank.loops.tracker import Tracker
+
+_MAIN_THREAD = threading.get_ident()
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.tracker: Tracker | None = None  # while a cell runs
+        self.entering: Entering | None = None  # until it has come to its position
+        os.register_at_fork(after_in_child=lambda: setattr(self, "tracker", None))
+
+    def __reduce__(self) -> Any:
+        second = dict[Any, Any]().get
+        passing = dict.fromkeys(("loop", "recorded", "recorded_if_data", "sweep", "result"), second)
+        return types.SimpleNamespace, (), passing | dict.fromkeys(("top", "leave", "note"), bool)
+
+    def _here(self) -> "Tracker | None":
+        return self.tracker if threading.get_ident() == _MAIN_THREAD else None
+
+    @untraced
+    def loop(self, about: Any, items: Any) -> Any:
+        if is_compiling() or not (tracker := self._here()):
+            return items
+        cursor = items if type(items) is Cursor else Cursor.around(iter, items)
+        site, fresh = about
+        return tracker.begin_loop(sys._getframe(1), site, fresh, cursor)
+
+    @untraced
+    def top(self, about: Any) -> bool:
+        if not is_compiling() and (tracker := self._here()):
+            tracker.top_of_while(sys._getframe(1), *about)
+        return True
+
+    @untraced
+    def leave(self, site: Any) -> None:
+        if not is_compiling() and (tracker := self._here()):
+            tracker.leave_loop(sys._getframe(1), site, sys.exc_info()[1])
+
+    @untraced
+    def note(self, site: Any) -> None:
+        if not is_compiling() and (tracker := self._here()):
+            tracker.before_statement(sys._getframe(1), site)
+
+    @untraced
+    def recorded(self, _: int, function: Any) -> Any:
+        if is_compiling() or not self._here():
+            return function
+        return functools.partial(Cursor.around, function)
+
+    @untraced
+    def recorded_if_data(self, _: int, function: Any) -> Any:
+        if is_compiling() or not self._here():
+            return function
+        return functools.partial(_call_and_record_data, function)
+
+    @untraced
+    def sweep(self, site: Any, items: Any) -> Any:
+        if is_compiling() or not (tracker := self._here()):
+            return items
+        return tracker.begin_sweep(sys._getframe(1), site, items)
+
+    @untraced
+    def result(self, site: Any, value: Any) -> Any:
+        if not is_compiling() and (tracker := self._here()):
+            tracker.add_result(sys._getframe(1), site, value)
+        return value
+
+
+@untraced
+def _call_and_record_data(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_of_data(function, args):
+        return function(*args, **kwargs)
+    if type(result := Cursor.around(function, *args, **kwargs)) is Cursor:
+        result.is_named = True
+    return result
+
+
+MARKS = Marks()

@@ -1,0 +1,233 @@
+"""The way from a cell's statement down to one place in the code, as its syntax has it."""
+
+import ast
+import dis
+import inspect
+import itertools
+import types
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ddpkernel.rank import frames
+from ddpkernel.rank.loops import calls
+from ddpkernel.rank.loops.calls import COMPREHENSIONS, LOOPS, name_of
+from ddpkernel.rank.loops.marking import blocks_of, expressions_of, is_resumable, marked, site_of
+from ddpkernel.rank.loops.sources import Sources
+from ddpkernel.rank.state.position import Scope, Site
+from ddpkernel.rank.statements.uses import names_in
+
+# These only pass a call on, even where they do so in a loop.
+_PASSING = ("/IPython/", "/click/", "/fire/", "/hydra/", "/absl/", "/typer/", "/elastic/", "runpy")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_READ_THE_VALUE = ("item", "detach", "data", "shape", "size", "argmax")
+
+
+class NoWay(Exception):
+    """The text says why a run can't go on from there."""
+
+
+class Call(NamedTuple):
+    """A frame, and the instruction at which it stands."""
+
+    code: types.CodeType
+    offset: int
+    line: int
+    loops: tuple[Site, ...]  # its marked ones that are running, and its comprehensions
+
+
+class Leg(NamedTuple):
+    """One of the user's frames."""
+
+    at: int  # among the calls
+    scope: Scope
+    path: tuple[ast.stmt, ...]  # from its outermost statement to the one that runs
+    call: ast.Call | None
+
+    @property
+    def loops(self) -> list[Any]:
+        return [node for node in self.path if isinstance(node, LOOPS)]
+
+
+class Route(NamedTuple):
+    legs: tuple[Leg, ...]
+    left_out: tuple[str, ...]  # libraries' functions on the way, which won't be called again
+    needs_graphs_of: frozenset[str]  # the variables that a backward in this iteration may reach
+
+
+def is_function(code: types.CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def is_comprehension(code: types.CodeType) -> bool:
+    return code.co_name in _COMPREHENSIONS
+
+
+def find(sources: Sources, stack: Sequence[Call], site: Site | None) -> Route:
+    """`stack` begins with the outermost. With no `site`, its last user's frame says where it is."""
+    own = [at for at, call in enumerate(stack) if sources.knows(call.code)]
+    own = [at for at in own if not is_comprehension(stack[at].code)]
+    left_out = []
+    for at, call in enumerate(stack):
+        file, name = call.code.co_filename, call.code.co_name
+        if at in own or is_comprehension(call.code) or any(part in file for part in _PASSING):
+            continue
+        if _is_in_a_loop(call) or (name == "_call_impl" and at < own[-1]):
+            raise NoWay(f"its loop is inside {_library_of(file)}'s {name}()")
+        left_out += [f"{_library_of(file)}'s {name}()"] * (at < own[-1])
+    legs = [
+        _leg(sources, stack, at, None if at == own[-1] else following, site)
+        for at, following in zip(own, [*own[1:], 0], strict=True)
+    ]
+    return Route(tuple(legs), tuple(left_out), _with_graphs(sources, legs))
+
+
+def _leg(
+    sources: Sources, stack: Sequence[Call], at: int, following: int | None, site: Site | None
+) -> Leg:
+    call = stack[at]
+    name = f"{call.code.co_name}()" if is_function(call.code) else "its code"
+    if call.code.co_flags & _SUSPENDS:
+        raise NoWay(f"{name} is a generator or a coroutine")
+    if (scope := sources.scope_of(call.code)) is None:
+        raise NoWay(f"the source of {name} can't be found")
+    path = path_to(scope.node, site if following is None and site else _place_of(call))
+    if not (path or isinstance(scope.node, ast.Expression | ast.Lambda)):
+        raise NoWay(f"the source of {name} has changed")
+    for node, inner in itertools.pairwise(path):
+        is_in_body = any(inner is one for one in getattr(node, "body", ()))
+        is_in_else = any(inner is one for one in getattr(node, "orelse", ()))
+        if not (is_in_body or (is_in_else and not isinstance(node, LOOPS))):
+            raise NoWay(f"line {inner.lineno} is in an `except`, `finally`, `else` or `case` block")
+        if isinstance(node, LOOPS) and site_of(node) not in call.loops:
+            raise NoWay(f"the loop at line {node.lineno} was not known to train when it began")
+    if following is None or not is_function(stack[following].code):
+        return Leg(at, scope, path, None)
+    statement = path[-1] if path else scope.node
+    made = _call_in(statement, call, stack[following].code.co_name)
+    for sweep in (one for one in expressions_of(statement) if isinstance(one, COMPREHENSIONS)):
+        if any(made is one for one in ast.walk(sweep)) and site_of(sweep) not in call.loops:
+            raise NoWay(f"the comprehension at line {sweep.lineno} can't be taken up")
+    if isinstance(statement, LOOPS):
+        raise NoWay(f"it trains in the head of the loop at line {statement.lineno}")
+    return Leg(at, scope, path, made)
+
+
+def _span(call: Call) -> tuple[Any, ...]:
+    """Its first and last line, and their columns. Python 3.10 knows only the line."""
+    positions: Any = getattr(call.code, "co_positions", tuple)()
+    span = next(itertools.islice(positions, max(call.offset, 0) // 2, None), (None,))
+    return (call.line, call.line, None, None) if None in span else span
+
+
+def _place_of(call: Call) -> tuple[int, int | None]:
+    line, _, column, _ = _span(call)
+    return line, column
+
+
+def path_to(scope: ast.AST, place: tuple[int, int | None]) -> tuple[ast.stmt, ...]:
+    line, column = place
+    for node in (node for block in blocks_of(scope) for node in block):
+        end = (node.end_lineno or 0, node.end_col_offset or 0)
+        if (node.lineno <= line <= end[0]) if column is None else site_of(node) <= place < end:
+            is_whole = isinstance(node, ast.FunctionDef | ast.ClassDef) or site_of(node) == place
+            return (node, *(() if is_whole else path_to(node, place)))
+    return ()
+
+
+def end_of(call: Any) -> Site:
+    return call.end_lineno, call.end_col_offset
+
+
+def _call_in(statement: ast.AST, call: Call, callee: str) -> ast.Call:
+    found = [one for one in expressions_of(statement) if isinstance(one, ast.Call)]
+    _, line, _, column = _span(call)
+    passes_it = [one for one in found if callee in map(name_of, one.args)]
+    choices = [one for one in found if end_of(one) == (line, column)]
+    named = [one for one in found if name_of(one) == callee]
+    for candidates in (choices, named, passes_it, found):
+        if len(candidates) == 1:
+            return candidates[0]
+    raise NoWay(f"line {call.line} has no single call that leads to {callee}()")
+
+
+def _is_in_a_loop(call: Call) -> bool:
+    jumps = (
+        one for one in dis.get_instructions(call.code) if one.opcode in dis.hasjrel + dis.hasjabs
+    )
+    # From Python 3.12, a handler lies at the code's end and jumps back too.
+    back = (one for one in jumps if not one.opname.endswith("NO_INTERRUPT"))
+    return any(one.argval <= call.offset <= one.offset and _is_loop(call, one) for one in back)
+
+
+def _is_loop(call: Call, jump: dis.Instruction) -> bool:
+    between = (i for i in dis.get_instructions(call.code) if call.offset < i.offset < jump.offset)
+    names = [one.opname for one in between]
+    return "PUSH_EXC_INFO" not in names or not any(n.startswith("RETURN") for n in names)
+
+
+def _library_of(file: str) -> str:
+    return file.rpartition("-packages/")[2].partition("/")[0] or "a library"
+
+
+def remaining(leg: Leg, whole: bool = False) -> Iterator[ast.stmt]:
+    """From the statement that runs to the end of the iteration, or of the `whole` frame."""
+    holders = [leg.scope.node, *leg.path[:-1]]
+    for holder, node in reversed(list(zip(holders, leg.path, strict=False))):
+        block = next(one for one in blocks_of(holder) if any(node is other for other in one))
+        at = next(at for at, other in enumerate(block) if other is node)
+        yield from block[at + (node is not leg.path[-1] or leg.call is not None) :]
+        if isinstance(holder, LOOPS) and not whole:
+            return
+
+
+def read_later(leg: Leg) -> set[str]:
+    """The names that the rest of the frame may read, in any later iteration too."""
+    heads = [one for one in leg.path if isinstance(one, ast.With | ast.Try)]
+    nodes = [*leg.loops[:1], *leg.path[-1:], *remaining(leg, whole=True), *heads]
+    found = {
+        n.id for node in nodes or [leg.scope.node] for n in ast.walk(node) if type(n) is ast.Name
+    }
+    return found | set(parameters_of(leg.scope.node)[:1]) | {"__class__"}
+
+
+def parameters_of(scope: Any) -> list[str]:
+    arguments = getattr(scope, "args", None)
+    return [one.arg for one in (*arguments.posonlyargs, *arguments.args)] if arguments else []
+
+
+def _with_graphs(sources: Sources, legs: Sequence[Leg]) -> frozenset[str]:
+    rest: list[ast.stmt] = []
+    for leg in reversed(legs):
+        rest += remaining(leg)
+        if any(isinstance(node, LOOPS) for node in leg.path[:-1]):
+            break
+    works = [n for n in rest if calls.has_backward(n) or sources.callees.may_train(n)]
+    if all(calls.is_light(node) for node in works):
+        return frozenset()
+    read, bound = set[str](), set[str]()
+    for node in rest:
+        read |= set(_read_with_its_graph(node)) - bound
+        bound.update(names_in(node, ast.Store) if isinstance(node, ast.Assign) else ())
+    return frozenset(read)
+
+
+def _read_with_its_graph(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+        yield node.id
+    elif getattr(node, "attr", "") not in _READ_THE_VALUE and type(node) is not ast.FormattedValue:
+        for child in ast.iter_child_nodes(node):
+            yield from _read_with_its_graph(child)
+
+
+def can_go_on_as_it_is(sources: Sources, leg: Leg, loops: Collection[Site]) -> bool:
+    """Whether the statement that runs is a light one, between two steps."""
+    if not leg.path:
+        return False
+    tree, site = marked(leg.scope.node, sources.callees, loops), site_of(leg.path[-1])
+    statements = (one for one in ast.walk(tree) if isinstance(one, ast.stmt))
+    return any(is_resumable(one) and site_of(one) == site for one in statements)
+
+
+def is_kernels(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(frames.KERNEL_DIRECTORY)

@@ -1,0 +1,123 @@
+"""Compiles the user's code with its marks, and finds again the syntax of code that is running."""
+
+import ast
+import contextlib
+import functools
+import linecache
+import re
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+from ddpkernel.rank import frames, patches
+from ddpkernel.rank.loops.calls import Callees
+from ddpkernel.rank.loops.marking import MARKS, marked, parsed, placed
+from ddpkernel.rank.state.position import Scope
+
+_IMPORT = f"from ddpkernel.rank.loops.marks import MARKS as {MARKS}"
+_NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_WORTH_PARSING = re.compile(rb"step|train|fit|learn|optim|epoch|iter\(|cycle\(|yield")
+
+
+class Sources:
+    def __init__(self, namespace: Mapping[str, Any]) -> None:
+        self.callees = Callees()
+        self.callees.namespace = namespace
+        self._learnt: set[str] = set()
+        self._trees: dict[int, Any] = {}  # by the ids of their code
+        patches.wrap("importlib.machinery:SourceFileLoader.get_code", self._marking_own_modules)
+
+    def marked(self, tree: Any, file: str, is_a_file: bool = False) -> Any:
+        """Looking at the code must never keep it from running."""
+        with contextlib.suppress(RecursionError):
+            self._learn_cells(file)
+            self.callees.learn(tree)
+            if (result := marked(tree, self.callees)) is not tree and is_a_file:
+                _import_marks(result)
+            return result
+        return tree
+
+    def remember(self, code: types.CodeType, tree: ast.AST | Scope) -> types.CodeType:
+        """A variant of a function is remembered with the scope that it stands for."""
+        for one in _all_code(code):
+            is_inner = isinstance(tree, Scope) and one is not code
+            self._trees[id(one)] = tree.node if is_inner else tree  # type: ignore[union-attr]
+            weakref.finalize(one, self._trees.pop, id(one), None).atexit = False
+        return code
+
+    def compile_file(self, source: bytes | str, file: str) -> types.CodeType:
+        tree = ast.parse(source, file)
+        code = compile(self.marked(tree, file, True), file, "exec", dont_inherit=True)
+        return self.remember(code, Scope(tree, file, is_a_file=True))
+
+    def knows(self, code: types.CodeType) -> bool:
+        file = code.co_filename
+        return id(code) in self._trees or file in frames.cell_files or frames.is_users_file(file)
+
+    def scope_of(self, code: types.CodeType) -> Scope | None:
+        tree = self._trees.get(id(code))
+        if isinstance(tree, Scope):
+            return tree
+        if code.co_name == "<module>":
+            return tree and Scope(tree, code.co_filename)
+        for node, name in functions_in(tree or _parsed(code.co_filename)):
+            first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+            if (getattr(node, "name", "<lambda>"), first) == (code.co_name, code.co_firstlineno):
+                return Scope(node, code.co_filename, name)
+        return None
+
+    def _learn_cells(self, running: str) -> None:
+        """Those whose functions came from a save or a copy."""
+        self._learnt.add(running)
+        for file in frames.cell_files.keys() - self._learnt:
+            self._learnt.add(file)
+            self.callees.learn(_parsed(file))
+
+    def _marking_own_modules(self, real: Any) -> Any:
+        @functools.wraps(real)
+        def get_code(loader: Any, name: str) -> Any:
+            code = real(loader, name)  # which keeps __pycache__ as it would be without us
+            if frames.is_users_file(file := code.co_filename):
+                with contextlib.suppress(OSError, SyntaxError, ValueError):
+                    if _WORTH_PARSING.search(source := loader.get_data(file)):
+                        return self.compile_file(source, file)
+            return code
+
+        return get_code
+
+
+def _import_marks(module: ast.Module) -> None:
+    at = int(ast.get_docstring(module) is not None)
+    while getattr(module.body[at], "module", "") == "__future__":
+        at += 1
+    [statement] = parsed(_IMPORT).body
+    module.body.insert(at, placed(statement, module.body[at]))
+
+
+def _all_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if type(inner) is types.CodeType:
+            yield from _all_code(inner)
+
+
+def _parsed(file: str) -> ast.AST:
+    text = "".join(linecache.getlines(file))
+    blank = "\n" * (len(text) - len(text.lstrip("\n")))  # IPython would drop them
+    with contextlib.suppress(SyntaxError, ValueError):
+        is_cell = file in frames.cell_files
+        return ast.parse(blank + TransformerManager().transform_cell(text) if is_cell else text)
+    return ast.Module([], [])
+
+
+def functions_in(node: ast.AST, prefix: str = "") -> Iterator[tuple[Any, str]]:
+    """Each with its qualified name."""
+    for child in ast.iter_child_nodes(node):
+        name = prefix + getattr(child, "name", "<lambda>") if isinstance(child, _NAMED) else ""
+        if isinstance(child, ast.FunctionDef | ast.Lambda):
+            yield child, name
+        inner = f"{name}." if isinstance(child, ast.ClassDef) else f"{name}.<locals>."
+        yield from functions_in(child, inner if name else prefix)

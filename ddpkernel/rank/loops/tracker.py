@@ -1,0 +1,428 @@
+"""Follows the marked loops of a running cell, and takes a note wherever it could go on.
+
+A *window* runs from the top of the first iteration after a step to the next step. With gradient
+accumulation it has several iterations. No note is taken inside one, since all of it can be redone.
+"""
+
+import contextlib
+import itertools
+import sys
+import types
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ddpkernel.rank import frames
+from ddpkernel.rank.collectives.op_log import OpLog
+from ddpkernel.rank.compat import cuda
+from ddpkernel.rank.compat.c10d import untraced
+from ddpkernel.rank.loops import routes
+from ddpkernel.rank.loops.gradients import GradientNote
+from ddpkernel.rank.loops.routes import Call, NoWay, Route
+from ddpkernel.rank.loops.sources import Sources
+from ddpkernel.rank.state import live, randomness
+from ddpkernel.rank.state.cursors import Cursor
+from ddpkernel.rank.state.notes import Note, forget_kinds
+from ddpkernel.rank.state.position import Kind, Site
+from ddpkernel.rank.training.state import Training
+from ddpkernel.rank.training.steps import Steps
+
+_MOST_PLACES = 6
+_Stack = list[tuple[types.FrameType, int, int]]  # each with its offset and line, outermost first
+
+
+class Loop:
+    """What a marked `for` iterates over."""
+
+    def __init__(
+        self, tracker: "Tracker", site: Site, fresh: Collection[str], cursor: Cursor | None
+    ) -> None:
+        self._tracker, self.site, self.cursor = tracker, site, cursor
+        self.fresh = fresh  # the names that an iteration binds before it reads them
+        self.steps: int | None = None  # at its last top
+        self.tops = 0
+        self.is_entered = self.is_unwound = False
+        self.owns_cursor = bool(cursor and not cursor.is_named)
+        self.lends_an_item = False  # for an iteration that is taken up in its middle
+
+    def __iter__(self) -> "Loop":
+        return self
+
+    @untraced
+    def __next__(self) -> Any:
+        if self.lends_an_item:
+            self.lends_an_item = False
+            return None
+        assert self.cursor is not None
+        self._tracker.top(self, sys._getframe(1))
+        try:
+            item = next(self.cursor)
+        except StopIteration:
+            self._tracker.exhausted(self, sys._getframe(1))
+            raise
+        self._tracker.iteration_begins(self)
+        return item
+
+
+class Sweep(NamedTuple):
+    items: Any
+    results: list[Any]
+
+
+class Held(NamedTuple):
+    """What one of the user's frames had."""
+
+    code: types.CodeType
+    globals: dict[str, Any]
+    locals: dict[str, Any]
+    loops: dict[Site, Any]
+    sweeps: dict[Site, Sweep]
+
+
+@dataclass
+class Place:
+    serial: int
+    kind: Kind
+    steps: int
+    issued: int
+    since_step: int  # collectives
+    route: Route | None = None
+    held: list[Held] = field(default_factory=list)
+    note: Note = field(default_factory=Note)
+    random: dict[str, Any] = field(default_factory=dict)
+    gradients: list[GradientNote] = field(default_factory=list)
+    step: int = 0  # as the user's optimizer counts
+    top: str = ""  # equal on ranks that are at the top of the same iteration
+    in_window: bool = False
+    skipped: str = ""  # the lines that going on here leaves out
+
+
+class Tracker:
+    def __init__(self, sources: Sources, steps: Steps, op_log: OpLog, training: Training) -> None:
+        self._sources, self._steps, self._op_log, self._training = sources, steps, op_log, training
+        self.at_top: list[Callable[[], None]] = []  # of an iteration that follows a step
+        self._serials = itertools.count()
+        self.clear()
+
+    def clear(self) -> None:
+        self.places: list[Place] = []
+        self.obstacle = ""  # why the last place was none
+        self.first_layouts: dict[str, Any] | None = None
+        self._loops: dict[int, dict[Site, Loop | Sweep]] = {}  # by the ids of their frames
+        self._window: Loop | None = None
+        self._routes: dict[Any, Route | str] = {}
+        self._parts: dict[int, Any] = {}
+        self._trained: set[Site] = set()
+        self._running: list[Loop] = []
+        self._noted_error = 0  # its id
+        self.knows_the_loop = False  # the innermost one around the last step is a marked one
+        self._last_step: tuple[Any, ...] = (None,)  # its loop, the iteration, and its optimizer
+        self._just_stepped: set[int] = set()  # the optimizers, until an iteration begins
+        self._issued_at_step = self._op_log.issued
+        self.has_trained = False  # in this cell, or before the accident that it goes on from
+        forget_kinds()
+
+    # Called by marks
+
+    def begin_loop(
+        self, frame: types.FrameType, site: Site, fresh: Collection[str], cursor: Cursor | None
+    ) -> Loop:
+        loop = self._loops.setdefault(id(frame), {})[site] = Loop(self, site, fresh, cursor)
+        self._running.append(loop)
+        self._parts.clear()
+        return loop
+
+    def top_of_while(self, frame: types.FrameType, site: Site, fresh: Collection[str]) -> None:
+        loop = self._loops.get(id(frame), {}).get(site)
+        if not isinstance(loop, Loop) or loop.is_unwound:
+            loop = self.begin_loop(frame, site, fresh, None)
+        self.top(loop, frame)
+        self.iteration_begins(loop)
+
+    def top(self, loop: Loop, frame: types.FrameType) -> None:
+        begun, is_after_step = self._steps.begun, False
+        if loop.steps is None:
+            is_new = loop.site in self._trained or not self.has_trained or loop.is_entered
+            if is_new or self._window is None:
+                self._open_window(loop, frame, thorough=True, whole=loop.is_entered)
+        elif is_after_step := loop.steps != begun:
+            stops = self._steps.stops_here()
+            self._open_window(loop, frame, loop.site not in self._trained, whole=stops)
+        loop.steps = begun
+        for listener in self.at_top if is_after_step else ():
+            listener()
+        if loop.site in self._trained and self._steps.stops_here():
+            self._steps.stop()
+
+    def iteration_begins(self, loop: Loop) -> None:
+        loop.tops += 1
+        if loop is self._window:
+            self._just_stepped = set()
+
+    def exhausted(self, loop: Loop, frame: types.FrameType) -> None:
+        loop.cursor = Cursor.around(iter, ())
+        if loop is self._window or loop.site in self._trained:
+            self._window = None
+            self._add(frame, "top", loop, thorough=True, whole=True)
+
+    def leave_loop(self, frame: types.FrameType, site: Site, error: BaseException | None) -> None:
+        loop = self._loops.get(id(frame), {}).get(site)
+        if isinstance(loop, Loop):
+            is_unwinding = getattr(error and error.__traceback__, "tb_frame", None) is frame
+            if error is not None and is_unwinding:
+                self.note_error(error, frame.f_back)
+            self._running = [one for one in self._running if one is not loop]
+            loop.is_unwound = True
+            if is_unwinding:
+                return
+            self._forget(id(frame), site)
+            if loop is self._window or loop.site in self._trained:
+                self._window = None
+                if loop.cursor and loop.owns_cursor:
+                    loop.cursor.drop()  # as a `break` would free its workers and close its bar
+
+    def before_statement(self, frame: types.FrameType, site: Site) -> None:
+        if self._window and self._window.is_unwound:  # the user's code has caught an error
+            self._window = None
+        if self.has_trained and self._window is None:
+            is_frequent = bool(self._running) and self._running[-1].site in self._trained
+            self._add(frame, "statement", site, thorough=not is_frequent, whole=True)
+
+    def begin_sweep(self, frame: types.FrameType, site: Site, items: Any) -> Any:
+        if not isinstance(items, types.GeneratorType):
+            items = list(items) if hasattr(items, "__next__") else items
+            self._loops.setdefault(id(frame), {})[site] = Sweep(items, [])
+        return items
+
+    def add_result(self, frame: types.FrameType, site: Site, value: Any) -> None:
+        owner = next(f for f in frames.walk(frame) if not routes.is_comprehension(f.f_code))
+        if isinstance(sweep := self._loops.get(id(owner), {}).get(site), Sweep):
+            sweep.results.append(value)
+            self.places = []  # they hold a model that the next trial needs the room of
+            self._parts.clear()
+
+    # Called by the kernel
+
+    def step_begins(self, optimizer: Any) -> None:
+        """The notes stay, since the step may yet be called off."""
+
+    def step_ends(self, optimizer: Any) -> None:
+        self.places, self._window, self.has_trained, self._noted_error = [], None, True, 0
+        self._issued_at_step = self._op_log.issued
+        self._just_stepped.add(id(live.local_optimizer(optimizer)))
+        loop = self._running[-1] if self._running else None
+        if (seen := (loop, loop and loop.tops, id(optimizer))) == self._last_step or (
+            not loop or loop is not self._last_step[0]
+        ):
+            self.knows_the_loop = self._is_in_a_known_loop()
+        self._last_step = seen
+        if loop and self.knows_the_loop:
+            self._trained.add(loop.site)
+
+    @property
+    def outermost_cursor(self) -> Cursor | None:
+        return self._running[0].cursor if self._running else None
+
+    def arrived(self) -> None:
+        self.has_trained, self._issued_at_step = True, self._op_log.issued
+
+    def between_statements(self, code: types.CodeType | None, namespace: dict[str, Any]) -> None:
+        """Of the cell itself. With no code, it has come to its end."""
+        self._loops, self._running, self._window, self._parts = {}, [], None, {}
+        self._last_step = (None,)
+        # A rank on NCCL may have to go back to before an operation that it has left behind.
+        self.places = self.places if self._op_log.unmatched and self.has_trained else []
+        if self.has_trained:
+            with contextlib.suppress(NoWay):
+                self._keep(self.place_before(code, namespace))
+
+    def place_before(self, code: types.CodeType | None, namespace: dict[str, Any]) -> Place:
+        place = self._new_place("statement" if code else "end")
+        if code:
+            scope = self._sources.scope_of(code)
+            site = scope and (scope.node.body[0].lineno, scope.node.body[0].col_offset)
+            place.route = routes.find(self._sources, [Call(code, 0, 0, ())], site)
+            place.held = [Held(code, namespace, {}, {}, {})]
+            place.note = Note(thorough=True)
+            place.note.add_globals(code, namespace)
+        self._finish(place, is_first=False)
+        return place
+
+    def _is_in_a_known_loop(self) -> bool:
+        try:
+            route = self._route(_stack_from(sys._getframe(1)), None)
+        except NoWay as error:
+            self.obstacle = str(error)
+            return False
+        return any(leg.loops for leg in route.legs)
+
+    def note_error(self, error: BaseException, above: types.FrameType | None = None) -> None:
+        """Adds the places that need no going back, since they are where the error has left the run.
+
+        It is called as the error leaves its first loop, before any `finally` further out has run.
+        """
+        if id(error) == self._noted_error or not self.has_trained or self._window is not None:
+            return
+        self._noted_error = id(error)
+        # A frame that raises its error again is in the traceback twice.
+        by_frame = itertools.groupby(_entries(error.__traceback__), lambda one: one.tb_frame)
+        entries = (next(same) for _, same in by_frame)
+        stack = _stack_from(above) + [(e.tb_frame, e.tb_lasti, e.tb_lineno) for e in entries]
+        stack = _from_the_cell([one for one in stack if not routes.is_kernels(one[0].f_code)])
+        with contextlib.suppress(Exception):  # then the notes have to do
+            if not any(map(self._op_log.came_from_an_operation, map(str, frames.chain_of(error)))):
+                self.places += self._as_it_is(stack)
+        with contextlib.suppress(Exception):
+            self.places += self._next_iteration(stack)
+
+    def _as_it_is(self, stack: _Stack) -> list[Place]:
+        for end in range(len(stack), 0, -1):
+            if self._sources.knows(stack[end - 1][0].f_code):
+                with contextlib.suppress(NoWay):
+                    leg = self._route(stack[:end], None).legs[-1]
+                    loops = self._loops.get(id(stack[leg.at][0]), {})
+                    if routes.can_go_on_as_it_is(self._sources, leg, loops):
+                        site = leg.path[-1].lineno, leg.path[-1].col_offset
+                        return [self._place(stack[:end], "statement", site, (), True)]
+        return []
+
+    def _next_iteration(self, stack: _Stack) -> list[Place]:
+        """For where the lines after a step can't be taken up."""
+        if not self.knows_the_loop:
+            return []
+        for end in range(len(stack), 0, -1):
+            frame, _, line = stack[end - 1]
+            for loop in reversed(self._loops.get(id(frame), {}).values()):
+                if isinstance(loop, Loop):
+                    if loop.steps == self._steps.begun or loop.site not in self._trained:
+                        return []
+                    place = self._place(stack[:end], "top", loop.site, (), True)
+                    assert place.route is not None
+                    last = place.route.legs[-1].path[-1].end_lineno
+                    if line != loop.site[0]:  # or it was interrupted as it came round
+                        place.skipped = f"lines {line}-{last}" if last != line else f"line {line}"
+                    return [place]
+        return []
+
+    # Notes
+
+    def _open_window(self, loop: Loop, frame: types.FrameType, thorough: bool, whole: bool) -> None:
+        if self._add(frame, "top", loop, thorough, whole):
+            self._window, self.places[-1].in_window = loop, True
+
+    def _add(
+        self, frame: types.FrameType, kind: Kind, at: Loop | Site, thorough: bool, whole: bool
+    ) -> bool:
+        site, fresh = (at.site, at.fresh) if isinstance(at, Loop) else (at, ())
+        if cuda.capturing():
+            return False
+        try:
+            place = self._place(_stack_from(frame), kind, site, () if whole else fresh, thorough)
+        except NoWay as error:
+            self.obstacle = str(error)
+            return False
+        except Exception as error:  # following a run must never end it
+            self.obstacle = f"its variables could not be noted ({type(error).__name__}: {error})"
+            return False
+        self._keep(place)
+        for earlier in self.places[:-1] if fresh and not whole else ():
+            earlier.note.let_go(fresh, *(one.locals for one in earlier.held))
+        return True
+
+    def _keep(self, place: Place) -> None:
+        # One with as many collectives before it is as good for the other ranks, and later.
+        earlier = [one for one in self.places if one.issued != place.issued or not self.has_trained]
+        if not self._op_log.unmatched:  # those of a function that has returned hold its model
+            codes = [one.code for one in place.held]
+            earlier = [p for p in earlier if all(one.code in codes for one in p.held[1:-1])]
+        self.places = [*earlier[:1], *earlier[1:][-_MOST_PLACES:], place]
+
+    def _new_place(self, kind: Kind) -> Place:
+        issued = self._op_log.issued
+        counts = self._steps.begun, issued, issued - self._issued_at_step
+        return Place(next(self._serials), kind, *counts, step=self._training.optimizers.last_step)
+
+    def _place(
+        self, stack: _Stack, kind: Kind, site: Site, fresh: Collection[str], thorough: bool
+    ) -> Place:
+        place, tops = self._new_place(kind), []
+        route = place.route = self._route(stack, site)
+        note = place.note = Note(self._parts, thorough)
+        for leg in reversed(route.legs):
+            frame = stack[leg.at][0]
+            held = self._held(frame, fresh if leg is route.legs[-1] else (), note)
+            place.held.insert(0, held)
+            loops = self._loops.get(id(frame), {}).values()
+            tops += [one.tops for one in loops if isinstance(one, Loop)]
+        is_first = kind == "top" and tops[0 : len(place.held[-1].loops)][-1:] == [0]
+        is_inside = kind == "statement" or (is_first and self._window is not None)
+        if is_inside and not route.needs_graphs_of.isdisjoint(note.with_graphs):
+            raise NoWay("the backward that follows needs a forward from before the step")
+        place.top = repr((site, tops)) if kind == "top" else ""
+        self._finish(place, is_first)
+        return place
+
+    def _held(self, frame: types.FrameType, fresh: Collection[str], note: Note) -> Held:
+        code, own = frame.f_code, {}
+        running = self._loops.get(id(frame), {})
+        loops = {site: one.cursor for site, one in running.items() if isinstance(one, Loop)}
+        sweeps = {
+            site: Sweep(one.items, list(one.results))
+            for site, one in running.items()
+            if isinstance(one, Sweep)
+        }
+        for cursor in loops.values():
+            note.add("", cursor)
+        if routes.is_function(code):
+            own = frames.take_locals(frame, fresh)
+            note.add_variables(own)
+        else:
+            note.leave_out(frame.f_globals, fresh)
+        note.add_globals(code, frame.f_globals)
+        return Held(code, frame.f_globals, own, loops, sweeps)
+
+    def _finish(self, place: Place, is_first: bool) -> None:
+        note, seen = place.note, self._training.optimizers
+        note.finish()
+        place.random = randomness.look_at_defaults()
+        for name, optimizer in note.optimizers:
+            is_spent = id(live.local_optimizer(optimizer)) in self._just_stepped
+            place.gradients.append(GradientNote(name, optimizer, seen, is_spent, is_first))
+        if self.first_layouts is None:
+            self.first_layouts = self._training.ddp.layouts()
+
+    def _route(self, stack: _Stack, site: Site | None) -> Route:
+        loops = self._loops
+        calls = [Call(f.f_code, at, line, tuple(loops.get(id(f), ()))) for f, at, line in stack]
+        key = site, *((id(call.code), call.offset, call.loops) for call in calls)
+        if (found := self._routes.get(key)) is None:
+            try:
+                found = routes.find(self._sources, calls, site)
+            except NoWay as error:
+                found = str(error)
+            self._routes[key], self._routes[key, "keeps the ids"] = found, calls  # type: ignore[assignment]
+        if isinstance(found, str):
+            raise NoWay(found)
+        return found
+
+    def _forget(self, frame_id: int, site: Site) -> None:
+        del self._loops[frame_id][site]
+        if not self._loops[frame_id]:
+            del self._loops[frame_id]
+
+
+def _entries(entry: types.TracebackType | None) -> Iterator[types.TracebackType]:
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next
+
+
+def _stack_from(top: types.FrameType | None) -> _Stack:
+    own = (f for f in reversed(frames.users_stack(top)) if not routes.is_kernels(f.f_code))
+    return [(frame, frame.f_lasti, frame.f_lineno) for frame in own]
+
+
+def _from_the_cell(stack: _Stack) -> _Stack:
+    return list(
+        itertools.dropwhile(lambda one: one[0].f_code.co_filename not in frames.cell_files, stack)
+    )

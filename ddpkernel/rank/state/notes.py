@@ -1,0 +1,500 @@
+"""A cheap note of the small state that some variables hold, taken many times a second.
+
+It has each name's value, short containers, the lengths of long ones, small tensors and arrays,
+modes, random states and the places of iterators. Of the rest it only has enough to tell that it
+has changed. Nothing here waits for a GPU or runs the user's code.
+"""
+
+import functools
+import io
+import os
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from ddpkernel.rank import frames
+from ddpkernel.rank.compat import modules
+from ddpkernel.rank.state import live, randomness
+from ddpkernel.rank.state.find import attributes, class_data, fields, is_a, is_among, is_scalar
+from ddpkernel.rank.state.undo import (
+    Binding,
+    Data,
+    Items,
+    Slot,
+    Unbound,
+    Undo,
+    equal,
+    mapping_of,
+    read,
+    same,
+)
+
+_DEEPEST, _MOST_ENTERED = 6, 64
+_SMALL, _SMALL_WHEN_THOROUGH = 4096, 1 << 20  # elements
+_ENDS = 8  # of a long list, that show whether it has only grown
+# The libraries whose objects are plain state. Another's may belong to a thread or a connection.
+_ENTERED = frozenset({
+    "accelerate", "argparse", "collections", "diffusers", "gym", "gymnasium", "timm", "torch",
+    "torchdata", "torchmetrics", "types",
+})  # fmt: skip
+# What these hold is no part of the training.
+_IGNORED = frozenset({
+    "IPython", "_thread", "builtins", "comet_ml", "ddpkernel", "ipywidgets", "logging",
+    "matplotlib", "mlflow", "pathlib", "re", "rich", "tensorboardX", "threading", "tokenizers",
+    "tqdm", "transformers", "wandb",
+})  # fmt: skip
+_IGNORED_KINDS = ("torch.SummaryWriter", "torch.profile", "torch.DeviceMesh", "torch.Join")
+_MODES = ("training", "require_forward_param_sync", "require_backward_grad_sync")
+_LOADERS_ITERATOR = "_iterator"
+
+_Adder = Callable[["Note", str, Any, int], None]
+_adders: dict[type, _Adder | None] = {}
+
+
+class _Parts(NamedTuple):
+    """Of a model."""
+
+    modules: list[Any]
+    with_buffers: list[Any]
+    with_attributes: list[Any]
+    wrappers: list[Any]
+    ends: list[Any]  # its first and last parameters
+
+
+class _Weakly:
+    """A large result, whose memory the note must not keep from being freed."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.get = weakref.ref(tensor)
+
+
+class Place:
+    """The base of what counts its own place, as a cursor does."""
+
+    count: int
+
+    def noted(self) -> Iterable[Any]:
+        """Returns the objects whose state it sees to itself."""
+        raise NotImplementedError
+
+
+class Note:
+    def __init__(
+        self,
+        parts: dict[int, Any] | None = None,
+        thorough: bool = False,
+        of_data: bool = False,
+    ) -> None:
+        """`parts` is a cache for one loop. A note `of_data` enters loaders, and no model."""
+        self._parts, self._of_data = {} if parts is None else parts, of_data
+        self._small = _SMALL_WHEN_THOROUGH if thorough else _SMALL
+        self._seen: set[int] = set()
+        self._owned: set[int] = set()
+        self._globals: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._mappings: list[tuple[str, Any, dict[Any, Any], bool]] = []
+        self._opaque: list[tuple[str, Any, dict[Any, Any]]] = []
+        self._sequences: list[tuple[str, Any, int, list[Any]]] = []
+        self._tensors: list[Any] = []
+        self._copies: list[Any] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._versions: list[tuple[str, Callable[[], Any], int]] = []
+        self._models: list[tuple[_Parts, list[bool], list[dict[str, Any]]]] = []
+        self._files: list[Any] = []
+        self.generators: list[tuple[Any, Any]] = []
+        self.cursors: list[tuple[Any, int]] = []
+        self.optimizers: list[tuple[str, Any]] = []
+        self.iterators: list[str] = []  # the variables with one whose place is not known
+        self.unread: list[str] = []  # and those with a large array
+        self.with_graphs: set[str] = set()
+
+    def add(self, name: str, value: Any, depth: int = 0) -> None:
+        try:
+            adder = _adders[type(value)]
+        except KeyError:
+            adder = _adders[type(value)] = _adder_for(type(value))
+        if adder and id(value) not in self._seen and depth < _DEEPEST:
+            self._seen.add(id(value))
+            adder(self, name, value, depth + 1)
+
+    def add_variables(self, values: dict[str, Any]) -> None:
+        """A function's. It may put stand-ins into the dictionary: see `held`."""
+        for name, value in values.items():
+            if _adders.get(type(value), True):
+                self.add(name, value)
+                if self._is_large_result(value):
+                    values[name] = _Weakly(value)
+
+    def leave_out(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        self._noted_in(namespace).update(dict.fromkeys(names, Unbound))
+
+    def add_globals(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        noted = self._noted_in(namespace)
+        for name in _names_in(code):
+            if name in namespace and name not in noted:
+                value = noted[name] = namespace[name]
+                if _adders.get(type(value), True):
+                    self.add(name, value)
+                    if self._is_large_result(value):
+                        noted[name] = _Weakly(value)
+
+    def finish(self) -> "Note":
+        with torch.no_grad():
+            self._copies = modules.copies_of(self._tensors)
+        self._seen.clear()
+        return self
+
+    def let_go(self, names: Collection[str], *locals_: dict[str, Any]) -> None:
+        """Of what an iteration made, since the next one needs the room."""
+        for values in (*locals_, *(noted for _, noted in self._globals.values())):
+            for name in values.keys() & names:
+                value = values[name]
+                if is_a(value, torch.Tensor) and value.numel() > _SMALL:
+                    values[name] = _Weakly(value)
+                elif is_a(value, Mapping | tuple | list):
+                    values[name] = _Weakly(torch.empty(0, device="cpu"))
+        self._mappings = [one for one in self._mappings if one[0] not in names]
+        self._sequences = [one for one in self._sequences if one[0] not in names]
+
+    def globals_in(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        return self._noted_in(namespace)
+
+    def _noted_in(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        return self._globals.setdefault(id(namespace), (namespace, {}))[1]
+
+    def _is_large_result(self, value: Any) -> bool:
+        return type(value) is torch.Tensor and value.grad_fn is not None and value.numel() > _SMALL
+
+    # By kind
+
+    def _add_values(self, name: str, values: dict[Any, Any], depth: int) -> None:
+        for key, value in values.items():
+            if _adders.get(type(value), True):
+                self.add(name, value, depth)
+                if type(value) is torch.Tensor and value.numel() > _SMALL and value.grad_fn:
+                    values[key] = _Weakly(value)
+
+    def _add_dictionary(self, name: str, value: Any, depth: int) -> None:
+        if len(value) > self._small:
+            self._sequences.append((name, value, len(value), []))
+            self.unread.append(name)
+            return
+        self._mappings.append((name, value, copy := dict(dict.items(value)), True))
+        if len(copy) <= 4 * _MOST_ENTERED:
+            self._add_values(name, copy, depth)
+
+    def _add_sequence(self, name: str, value: Any, depth: int) -> None:
+        is_short = (length := len(value)) <= self._small // 4 or not is_a(value, list)
+        if is_short and length > self._small:
+            self._sequences.append((name, value, length, []))
+            return
+        self._sequences.append((name, value, length, list(value) if is_short else _ends(value)))
+        self._add_tuple(name, value, depth)
+
+    def _add_tuple(self, name: str, value: Any, depth: int) -> None:
+        for item in value if len(value) <= _MOST_ENTERED // 4 else ():
+            self.add(name, item, depth)
+
+    def _add_object(self, name: str, value: Any, depth: int) -> None:
+        if "__slots__" in vars(kind := type(value)):
+            own = attributes(value)
+            copy = {key if key in own else Slot(key): part for key, part in fields(value).items()}
+        else:
+            copy = dict(attributes(value))
+        copy.pop(_LOADERS_ITERATOR, None)
+        self._mappings.append((name, value, copy, True))
+        self._add_values(name, copy, depth)
+        self.add(name, kind)
+
+    def _add_opaque(self, name: str, value: Any, _: int) -> None:
+        self._opaque.append((name, value, dict(attributes(value))))
+
+    def _add_loader(self, name: str, loader: Any, depth: int) -> None:
+        if self._of_data:
+            self._add_object(name, loader, depth)
+            return
+        if (found := self._parts.get(id(loader))) is None:
+            inside = Note(of_data=True)
+            inside.add(name, loader)
+            found = self._parts[id(loader)] = loader, [one for one, _ in inside.generators]
+        for generator in found[1]:
+            self.add(name, generator)
+
+    def _add_accelerator(self, name: str, accelerator: Any, depth: int) -> None:
+        shared = object.__new__(kind := sys.modules["accelerate.state"].PartialState)
+        shared.__dict__ = kind._shared_state  # which notebook_launcher clears on an error
+        self._add_object(name, shared, depth)
+        self._add_object(name, accelerator, depth)
+
+    def _add_class(self, name: str, kind: Any, _: int) -> None:
+        if (found := self._parts.get(id(kind))) is None:
+            bases = [base for base in kind.__mro__ if _is_users(base)]
+            members = [one for base in bases for one in vars(base).values()]
+            methods = [one for one in members if type(one) is types.FunctionType]
+            data = [(base, [*class_data(vars(base))]) for base in bases]
+            found = self._parts[id(kind)] = kind, methods, [one for one in data if one[1]]
+        for method in found[1]:
+            self.add_globals(method.__code__, method.__globals__)
+        for base, names in found[2]:
+            self._mappings.append((name, base, {n: vars(base).get(n) for n in names}, False))
+            self._add_values(name, self._mappings[-1][2], 1)
+
+    def _add_function(self, name: str, function: Any, depth: int) -> None:
+        if _is_users_code(function.__code__):
+            self.add_globals(function.__code__, function.__globals__)
+            for cell in function.__closure__ or ():
+                self._mappings.append((name, cell, {"": (value := read(cell, ""))}, False))
+                self.add(name, value, depth)
+        else:
+            self.add(name, vars(function).get("__wrapped__"), depth)
+
+    def _add_method(self, name: str, method: Any, depth: int) -> None:
+        self.add(name, method.__self__, depth - 1)
+
+    def _add_partial(self, name: str, partial: Any, depth: int) -> None:
+        self._add_tuple(name, (partial.func, *partial.args, *partial.keywords.values()), depth)
+
+    def _add_python_module(self, name: str, module: Any, depth: int) -> None:
+        if (found := self._parts.get(id(module))) is None:
+            found = self._parts[id(module)] = module, frames.is_users_module(module)
+        for value in list(vars(module).values()) if found[1] else ():
+            if type(value) is types.FunctionType and value.__globals__ is vars(module):
+                self.add(name, value, depth)
+
+    def _add_tensor(self, name: str, tensor: Any, _: int) -> None:
+        if tensor.grad_fn is not None:
+            self.with_graphs.add(name)
+        is_plain = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
+        if is_plain and tensor.numel() <= self._small and not (self._of_data or tensor.is_nested):
+            self._tensors.append(tensor)
+        else:
+            self._add_version(name, tensor, 0)
+
+    def _add_version(self, name: str, tensor: Any, _: int) -> None:
+        self._versions.append((name, weakref.ref(tensor), modules.version(tensor)))
+
+    def _add_array(self, name: str, array: Any, _: int) -> None:
+        if array.size <= self._small and not array.dtype.hasobject:
+            self._arrays.append((array, array.copy()))
+        else:
+            self.unread.append(name)
+
+    def _add_generator(self, _: str, generator: Any, __: int) -> None:
+        self.generators.append((generator, randomness.look_at(generator)))
+
+    def _add_cursor(self, _: str, cursor: Any, __: int) -> None:
+        if not self._of_data:
+            self._owned.update(map(id, cursor.noted()))
+            self.cursors.append((cursor, cursor.count))
+
+    def _add_iterator(self, name: str, *_: Any) -> None:
+        self.iterators.append(name)
+
+    def _add_file(self, name: str, file: Any, _: int) -> None:
+        if not file.closed and type(getattr(file, "name", None)) is str:
+            self._files.append(file)
+
+    def _add_optimizer(self, name: str, optimizer: Any, depth: int) -> None:
+        if not self._of_data:
+            *_, local = live.layers(optimizer)
+            self._seen.add(id(local))
+            self.optimizers.append((name, optimizer))
+            for group in vars(local).get("param_groups", ()):
+                self._seen.add(id(group["params"]))
+                self.add(name, group, depth)
+
+    def _add_model(self, name: str, model: Any, depth: int) -> None:
+        if self._of_data or "_modules" not in vars(model):
+            return
+        if (parts := self._parts.get(id(model))) is None:
+            parts = self._parts[id(model)] = _parts_of(model)
+        self._seen.update(map(id, parts.modules))
+        modes = [{key: vars(one)[key] for key in _MODES[1:]} for one in parts.wrappers]
+        self._models.append((parts, [one.training for one in parts.modules], modes))
+        for parameter in parts.ends:
+            self._add_version(name, parameter, 0)
+        for module in parts.with_buffers:
+            self._add_dictionary(name, modules.buffers_of(module), depth)
+        for module in parts.with_attributes:
+            self._mappings.append((name, module, copy := modules.added_attributes(module), False))
+            self._add_values(name, copy, depth)
+            self.add(name, type(module))
+
+    # Afterwards
+
+    def undo(self, forced: Collection[str] = ()) -> Undo:
+        """`forced` are the variables that go back even if the user binds them again."""
+        undo = Undo(generators=self.generators)
+        undo.cursors = [one for one in self.cursors if id(one[0]) not in self._owned]
+        for namespace, noted in self._globals.values():
+            holder = module_of(namespace) or namespace
+            for name, value in noted.items():
+                now = namespace.get(name, Unbound)
+                if value is not Unbound and (then := held(value)) is not Unbound:
+                    undo.bindings.append(Binding(name, holder, name, then, now, name in forced))
+        for name, holder, copy, is_whole in self._mappings:
+            if id(holder) not in self._owned:
+                self._undo_mapping(undo, name, holder, copy, is_whole)
+        for name, holder, length, items in self._sequences:
+            _undo_sequence(undo, name, holder, length, items)
+        self._undo_data(undo)
+        for parts, training, modes in self._models:
+            flags = [(m, {"training": on}) for m, on in zip(parts.modules, training, strict=True)]
+            for module, values in (*flags, *zip(parts.wrappers, modes, strict=True)):
+                undo.bindings += (Binding("", module, k, v, v, True) for k, v in values.items())
+        undo.files = [_how_to_open(file) for file in self._files if file.closed]
+        undo.lacks += self._changed_out_of_reach()
+        return undo
+
+    def _undo_mapping(
+        self, undo: Undo, name: str, holder: Any, copy: dict[Any, Any], is_whole: bool
+    ) -> None:
+        keys = (
+            [*copy, *(key for key in mapping_of(holder) if key not in copy)] if is_whole else copy
+        )
+        for key in (key for key in keys if key is not _LOADERS_ITERATOR):
+            then, now = held(was := copy.get(key, Unbound)), read(holder, key)
+            if then is Unbound and was is not Unbound:
+                undo.lacks.append(name)
+            elif not same(then, now):
+                undo.bindings.append(Binding(name, holder, key, then, now))
+
+    def _undo_data(self, undo: Undo) -> None:
+        buffers = {
+            id(buffer)
+            for parts, *_ in self._models
+            for module in parts.with_buffers
+            for buffer in modules.buffers_of(module).values()
+        }
+        for tensor, copy in zip(self._tensors, self._copies, strict=True):
+            if id(tensor) in buffers:  # a forward moves them, and looking must cost nothing
+                undo.data.append(Data(tensor, copy, None))
+            elif tensor.shape == copy.shape and not equal(tensor, copy):
+                undo.data.append(Data(tensor, copy, tensor.detach().clone()))
+        undo.data += (Data(a, copy, a.copy()) for a, copy in self._arrays if not equal(a, copy))
+
+    def _changed_out_of_reach(self) -> Iterator[str]:
+        for name, reference, version in self._versions:
+            if (tensor := reference()) is not None and modules.version(tensor) != version:
+                yield name
+        for name, value, copy in self._opaque:
+            now = attributes(value)
+            if id(value) not in self._owned and not all(
+                same(v, now.get(k)) for k, v in copy.items()
+            ):
+                yield name
+
+
+def held(value: Any) -> Any:
+    """The value that a note has for a variable, or `Unbound` if that has been freed."""
+    if type(value) is not _Weakly:
+        return value
+    return Unbound if (tensor := value.get()) is None else tensor
+
+
+def forget_kinds() -> None:
+    """Or a class from a cell would never be freed."""
+    _adders.clear()
+
+
+def _ends(items: list[Any], length: int | None = None) -> list[Any]:
+    length = len(items) if length is None else length
+    return items[:_ENDS] + items[length - _ENDS : length]
+
+
+def _undo_sequence(undo: Undo, name: str, holder: Any, length: int, items: list[Any]) -> None:
+    if len(items) == length:
+        if len(holder) != length or not all(map(same, holder, items)):
+            undo.items.append(Items(holder, items, len(holder)))
+        return
+    has_grown = len(holder) >= length and (
+        all(map(same, _ends(holder, length), items)) if items else is_a(holder, dict)
+    )
+    if has_grown:
+        undo.items += [Items(holder, length, len(holder))] * (len(holder) > length)
+    elif items or len(holder) != length or getattr(holder, "maxlen", None) == length:
+        undo.lacks.append(name)
+
+
+def _how_to_open(file: Any) -> tuple[Any, str, str, str | None]:
+    mode = "r" if is_a(getattr(file, "buffer", file), io.BufferedReader) else "a"
+    return file, os.path.abspath(file.name), mode, getattr(file, "encoding", None)
+
+
+def module_of(namespace: dict[str, Any]) -> Any:
+    module = sys.modules.get(name := namespace.get("__name__", ""))
+    return module if name != "__main__" and getattr(module, "__dict__", 0) is namespace else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = (_names_in(one) for one in code.co_consts if type(one) is types.CodeType)
+    return tuple({name for names in (code.co_names, *inner) for name in names if name[:2] != "__"})
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users_file(file: str) -> bool:
+    return file.startswith("<timed") or frames.is_users_file(file)
+
+
+def _is_users_code(code: types.CodeType) -> bool:
+    return code.co_filename in frames.cell_files or _is_users_file(code.co_filename)
+
+
+def _is_users(kind: type) -> bool:
+    module = sys.modules.get(home := str(kind.__module__))
+    return home == "__main__" or (module is not None and frames.is_users_module(module))
+
+
+def _parts_of(model: Any) -> _Parts:
+    parts = list(model.modules())
+    weights = [one for one in model.parameters() if not modules.is_shard(one)]
+    return _Parts(
+        parts,
+        [one for one in parts if modules.buffers_of(one)],
+        [
+            one
+            for one in parts
+            if _is_users(type(one)) or is_among(type(one), "torchmetrics.Metric")
+        ],
+        [one for one in parts if _MODES[1] in vars(one)],
+        weights[:1] + weights[-1:],
+    )
+
+
+def _adder_for(kind: type) -> _Adder | None:
+    home = str(kind.__module__).partition(".")[0]
+    files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader)
+    is_entered = home in _ENTERED or _is_users(kind)
+    rows: tuple[tuple[bool, _Adder | None], ...] = (
+        (issubclass(kind, Place), Note._add_cursor),
+        (is_scalar(kind, is_kind=True) or is_among(kind, *_IGNORED_KINDS), None),
+        (kind in (torch.Tensor, torch.nn.Parameter), Note._add_tensor),
+        (issubclass(kind, torch.Tensor), None),
+        (kind is numpy.ndarray, Note._add_array),
+        (issubclass(kind, torch.nn.Module), Note._add_model),
+        (issubclass(kind, torch.optim.Optimizer), Note._add_optimizer),
+        (issubclass(kind, torch.utils.data.DataLoader), Note._add_loader),
+        (is_among(kind, "accelerate.DataLoaderAdapter"), Note._add_loader),
+        (is_among(kind, "accelerate.Accelerator"), Note._add_accelerator),
+        (randomness.is_generator(kind, is_kind=True), Note._add_generator),
+        (issubclass(kind, dict), Note._add_dictionary),
+        (issubclass(kind, list | set | deque), Note._add_sequence),
+        (issubclass(kind, tuple), Note._add_tuple),
+        (kind in files, Note._add_file),
+        (issubclass(kind, type), Note._add_class),
+        (kind is types.FunctionType, Note._add_function),
+        (kind is types.MethodType, Note._add_method),
+        (kind is functools.partial, Note._add_partial),
+        (kind is types.ModuleType, Note._add_python_module),
+        (issubclass(kind, io.IOBase), None),
+        (hasattr(kind, "__next__") and not _is_users(kind), Note._add_iterator),
+        (is_entered, Note._add_object),
+        (home not in _IGNORED, Note._add_opaque),
+    )
+    return next((adder for fits, adder in rows if fits), None)
