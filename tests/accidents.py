@@ -4,12 +4,13 @@ The tests run a few of each kind, and the benchmark a thousand.
 """
 
 import random
+import re
 import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import wait_for
 from loops import LOOPS, MODELS
+from notebook_runs import write
 
 FAULTS = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import faults"
 LIVE = ("stop", "error", "errors")  # the last is on all ranks
@@ -29,6 +30,7 @@ class Trials:
         for file, text in self.loop.files:
             build = MODELS[model].strip()
             (folder / file).write_text(text.replace("{model}", build.replace("\n", "; ")))
+        write(folder / "nb.ipynb", *self.loop.cells(model), self.loop.train)
         self.set_up("off")
         kernel.run(f"{FAULTS}; faults.arm()")
         kernel.run(self.loop.train)
@@ -36,7 +38,8 @@ class Trials:
         self.expected = self.state()
 
     def set_up(self, every):
-        self.kernel.run(f"%ddp save --every off\n{_FRESH}")
+        self.kernel.run("%ddp save --every off")
+        self.kernel.run(_FRESH if every == "off" else "%ddp restart")
         for cell in self.loop.cells(self.model):
             self.kernel.run(cell)
         self.kernel.run(f"%ddp save --every {every}")
@@ -56,40 +59,44 @@ class Trials:
                 chance.randrange(self.size),
             )
 
-    def one(self, kind, line, victim):
+    def _strike(self, kind, line, victim):
+        """Returns the cell, which has ended unless its kernel has."""
         kernel = self.kernel
-        if kind in FATAL:
-            kernel.run("%ddp restart")
-            for save in (self.folder / "ddp-saves").glob("*/*/save.json"):
-                shutil.rmtree(save.parent)
+        shutil.rmtree(self.folder / "ddp-saves", ignore_errors=True)
         self.set_up(3 if kind in FATAL else "off")
         chosen = "True" if kind == "errors" else f"rank == {victim}"
-        pid = kernel.manager.provisioner.pid
-        kernel.run(f"{FAULTS}\nif {chosen}: faults.arm({line}, {kind.rstrip('s')!r}, {pid})")
-        cell, story = (
-            kernel.submit(self.loop.train),
-            f"{self.name}, {self.model}: {kind} at {line} on {victim}\n",
-        )
-        if kind == "kernel":
-            wait_for(lambda: not kernel.manager.is_alive(), 60)
-            kernel.manager.restart_kernel(now=True)
-            kernel.client.wait_for_ready(60)
-            kernel.cells.clear()
-            is_offered = any((self.folder / "ddp-saves").glob("*/*/save.json"))
-        else:
-            story += kernel.finish(cell).traceback
-            is_offered = "`%ddp continue`" in cell.traceback.split("\n")[-1]
-            if not is_offered and not any(
-                word in cell.traceback for word in ("stopped after", "evenly", "loses")
-            ):
-                kernel.attempt(f"{FAULTS}; faults.disarm()")
+        arm = f"arm({line}, {kind.rstrip('s')!r}, {kernel.manager.provisioner.pid})"
+        kernel.run(f"{FAULTS}\nif {chosen}: faults.{arm}", silent=True)  # so no resume repeats it
+        cell = kernel.submit(self.loop.train)
+        kernel.until(lambda: cell.idle or not kernel.manager.is_alive())
+        if cell.idle and kind != "kernel":
+            return kernel.finish(cell)
+        kernel.manager.restart_kernel(now=True)
+        kernel.client.wait_for_ready(60)
+        kernel.cells.clear()
+        return None
+
+    def one(self, kind, line, victim):
+        kernel, cell = self.kernel, self._strike(kind, line, victim)
+        story = f"{self.name}, {self.model}: {kind} at {line} on {victim}\n"
+        if cell is None:
+            is_offered = False
+            if not any((self.folder / "ddp-saves").glob("*/[!.]*/save.json")):
                 return Outcome("missed", story)
+        else:
+            story += cell.traceback
+            is_offered = "`%ddp continue`" in cell.traceback.split("\n")[-1]
             if kind in LIVE:  # looking must cost nothing
                 kernel.run("faults.disarm(); torch.rand(3, device=device); random.random();")
+            if not (is_offered or re.search("stopped after|evenly|loses", cell.traceback)):
+                return Outcome("missed", story)
         going_on = kernel.attempt("%ddp continue")
         story += f"\n--\n{going_on.stdout[:2000]}{going_on.traceback}"
         if going_on.ename:
-            if "nothing to continue" in going_on.traceback and not is_offered:
+            if (
+                re.search("nothing to continue|No training was", going_on.traceback)
+                and not is_offered
+            ):
                 return Outcome("missed", story)
             return Outcome("refused" if going_on.ename == "UsageError" else "broken", story)
         if (state := self.state()) == self.expected:

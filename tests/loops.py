@@ -338,3 +338,56 @@ LOOPS = {
         is_exact=False,  # the second backward needs a forward from before the first step
     ),
 }
+
+LOOPS["Trainer"] = loop(
+    "result = trainer.train().training_loss",
+    """
+    import transformers
+    transformers.logging.set_verbosity_error()
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = make_net()
+        def forward(self, x):
+            return {'loss': self.net(x).square().mean()}
+    arguments = transformers.TrainingArguments(
+        'out', per_device_train_batch_size=2, gradient_accumulation_steps=2, num_train_epochs=6, warmup_steps=3,
+        logging_steps=5, eval_strategy='epoch', save_strategy='no', report_to=[], use_cpu=device.type == 'cpu',
+        ddp_backend=dist.get_backend(), disable_tqdm=True, remove_unused_columns=False, dataloader_pin_memory=False,
+    )
+    model = Net()
+    trainer = transformers.Trainer(model, arguments, lambda rows: {'x': torch.stack(rows)}, Noisy(), Noisy())
+    trainer.remove_callback(transformers.PrinterCallback)
+    """,
+    state="model, trainer.optimizer, result, [(one['step'], one.get('loss')) for one in trainer.state.log_history]",
+)
+LOOPS["Lightning"] = loop(
+    "trainer.fit(model, DataLoader(Noisy(), 2, shuffle=True), DataLoader(Noisy(), 4))",
+    """
+    import lightning, logging
+    logging.getLogger('lightning.pytorch').setLevel(logging.ERROR)
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = make_net()
+        def training_step(self, x):
+            loss = self.net(x).square().mean()
+            self.log('loss', loss, on_epoch=True)
+            history.append(loss.item())
+            return loss
+        def validation_step(self, x):
+            self.log('score', self.net(x).sum(), sync_dist=True)
+        def on_train_epoch_end(self):
+            history.append({name: one.item() for name, one in self.trainer.callback_metrics.items()})
+        def configure_optimizers(self):
+            opt = torch.optim.AdamW(self.parameters(), 0.01)
+            return [opt], [torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)]
+    model = Net()
+    trainer = lightning.Trainer(
+        accelerator=device.type, devices=world_size, strategy='ddp', max_epochs=6, accumulate_grad_batches=2,
+        logger=False, enable_checkpointing=False, enable_model_summary=False, enable_progress_bar=False,
+    )
+    torch.manual_seed(rank); random.seed(rank)  # its first import draws from them
+    """,
+    state="model, trainer.optimizers, trainer.global_step, history",
+)

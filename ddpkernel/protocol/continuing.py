@@ -30,8 +30,10 @@ class Standing(Struct, frozen=True, omit_defaults=True):
     obstacle: str = ""
     reads: tuple[str, ...] = ()  # the variables that the run needs
     changed: tuple[str, ...] = ()  # those among them that the user has changed since
+    random: tuple[tuple[str, str], ...] = ()  # the default generators, with digests of their states
+    drawn: tuple[str, ...] = ()  # those that the run draws from
     reloads: bool = False  # its data has to be loaded again, up to its place
-    failed_batch: int | None = None
+    failed_batch: tuple[int, int] | None = None  # its iterator, and its number there
     has_raised: bool = False
     is_at_end: bool = False
 
@@ -51,4 +53,4 @@ class GetStanding(Struct, frozen=True):
 
 class GoOn(Struct, frozen=True):
     reloads: bool = False  # all ranks do, since a loader may communicate as it begins
-    skip: int | None = None  # the batch to leave out
+    skip: tuple[int, int] | None = None  # the batch to leave out

@@ -245,6 +245,15 @@ _ROWS = [
         "While a loader is brought back to its place, passes over the batches that aren't needed.",
         "`%ddp continue` loads the epoch's earlier batches again",
     ),
+    *(
+        Patch(f"{package}.{target}", reason, "")
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        for target, reason in (
+            ("utilities.combined_loader:_ModeIterator.__iter__", "Follows its loaders' places."),
+            ("trainer.trainer:Trainer._teardown", "Puts it off while the run can go on."),
+            ("strategies.strategy:Strategy.connect", "Does it when the trainer is next used."),
+        )
+    ),
     # Files: which are written, and in a replay, that none is changed
     *_each("builtins:open", "Notes a write, or diverts it.", _OVERWRITES),
     *_each("io:open", "Likewise.", _OVERWRITES),

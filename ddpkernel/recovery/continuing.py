@@ -55,3 +55,10 @@ def obstacle_of(contents: Contents) -> str:
 
 def can_go_on_from(contents: Contents) -> bool:
     return leading(contents.unfinished) is not None and not obstacle_of(contents)
+
+
+def has_lost_random_states(live: Contents, saved: Contents) -> bool:
+    """Whether a dead rank drew random numbers of its own, as far as a save can tell."""
+    drawn = {name for one in live.unfinished for name in one.drawn}
+    states = {pair for one in saved.unfinished for pair in one.random if pair[0] in drawn}
+    return len(states) > len(drawn)

@@ -15,6 +15,7 @@ class Resuming:
         self._is_resized = size != manifest.world_size
         self._dead = [r for r in range(min(size, manifest.world_size)) if r not in manifest.ranks]
         self._had = {rank: rebuilding.bound_on(rank) for rank in self._dead}
+        self._shared = rebuilding.bound_on(manifest.ranks[-1])
         self._usual = rebuilding.plan(self._is_resized)
         self._plans = {rank: rebuilding.plan(True, self._lost(rank)) for rank in self._dead}
         self._essential = rebuilding.makers_of_models()
@@ -29,7 +30,8 @@ class Resuming:
 
     def _lost(self, rank: int) -> list[str]:
         """What only the dead rank had."""
-        return [name for name, had in self._had[rank].items() if had and not self._has(rank, name)]
+        own = (name for name, had in self._had[rank].items() if had and not self._shared.get(name))
+        return [name for name in own if not self._has(rank, name)]
 
     def withheld(self, rank: int) -> tuple[str, ...]:
         return tuple(name for name, had in self._had.get(rank, {}).items() if not had)

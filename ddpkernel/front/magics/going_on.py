@@ -43,7 +43,9 @@ async def prepare_continue(context: Context, command: Command) -> Run:
             raise SaveError(f"The variables are back, but the run can't go on: {obstacle}.")
         skip = _batch_to_skip(leader) if options.skip else None
         if await context.cell.check_ranks():
-            context.publisher.print(render.going_on(leader, standings, skip, more))
+            context.publisher.print(
+                render.going_on(leader, standings, skip[1] if skip else None, more)
+            )
             await context.cell.take_up(leader, GoOn(any(one.reloads for one in standings), skip))
 
     if options.skip and (leader := continuing.leading(standings)):
@@ -51,7 +53,7 @@ async def prepare_continue(context: Context, command: Command) -> Run:
     return run
 
 
-def _batch_to_skip(standing: Standing) -> int:
+def _batch_to_skip(standing: Standing) -> tuple[int, int]:
     if standing.failed_batch is None:
         raise UsageError(
             "There is no batch to skip: the run had taken its step on the last one, or its loop "
@@ -68,15 +70,13 @@ def _source(
     is_explicit: bool,
 ) -> Save | None:
     """The save to go on from, or else the live state. It raises before anything is changed."""
+    is_split = bool(live and not live.absent) and len({one.cell for one in standings}) > 1
+    if not is_explicit:
+        save = context.saves.to_go_on_from(None if is_split else live, save)
     contents = save.manifest.contents if save else live.contents if live else Contents()
-    is_whole = bool(save or (live and live.absent)) or all(one.cell for one in standings)
-    if is_whole and continuing.can_go_on_from(contents):
+    if continuing.can_go_on_from(contents) and (save or not is_split):
         return save
     obstacle = continuing.obstacle_of(contents) or continuing.obstacle_in(standings)
-    is_lost = not (save or continuing.leading(standings)) and context.session.journal.is_unfinished
-    goes_back = not is_explicit and (is_lost or (live and live.absent))
-    if goes_back and (earlier := context.saves.to_go_on_from()):
-        return earlier
     if obstacle or context.session.journal.is_unfinished:
         why = obstacle or "its ranks are lost, and it has no save"
         raise UsageError(f"The run can't go on: {why}. Nothing was changed.")

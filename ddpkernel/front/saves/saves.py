@@ -13,7 +13,7 @@ from ddpkernel.front.saves.writing import Writing, those_that_succeed, whole_ran
 from ddpkernel.front.session.session import Session
 from ddpkernel.protocol.errors import KernelError, SaveError
 from ddpkernel.protocol.saves import Inventory, Kind, LiveState, Survey
-from ddpkernel.recovery.continuing import can_go_on_from
+from ddpkernel.recovery.continuing import can_go_on_from, has_lost_random_states
 from ddpkernel.recovery.saves import contents_of
 from ddpkernel.render.saves import resume_offer
 
@@ -76,9 +76,19 @@ class Saves:
             return self._better_than(live)
         return newest
 
-    def to_go_on_from(self) -> Save | None:
-        """The newest that the running experiment's loop can be taken up from."""
-        return next((one for one in self._lineage() if can_go_on_from(one.manifest.contents)), None)
+    def to_go_on_from(self, live: LiveState | None, save: Save | None) -> Save | None:
+        """The save that `%ddp continue` takes, where `%ddp resume` takes that one or none."""
+        if not self._session.journal.is_unfinished or (
+            save and can_go_on_from(save.manifest.contents)
+        ):
+            return save
+        earlier = next((s for s in self._lineage() if can_go_on_from(s.manifest.contents)), None)
+        if earlier and live and not save and can_go_on_from(live.contents):
+            is_exact = not (
+                live.absent and has_lost_random_states(live.contents, earlier.manifest.contents)
+            )
+            return None if is_exact else earlier
+        return earlier or save
 
     async def offer(self, exact: bool) -> tuple[str, bool]:
         """What `%ddp resume` would do, or `%ddp continue` and True.
@@ -90,10 +100,9 @@ class Saves:
         live = await self.live_state() if exact else None
         if not ((save := self.instead_of(live)) or journal.entries):
             return "", False
+        save = self.to_go_on_from(live, save)
         source = save.manifest if save else live
         goes_on = journal.is_unfinished and bool(source and can_go_on_from(source.contents))
-        if journal.is_unfinished and not goes_on and (earlier := self.to_go_on_from()):
-            save, goes_on = earlier, True
         same_run = bool(save and save.manifest.run == journal.run)
         goes_on &= same_run or not save
         offer = resume_offer(

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ddpkernel.protocol.continuing import GoOn
+from ddpkernel.rank.compat import trainers
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.loops import routes
 from ddpkernel.rank.loops.marking import MARKS, parsed, placed
@@ -39,7 +40,9 @@ class Entering:
         self._ahead: list[tuple[Frame, Any]] = []
         for frame, anyway, _ in carried:
             ends_at = position.kind if frame is carried[-1].frame else ""
-            self._ahead.append((frame, Variant(frame, sources.callees, ends_at, anyway).tree))
+            self._ahead.append(
+                (frame, Variant(frame, sources.callees_in(frame.scope.file), ends_at, anyway).tree)
+            )
         self._frame: Frame | None = None  # that is being entered
         self._results: list[Any] = []  # of a comprehension, which it is yet to be given again
         self._script_variables: dict[str, Any] = {}
@@ -60,7 +63,7 @@ class Entering:
             cursor.count = count
             cursor.replace_sources(replaced)
         if order.skip is not None:
-            position.data.skipped.add(order.skip)
+            undo.cursors[order.skip[0]][0].skipped.add(order.skip[1])
         for cursor, count in undo.cursors:
             if cursor.can_be_made_again and (
                 not cursor.holds(count) or (order.reloads and not cursor.is_plain)
@@ -69,6 +72,8 @@ class Entering:
         if any(cursor.has_side_effects for cursor, _ in undo.cursors):
             undo.apply()
         undo.set_generators()
+        for frame in position.frames:
+            trainers.show_progress_anew(frame.locals.get("self"))
         self._script_variables = dict(scripts[0]) if scripts else {}
 
     # For the compiler

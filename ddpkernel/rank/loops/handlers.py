@@ -13,7 +13,7 @@ from ddpkernel.protocol import continuing
 from ddpkernel.protocol.continuing import GoOn, Settle, Standing
 from ddpkernel.protocol.execute import Execute, Failure
 from ddpkernel.rank import frames
-from ddpkernel.rank.compat import modules
+from ddpkernel.rank.compat import modules, trainers
 from ddpkernel.rank.loops import placing
 from ddpkernel.rank.loops.entering import Entering
 from ddpkernel.rank.loops.marking import MARKS
@@ -23,7 +23,7 @@ from ddpkernel.rank.loops.routes import NoWay
 from ddpkernel.rank.loops.sources import Sources
 from ddpkernel.rank.loops.tracker import Place, Tracker
 from ddpkernel.rank.recovery import RankRecovery
-from ddpkernel.rank.state import constructors, live, randomness
+from ddpkernel.rank.state import constructors, digest, live, randomness
 from ddpkernel.rank.state.find import identities, is_a, is_held, parameter_groups
 from ddpkernel.rank.state.position import Position
 from ddpkernel.rank.state.undo import Binding, same
@@ -44,6 +44,11 @@ class Loops:
         self._is_following = self._has_looked = self._raised = False
         self._weights: list[int] = []  # their versions at the accident
         self._layouts: dict[str, Any] = {}
+        trainers.follow_lightning(
+            lambda loader: marks.recorded_if_data(0, iter)(loader),
+            lambda: bool(marks.tracker and self.tracker.places and self.is_training),
+            lambda: self.release("its trainer has been used since"),
+        )
         randomness.use_device(recovery.groups.device)
         recovery.steps.listeners += [self.tracker, self]
         recovery.steps.knows_the_loop = lambda: self.tracker.knows_the_loop
@@ -188,6 +193,7 @@ class Loops:
         return self.standing()
 
     def _hold(self, position: Position) -> None:
+        position.drawn = self.tracker.drawn()
         for cursor, _ in position.undo.cursors:
             cursor.freeze()
         self.position, self._weights, self._obstacle = position, _versions(position), ""
@@ -296,6 +302,8 @@ def summary_of(
         position.step,
         tuple(differs),
         reads=position.reads,
+        random=tuple((n, digest.of_bytes(repr(s).encode())) for n, s in position.random.items()),
+        drawn=position.drawn,
         changed=tuple(dict.fromkeys(filter(None, changed))),
         reloads=any(not cursor.is_plain for cursor in again),
         failed_batch=position.failed_batch,

@@ -101,6 +101,10 @@ def marked(tree: Tree, callees: Callees, loops: Collection[Site] = ()) -> Tree:
     return tree
 
 
+def mark_function(function: Any, callees: Callees) -> None:
+    function.body = _Marker(callees, ()).block(function.body, _Flow())
+
+
 class _Marker:
     def __init__(self, callees: Callees, loops: Collection[Site]) -> None:
         self._callees, self._loops = callees, loops

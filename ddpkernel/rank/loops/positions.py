@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from ddpkernel.protocol.execute import Execute
-from ddpkernel.rank.loops import routes
+from ddpkernel.rank.loops import libraries, routes
 from ddpkernel.rank.loops.marking import site_of
 from ddpkernel.rank.loops.routes import Leg, NoWay
 from ddpkernel.rank.loops.tracker import Held, Place
-from ddpkernel.rank.state.cursors import Cursor
 from ddpkernel.rank.state.find import KEPT, is_a, is_scalar
 from ddpkernel.rank.state.notes import held, module_of
 from ddpkernel.rank.state.position import Frame, Position
@@ -43,8 +42,8 @@ def position_at(place: Place, request: Execute, is_after_error: bool) -> Positio
         *(binding.name for binding in undo.bindings if binding.key == binding.name),
         *(f"{KEPT}.{name}" for frame in position.frames for name in frame.locals),
     )
-    has_moved = _note_the_data(position, place)
-    if has_moved or is_after_error:
+    position.failed_batch = _failed_batch(position) if place.in_window else None
+    if is_after_error or any(cursor.count != count for cursor, count in undo.cursors):
         undo.lacks += place.note.iterators
         undo.lacks += set(place.note.unread) & set(_added_into(loops))
     if place.skipped:
@@ -104,17 +103,15 @@ def _shared_cells(code: types.CodeType, values: Mapping[str, Any]) -> dict[str, 
     return found
 
 
-def _note_the_data(position: Position, place: Place) -> bool:
-    """Returns whether any cursor has moved since."""
-    cursors = position.undo.cursors
+def _failed_batch(position: Position) -> tuple[int, int] | None:
+    """The cursor that has given data since the note, or else the training loop's, and its place."""
     innermost = [one for frame in position.frames for one in frame.loops.values()][-1:]
-    of_data = [one for one, _ in cursors if not one.is_plain]
-    of_data.sort(key=lambda one: (one.failed_at is None, not any(one is i for i in innermost)))
-    data: Cursor | None = next(filter(None, (*of_data, *innermost)), None)
-    position.data = data
-    if data and place.in_window and not any(c is data and c.count == n for c, n in cursors):
-        position.failed_batch = data.failed_batch
-    return any(cursor.count != count for cursor, count in cursors)
+    moved = [
+        (cursor.failed_at is None, cursor.is_plain, at, cursor.failed_batch)
+        for at, (cursor, count) in enumerate(position.undo.cursors)
+        if cursor.count != count and (not cursor.is_plain or any(cursor is i for i in innermost))
+    ]
+    return min(moved)[2:] if moved else None
 
 
 def _added_into(loops: list[Any]) -> Iterator[str]:
@@ -127,6 +124,8 @@ def _where(place: Place, legs: list[tuple[Leg, Held]]) -> str:
     parts, counts = list[str](), {id(cursor): count for cursor, count in place.note.cursors}
     last = legs[-1][0].path[-1] if legs[-1][0].path else None
     for leg, had in legs:
+        if libraries.is_on_the_way(leg.scope.file):  # which has its own count of steps
+            return ", ".join(parts)
         for loop in leg.loops:
             cursor, name = (
                 had.loops.get(site_of(loop)),

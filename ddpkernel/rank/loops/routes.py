@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ddpkernel.rank import frames
-from ddpkernel.rank.loops import calls
+from ddpkernel.rank.loops import calls, libraries
 from ddpkernel.rank.loops.calls import COMPREHENSIONS, LOOPS, name_of
 from ddpkernel.rank.loops.marking import blocks_of, expressions_of, is_resumable, marked, site_of
 from ddpkernel.rank.loops.sources import Sources
@@ -17,7 +17,17 @@ from ddpkernel.rank.state.position import Scope, Site
 from ddpkernel.rank.statements.uses import names_in
 
 # These only pass a call on, even where they do so in a loop.
-_PASSING = ("/IPython/", "/click/", "/fire/", "/hydra/", "/absl/", "/typer/", "/elastic/", "runpy")
+_PASSING = (
+    "/launchers/",
+    "/IPython/",
+    "/click/",
+    "/fire/",
+    "/hydra/",
+    "/absl/",
+    "/typer/",
+    "/elastic/",
+    "runpy",
+)
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _READ_THE_VALUE = ("item", "detach", "data", "shape", "size", "argmax")
@@ -197,6 +207,8 @@ def parameters_of(scope: Any) -> list[str]:
 
 
 def _with_graphs(sources: Sources, legs: Sequence[Leg]) -> frozenset[str]:
+    if libraries.is_on_the_way(legs[-1].scope.file):
+        return frozenset()
     rest: list[ast.stmt] = []
     for leg in reversed(legs):
         rest += remaining(leg)
@@ -224,7 +236,10 @@ def can_go_on_as_it_is(sources: Sources, leg: Leg, loops: Collection[Site]) -> b
     """Whether the statement that runs is a light one, between two steps."""
     if not leg.path:
         return False
-    tree, site = marked(leg.scope.node, sources.callees, loops), site_of(leg.path[-1])
+    tree, site = (
+        marked(leg.scope.node, sources.callees_in(leg.scope.file), loops),
+        site_of(leg.path[-1]),
+    )
     statements = (one for one in ast.walk(tree) if isinstance(one, ast.stmt))
     return any(is_resumable(one) and site_of(one) == site for one in statements)
 

@@ -13,6 +13,7 @@ from typing import Any
 from IPython.core.inputtransformer2 import TransformerManager
 
 from ddpkernel.rank import frames, patches
+from ddpkernel.rank.loops import libraries
 from ddpkernel.rank.loops.calls import Callees
 from ddpkernel.rank.loops.marking import MARKS, marked, parsed, placed
 from ddpkernel.rank.state.position import Scope
@@ -55,7 +56,11 @@ class Sources:
 
     def knows(self, code: types.CodeType) -> bool:
         file = code.co_filename
-        return id(code) in self._trees or file in frames.cell_files or frames.is_users_file(file)
+        is_ours = id(code) in self._trees or file in frames.cell_files
+        return is_ours or frames.is_users_file(file) or libraries.is_on_the_way(file)
+
+    def callees_in(self, file: str) -> Callees:
+        return libraries.CALLEES if libraries.is_on_the_way(file) else self.callees
 
     def scope_of(self, code: types.CodeType) -> Scope | None:
         tree = self._trees.get(id(code))
@@ -80,7 +85,11 @@ class Sources:
         @functools.wraps(real)
         def get_code(loader: Any, name: str) -> Any:
             code = real(loader, name)  # which keeps __pycache__ as it would be without us
-            if frames.is_users_file(file := code.co_filename):
+            if libraries.has_loops(file := code.co_filename):
+                libraries.mark(tree := ast.parse(loader.get_data(file), file))
+                _import_marks(tree)
+                return compile(tree, file, "exec", dont_inherit=True)
+            if frames.is_users_file(file):
                 with contextlib.suppress(OSError, SyntaxError, ValueError):
                     if _WORTH_PARSING.search(source := loader.get_data(file)):
                         return self.compile_file(source, file)
@@ -105,10 +114,13 @@ def _all_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _parsed(file: str) -> ast.AST:
-    text = "".join(linecache.getlines(file))
+    return _parse("".join(linecache.getlines(file)), file in frames.cell_files)
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str, is_cell: bool) -> ast.AST:
     blank = "\n" * (len(text) - len(text.lstrip("\n")))  # IPython would drop them
     with contextlib.suppress(SyntaxError, ValueError):
-        is_cell = file in frames.cell_files
         return ast.parse(blank + TransformerManager().transform_cell(text) if is_cell else text)
     return ast.Module([], [])
 

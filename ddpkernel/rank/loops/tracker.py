@@ -16,7 +16,7 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.op_log import OpLog
 from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.compat.c10d import untraced
-from ddpkernel.rank.loops import routes
+from ddpkernel.rank.loops import libraries, routes
 from ddpkernel.rank.loops.gradients import GradientNote
 from ddpkernel.rank.loops.routes import Call, NoWay, Route
 from ddpkernel.rank.loops.sources import Sources
@@ -24,6 +24,7 @@ from ddpkernel.rank.state import live, randomness
 from ddpkernel.rank.state.cursors import Cursor
 from ddpkernel.rank.state.notes import Note, forget_kinds
 from ddpkernel.rank.state.position import Kind, Site
+from ddpkernel.rank.training.optimizers import set_count
 from ddpkernel.rank.training.state import Training
 from ddpkernel.rank.training.steps import Steps
 
@@ -115,6 +116,7 @@ class Tracker:
         self._trained: set[Site] = set()
         self._running: list[Loop] = []
         self._noted_error = 0  # its id
+        self._first_random: dict[str, Any] = {}
         self.knows_the_loop = False  # the innermost one around the last step is a marked one
         self._last_step: tuple[Any, ...] = (None,)  # its loop, the iteration, and its optimizer
         self._just_stepped: set[int] = set()  # the optimizers, until an iteration begins
@@ -222,6 +224,11 @@ class Tracker:
     @property
     def outermost_cursor(self) -> Cursor | None:
         return self._running[0].cursor if self._running else None
+
+    def drawn(self) -> tuple[str, ...]:
+        """The default generators that have moved since the cell's first note."""
+        now = randomness.look_at_defaults()
+        return tuple(name for name, state in self._first_random.items() if now[name] != state)
 
     def arrived(self) -> None:
         self.has_trained, self._issued_at_step = True, self._op_log.issued
@@ -358,9 +365,17 @@ class Tracker:
         is_inside = kind == "statement" or (is_first and self._window is not None)
         if is_inside and not route.needs_graphs_of.isdisjoint(note.with_graphs):
             raise NoWay("the backward that follows needs a forward from before the step")
+        if is_first and libraries.is_on_the_way(route.legs[-1].scope.file):
+            self._count_as_the_library_does(place)
         place.top = repr((site, tops)) if kind == "top" else ""
         self._finish(place, is_first)
         return place
+
+    def _count_as_the_library_does(self, place: Place) -> None:
+        if found := libraries.own_step(one.locals.get("self") for one in place.held):
+            optimizer, place.step = live.local_optimizer(found[0]), found[1]
+            set_count(optimizer, place.step)
+            self._training.optimizers.adopt(optimizer, place.step)
 
     def _held(self, frame: types.FrameType, fresh: Collection[str], note: Note) -> Held:
         code, own = frame.f_code, {}
@@ -389,6 +404,7 @@ class Tracker:
             is_spent = id(live.local_optimizer(optimizer)) in self._just_stepped
             place.gradients.append(GradientNote(name, optimizer, seen, is_spent, is_first))
         if self.first_layouts is None:
+            self._first_random = place.random
             self.first_layouts = self._training.ddp.layouts()
 
     def _route(self, stack: _Stack, site: Site | None) -> Route:

@@ -151,6 +151,14 @@ def define(kind: type, state: tuple[Loader, Any, Any]) -> None:
         set_state(kind, saved)
 
 
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+def fill_cell(made: types.CellType, state: tuple[Any]) -> None:
+    [made.cell_contents] = state
+
+
 def cached(function: Any, options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
 

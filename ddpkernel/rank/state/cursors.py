@@ -420,6 +420,7 @@ def show_again(bar: Any, done: int = 0) -> None:
     """In place, since the loop may call it. One that the user had turned off stays so."""
     if "desc" in vars(bar):
         options = {name: vars(bar).get(name) for name in ("desc", "total", "leave", "unit")}
+        bar.get_lock()  # which a new process has yet to make
         bar.close()
         bar.__init__(bar.iterable, initial=done, **options)
 

@@ -8,6 +8,7 @@ has changed. Nothing here waits for a GPU or runs the user's code.
 import functools
 import io
 import os
+import re
 import sys
 import types
 import weakref
@@ -35,7 +36,7 @@ from ddpkernel.rank.state.undo import (
     same,
 )
 
-_DEEPEST, _MOST_ENTERED = 6, 64
+_DEEPEST, _MOST_ENTERED = 40, 64
 _SMALL, _SMALL_WHEN_THOROUGH = 4096, 1 << 20  # elements
 _ENDS = 8  # of a long list, that show whether it has only grown
 # The libraries whose objects are plain state. Another's may belong to a thread or a connection.
@@ -45,10 +46,18 @@ _ENTERED = frozenset({
 })  # fmt: skip
 # What these hold is no part of the training.
 _IGNORED = frozenset({
-    "IPython", "_thread", "builtins", "comet_ml", "ddpkernel", "ipywidgets", "logging",
+    "IPython", "lightning", "pytorch_lightning", "_thread", "builtins", "comet_ml", "ddpkernel", "ipywidgets", "logging",
     "matplotlib", "mlflow", "pathlib", "re", "rich", "tensorboardX", "threading", "tokenizers",
     "tqdm", "transformers", "wandb",
 })  # fmt: skip
+_ENTERED_KINDS = tuple(
+    f"transformers.{name}"
+    for name in ("Trainer", "TrainerState", "TrainerControl", "TrainerCallback")
+)
+_LIGHTNINGS_STATE = re.compile(
+    r"(lightning\.pytorch|pytorch_lightning)\."
+    r"(callbacks(?!.progress)|core|loops|plugins|strategies|trainer|utilities)"
+)
 _IGNORED_KINDS = ("torch.SummaryWriter", "torch.profile", "torch.DeviceMesh", "torch.Join")
 _MODES = ("training", "require_forward_param_sync", "require_backward_grad_sync")
 _LOADERS_ITERATOR = "_iterator"
@@ -206,8 +215,9 @@ class Note:
             copy = {key if key in own else Slot(key): part for key, part in fields(value).items()}
         else:
             copy = dict(attributes(value))
-        copy.pop(_LOADERS_ITERATOR, None)
-        self._mappings.append((name, value, copy, True))
+        if is_a_loader := self._of_data and _LOADERS_ITERATOR in copy:
+            del copy[_LOADERS_ITERATOR]
+        self._mappings.append((name, value, copy, not is_a_loader))
         self._add_values(name, copy, depth)
         self.add(name, kind)
 
@@ -357,7 +367,7 @@ class Note:
         keys = (
             [*copy, *(key for key in mapping_of(holder) if key not in copy)] if is_whole else copy
         )
-        for key in (key for key in keys if key is not _LOADERS_ITERATOR):
+        for key in keys:
             then, now = held(was := copy.get(key, Unbound)), read(holder, key)
             if then is Unbound and was is not Unbound:
                 undo.lacks.append(name)
@@ -470,7 +480,8 @@ def _parts_of(model: Any) -> _Parts:
 def _adder_for(kind: type) -> _Adder | None:
     home = str(kind.__module__).partition(".")[0]
     files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader)
-    is_entered = home in _ENTERED or _is_users(kind)
+    is_entered = home in _ENTERED or _is_users(kind) or is_among(kind, *_ENTERED_KINDS)
+    is_entered |= bool(_LIGHTNINGS_STATE.match(str(kind.__module__)))
     rows: tuple[tuple[bool, _Adder | None], ...] = (
         (issubclass(kind, Place), Note._add_cursor),
         (is_scalar(kind, is_kind=True) or is_among(kind, *_IGNORED_KINDS), None),
@@ -493,7 +504,8 @@ def _adder_for(kind: type) -> _Adder | None:
         (kind is functools.partial, Note._add_partial),
         (kind is types.ModuleType, Note._add_python_module),
         (issubclass(kind, io.IOBase), None),
-        (hasattr(kind, "__next__") and not _is_users(kind), Note._add_iterator),
+        (hasattr(kind, "__next__") and home == "torch", Note._add_opaque),
+        (hasattr(kind, "__next__") and not is_entered, Note._add_iterator),
         (is_entered, Note._add_object),
         (home not in _IGNORED, Note._add_opaque),
     )

@@ -46,12 +46,12 @@ class Position:
     frames: list[Frame] = field(default_factory=list)  # the outermost first
     undo: Undo = field(default_factory=Undo)
     random: dict[str, Any] = field(default_factory=dict)
+    drawn: tuple[str, ...] = ()  # the generators among those that the run draws from
     step: int = 0
     where: str = ""  # as in "epoch 3, batch 7"
     differs: list[str] = field(default_factory=list)  # from an undisturbed run, or may
     reads: tuple[str, ...] = ()  # the variables that the rest of the run names
-    data: Any = None  # the cursor that gives the batches
-    failed_batch: int | None = None  # its place in that, unless the step has been taken
+    failed_batch: tuple[int, int] | None = None  # which of the undo's cursors gave it, and when
     is_after_error: bool = False
     optimizers: list[Any] = field(default_factory=list)
     layouts: dict[str, list[list[int]]] = field(default_factory=dict)  # as in Contents

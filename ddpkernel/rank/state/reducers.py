@@ -100,6 +100,13 @@ def _is_for_sentinels(kind: type) -> bool:
     return kind is object or (kind.__module__ == "dataclasses" and kind is not dataclasses.Field)
 
 
+def _reduce_cell(cell: types.CellType) -> Any:
+    try:
+        return constructors.cell, (), (cell.cell_contents,), None, None, constructors.fill_cell
+    except ValueError:  # it is empty
+        return constructors.cell, ()
+
+
 class ObjectPickler(pickling.Pickler):
     def __init__(self, file: Any, shared: Shared, late: bool, scrubbing: bool) -> None:
         super().__init__(file)
@@ -139,6 +146,7 @@ class ObjectPickler(pickling.Pickler):
         yield kind is weakref.WeakMethod, lambda one: (weakref.WeakMethod, (one(),))
         yield kind in weakref.ProxyTypes, self._reduce_proxy
         yield _is_for_sentinels(kind), self._reduce_sentinel
+        yield kind is types.CellType, _reduce_cell
         yield kind is _CACHED, self._reduce_cached
         yield kind is types.BuiltinFunctionType, self._reduce_builtin
         is_open = is_among(kind, "ddpkernel._Open")  # the watcher's, which a log's handler keeps
@@ -224,7 +232,11 @@ class ObjectPickler(pickling.Pickler):
         if (reduced := super().reduce_function(function)) is NotImplemented:
             self.by_name.add(id(function))
             self.modules.add(function.__module__)
-        return reduced
+            return reduced
+        # Cloudpickle gives each function cells of its own, so two would no longer share a nonlocal.
+        make, arguments, (attributes, slots), *rest = reduced
+        arguments = (*arguments[:-1], function.__closure__)
+        return make, arguments, (attributes, slots | {"__closure__": None}), *rest
 
     def is_from_the_notebook(self, function: Any) -> bool:
         # Under %run a script is __main__ for a while, and its variables become the notebook's.

@@ -181,6 +181,10 @@ def steps_of(optimizer: Any) -> int:
     return int(vars(optimizer).get(_STEPS, 0))
 
 
+def set_count(optimizer: Any, steps: int) -> None:
+    vars(optimizer)[_STEPS] = steps
+
+
 def set_steps(optimizer: Any, steps: int) -> None:
     vars(optimizer).update({_STEPS: steps, _TORN: False})
     mend(optimizer)
