@@ -65,7 +65,7 @@ test-gpu: $(VENV)/gpu/.ready
 # The CUDA build of torch, on simulated GPUs: see tests/gpusim/README.md.
 NCCL := $(VENV)/nccl
 SIMULATED := TEST_ON_NCCL=1 SIM_GPUS=4 tests/gpusim/run $(NCCL)
-DEVICE_TESTS := tests/gpusim tests/kernel/repair tests/kernel/gpu tests/kernel/saves \
+DEVICE_TESTS := tests/gpusim tests/kernel/repair tests/kernel/gpu tests/kernel/saves tests/kernel/loops \
 	tests/kernel/copy tests/kernel/watch tests/kernel/execute/test_launchers.py \
 	tests/kernel/execute/test_torchrun_code.py tests/kernel/tools/test_inspecting.py \
 	tests/kernel/tools/test_notebooks.py tests/unit/test_torch_bindings.py

@@ -68,6 +68,7 @@ def _add_run(commands: Any) -> None:
     baseline = run.add_mutually_exclusive_group().add_argument
     baseline("--update", action="store_true", help="save the outputs in the notebook")
     baseline("--check", action="store_true", help="compare the outputs with the saved ones")
+    baseline("--continue", dest="goes_on", action="store_true", help="go on from its newest save")
     add("--allow-no-baseline", action="store_true", help="pass what --check can't compare")
     add("--same", action="store_true", help="compare the sizes with each other")
     add("--rtol", type=float, help="1e-5 for --check, and 1e-3 for --same")

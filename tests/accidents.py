@@ -3,9 +3,11 @@
 The tests run a few of each kind, and the benchmark a thousand.
 """
 
+import itertools
 import random
 import re
 import shutil
+from ast import literal_eval
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +37,7 @@ class Trials:
         kernel.run(f"{FAULTS}; faults.arm()")
         kernel.run(self.loop.train)
         self.lines = int(kernel.run("%%rank 0\nfaults.disarm()").text)
+        self.training = literal_eval(kernel.run("%%rank 0\nfaults.steps[0], faults.steps[-1]").text)
         self.expected = self.state()
 
     def set_up(self, every):
@@ -105,3 +108,19 @@ class Trials:
             "said" if "may differ" in going_on.stdout else "silent",
             f"{story}\n{state}{self.expected}",
         )
+
+
+def check(trials, kinds, count):
+    """So many accidents, each of which meets the training and is survived."""
+    met = []
+    for attempt in itertools.count():
+        assert attempt < count + 8, "the accidents keep missing the training"
+        kind = kinds[len(met) % len(kinds)]
+        chance = random.Random(f"{trials.name} {trials.model} {attempt}")
+        outcome = trials.one(kind, chance.randint(*trials.training), chance.randrange(trials.size))
+        if outcome.verdict != "missed":
+            allowed = ("equal",) if trials.loop.is_exact else ("equal", "said")
+            assert outcome.verdict in allowed, outcome.story
+            met.append(kind)
+        if len(met) == count:
+            return

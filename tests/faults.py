@@ -1,12 +1,14 @@
 """Makes an accident at the nth line that a rank runs. The code that it hits holds no trace of it."""
 
 import dis
+import glob
 import os
 import signal
 import sys
 import time
 
 lines = 0
+steps = []  # the count of lines at each optimizer step
 HOME = os.getcwd()
 
 
@@ -14,6 +16,7 @@ def arm(at=None, what="", kernel=0):
     """With no place, it only counts the lines."""
     global lines
     lines, pid = 0, os.getpid()
+    steps.clear()
 
     def on_line(frame, event, _):
         global lines
@@ -27,6 +30,8 @@ def arm(at=None, what="", kernel=0):
 
     def on_call(frame, event, _):
         file = frame.f_code.co_filename
+        if frame.f_code.co_name == "step" and "/optim/" in file and "lr_sched" not in file:
+            steps.append(lines)
         is_users = "ipykernel_" in file or file.startswith((HOME, "<timed"))
         return on_line if is_users else None
 
@@ -52,5 +57,7 @@ def strike(what, kernel):
     if what == "stop":
         os.kill(kernel, signal.SIGINT)
     else:
+        while steps and not glob.glob("ddp-saves/*/[!.]*/save.json"):  # the first is being written
+            time.sleep(0.01)
         os.kill(kernel if what == "kernel" else os.getpid(), signal.SIGKILL)
         time.sleep(60)

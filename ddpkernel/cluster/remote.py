@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 import time
 from collections import Counter, deque
@@ -37,6 +38,8 @@ class Remote:
         self._store, self._store_port = services.listen()
         self.table, self.links = Table(), Links(fleet, target.timeout)
         self.notice = ""
+        self.has_a_job = target.launcher == "slurm"
+        self.ends_at = math.inf  # by the wall clock
         self._answers: deque[asyncio.Future[Progress]] = deque()
         self._last = self._ask(Order(target, services.bootstrap(port), ranks, services.directory))
         tasks.run(self._watch_launcher())
@@ -95,6 +98,10 @@ class Remote:
                 return
             pause, self._last = min(pause * 1.2, 5), self._ask([])
 
+    def look_at_the_job(self) -> None:
+        if not (self._answers or self._fleet.failure):
+            self._ask([])
+
     def _ask(self, request: Order | Sequence[str]) -> asyncio.Future[Progress]:
         self._answers.append(asyncio.get_running_loop().create_future())
         self._services.starter.send_line(msgspec.json.encode(request))
@@ -102,7 +109,10 @@ class Remote:
 
     async def _watch_launcher(self) -> None:
         def answered(line: bytes) -> None:
-            self._answers.popleft().set_result(msgspec.json.decode(line, type=Progress))
+            progress = msgspec.json.decode(line, type=Progress)
+            if progress.seconds_left is not None:
+                self.ends_at = time.time() + progress.seconds_left
+            self._answers.popleft().set_result(progress)
 
         loss = Loss("the process that launches hosts", await self._services.starter.watch(answered))
         self._fleet.fail(loss)

@@ -59,6 +59,14 @@ class _State(NamedTuple):
     reason: str = ""
     nodes: int = 1
     partition: str = ""
+    time_left: str = ""  # [[days-]hours:]minutes:seconds
+
+    @property
+    def seconds_left(self) -> float:
+        if not re.fullmatch("[-:0-9]+", self.time_left):
+            return 1e9  # it has no limit
+        parts = reversed(re.split("[-:]", self.time_left))
+        return sum(int(n) * unit for n, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
     def text(self, job: str) -> str:
         reason = "" if self.reason in ("", "None") else f" ({self.reason})"
@@ -150,11 +158,11 @@ class Slurm:
 
     def _state(self) -> _State | None:
         """None while Slurm's controller gives no answer."""
-        command = ["squeue", "--noheader", "--states=all", "-j", self._job, "-o", "%T|%r|%D|%P"]
+        command = ["squeue", "--noheader", "--states=all", "-j", self._job, "-o", "%T|%r|%D|%P|%L"]
         with refusals(), contextlib.suppress(subprocess.TimeoutExpired):
             found = subprocess.run(command, capture_output=True, text=True, timeout=20)
-            if match := re.search(r"(\w+)\|(.*)\|([0-9]+)\|(.*)", found.stdout):
-                return _State(match[1], match[2], int(match[3]), match[4].strip())
+            if match := re.search(r"(\w+)\|(.*)\|([0-9]+)\|(.*)\|(.*)", found.stdout):
+                return _State(match[1], match[2], int(match[3]), match[4], match[5].strip())
             if not found.returncode or "Invalid job id" in found.stderr:
                 return _State("gone from the queue")
         return None
@@ -177,7 +185,8 @@ class Slurm:
             finished = last_words(lines)
         elif not (self._batch or self._steps) and all(map(has_ended, self._first)):
             finished = last_words(lines) or "srun ended."
-        return Progress(self._nodes, "", self._ended(lines), finished, self._notice)
+        ended, left = self._ended(lines), state.seconds_left
+        return Progress(self._nodes, "", ended, finished, self._notice, seconds_left=left)
 
     def _ended(self, lines: list[str]) -> dict[str, str]:
         ended = {}

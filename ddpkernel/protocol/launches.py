@@ -42,3 +42,4 @@ class Progress(Struct, frozen=True):
     finished: str = ""  # its words, once the whole job is over
     notice: str = ""
     blocked: bool = False  # the scheduler has looked at the job, and can't start it yet
+    seconds_left: float | None = None  # until its time limit

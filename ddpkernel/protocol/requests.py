@@ -6,8 +6,8 @@ from ddpkernel.protocol import saves
 from ddpkernel.protocol.debug import Answer, Dap, Explore, FindBlocker, Stacks
 from ddpkernel.protocol.insights import AskTime, AskUsage
 from ddpkernel.protocol.repair import DropChannels, GetSnapshot, Halt
-from ddpkernel.protocol.subshells import PauseSteps, RunAside, StopAside
-from ddpkernel.protocol.training import LimitSteps, StepWithout
+from ddpkernel.protocol.subshells import RunAside, StopAside
+from ddpkernel.protocol.training import MeetAt, StepWithout
 
 Request = Struct
 # Served by a thread of its own, even while a cell is blocked.
@@ -15,9 +15,8 @@ ON_CONTROL = (
     GetSnapshot,
     DropChannels,
     Halt,
-    LimitSteps,
+    MeetAt,
     StepWithout,
-    PauseSteps,
     RunAside,
     StopAside,
     saves.TakeInventory,
@@ -25,7 +24,6 @@ ON_CONTROL = (
     saves.FinishSave,
     saves.PollSave,
     saves.DropSave,
-    saves.SaveAt,
     Answer,
     Dap,
     Explore,

@@ -218,19 +218,6 @@ class DropSave(Struct, frozen=True):
     label: str = ""
 
 
-class SaveAt(Struct, frozen=True):
-    """Save after so many steps of this request. Answered with the Pace."""
-
-    token: str
-    begun: int | None  # None calls it off
-
-
-class Pace(Struct, frozen=True):
-    begun: int
-    per_second: float
-    seconds: float = 0.0  # since the request's first step
-
-
 class PrepareLoad(Struct, frozen=True):
     directory: str
     manifest: Manifest

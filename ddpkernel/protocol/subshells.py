@@ -28,11 +28,3 @@ class Outcome(Struct, frozen=True):
 
 class StopAside(Struct, frozen=True):
     token: str
-
-
-class PauseSteps(Struct, frozen=True):
-    """Begin no optimizer step past the limit, for so many seconds. Answered with Progress."""
-
-    token: str
-    seconds: float
-    limit: int | None = None  # by default, as many as it has begun

@@ -79,11 +79,17 @@ class TrainingState(Struct, frozen=True):
     launch_blocking: bool = False  # so an error of its GPU was raised at the line that caused it
 
 
-class LimitSteps(Struct, frozen=True):
-    """Stop the request with this token after so many optimizer steps. Answered with Progress."""
+class MeetAt(Struct, frozen=True):
+    """Has the ranks do something after the same optimizer step. Answered with Progress.
 
-    token: str
-    limit: int | None  # None holds the rank before its next step
+    With no step, a rank that is to stop or pause waits before its next one, so that the front can
+    name a step that none has passed. A save waits for nothing, and its step is named well ahead.
+    """
+
+    purpose: Literal["stop", "pause", "save"]
+    token: str  # of the running request, or of the pause
+    step: int | None  # among that request's
+    seconds: float = 0.0  # that a pause may last
 
 
 class StepWithout(Struct, frozen=True):
@@ -102,6 +108,8 @@ class Progress(Struct, frozen=True):
     idle: float = 1e9  # seconds since its last step ended
     pace: float = 1e9  # seconds that its last iteration took
     per_iteration: int = 0  # steps
+    per_second: float = 0.0
+    seconds: float = 0.0  # from its first step to its last
     halted: bool = False
     communicated: bool = False
     paused: bool = False  # it waits before its next step, for a subshell or for its peers

@@ -150,6 +150,10 @@ def is_of_the_loops(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_OF_THE_LOOPS)
 
 
+def leaves_a_loop(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "leave" and is_of_the_loops(frame)
+
+
 def is_users(frame: FrameType) -> bool:
     return frame.f_code.co_filename in cell_files or is_users_file(frame.f_code.co_filename)
 

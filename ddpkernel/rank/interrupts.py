@@ -123,8 +123,11 @@ class Interrupts:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.halted and self._just_raised():
             return
-        # Raising inside the debugger would leave it half way through a stop.
-        deferred = any(map(frames.is_debuggers, frames.walk(frame)))
+        # Raising inside the debugger would leave it half way through a stop. In a loop's mark, it
+        # would take the place of the error that is leaving that loop.
+        deferred = any(
+            frames.is_debuggers(f) or frames.leaves_a_loop(f) for f in frames.walk(frame)
+        )
         if self.halted and not deferred and self._spares_context_manager(frame):
             deferred = self._pending = True
             sys.setprofile(self._raise_after_context_manager)

@@ -22,10 +22,10 @@ from ddpkernel.protocol.events import Mark, Warned, pack
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Executed, Failure, RunStartup
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import CheckGroups, DropChannels, GetSnapshot, Halt, RepairGroups
-from ddpkernel.protocol.subshells import PauseSteps, RunAside, StopAside
+from ddpkernel.protocol.subshells import RunAside, StopAside
 from ddpkernel.protocol.training import (
     GetTrainingState,
-    LimitSteps,
+    MeetAt,
     ResetModels,
     StepWithout,
     TrainingState,
@@ -137,9 +137,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (ResetModels, self._repairing(self._recovery.training.models.reset)),
             (Settle, self._repairing(self._loops.settle)),
             (GetStanding, self._repairing(self._loops.standing)),
-            (LimitSteps, self._recovery.limit_steps),
+            (MeetAt, self._recovery.meet_at),
             (StepWithout, self._recovery.gate.step_without),
-            (PauseSteps, self._recovery.limit_steps),
             (RunAside, subshell.start),
             (StopAside, subshell.stop),
             (RunStartup, self._repairing(self._run_startup)),
@@ -155,7 +154,6 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (saves.FinishSave, lambda r: saver.writing(r.label).finish(r)),
             (saves.PollSave, lambda r: saver.writing(r.label).poll()),
             (saves.DropSave, self._saves.drop),
-            (saves.SaveAt, self._saves.automatic.save_at),
             (saves.PrepareLoad, self._saves.prepare_load),
             (saves.CommitLoad, self._saves.commit_load),
             (saves.BeginReplay, self._saves.begin_replay),

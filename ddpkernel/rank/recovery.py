@@ -4,7 +4,7 @@ One failure, as a rank sees it (front/supervise/supervisor.py has the front's si
 
     Execute           main thread     the cell runs, and the intercept logs each operation
     GetSnapshot       control thread  repeated, while the front looks for a verdict
-    LimitSteps        control thread  a rank that trains stops at a whole step (training/steps.py)
+    MeetAt            control thread  a rank that trains stops at a whole step (training/steps.py)
     Halt              control thread  arms the interrupt, then starts the release thread
                       release thread  aborts the groups that the cell waits on, until it ends
     CheckGroups       main thread     the last snapshot, from which the front plans
@@ -37,8 +37,7 @@ from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import DropChannels, RepairGroups, default_group_key
 from ddpkernel.protocol.snapshots import Channel, Snapshot, as_range, with_members
-from ddpkernel.protocol.subshells import PauseSteps
-from ddpkernel.protocol.training import GetTrainingState, LimitSteps, Progress, TrainingState
+from ddpkernel.protocol.training import GetTrainingState, MeetAt, Progress, TrainingState
 from ddpkernel.rank import frames
 from ddpkernel.rank.blockers import Blockers
 from ddpkernel.rank.collectives.board import Board
@@ -107,9 +106,8 @@ class RankRecovery:
         self.gate.begin_cell(request)
         self.steps.begin(request.token)
 
-    def limit_steps(self, request: LimitSteps | PauseSteps) -> Progress:
-        steps = self.steps
-        progress = steps.limit(request) if isinstance(request, LimitSteps) else steps.pause(request)
+    def meet_at(self, request: MeetAt) -> Progress:
+        progress = self.steps.meet_at(request)
         return replace(progress, communicated=self.op_log.issued > self._issued_before)
 
     def _prepare_groups(self, groups_named: int) -> None:

@@ -20,6 +20,8 @@ def run_command(arguments: Namespace) -> int:
     sizes, options = config.parse_sizes(arguments.ranks, "--ranks"), _options(arguments)
     if options.same and len(sizes) < 2:
         raise UsageError("--same compares sizes with each other, as in --ranks 1,2,4 --same.")
+    if options.goes_on and len(sizes) > 1:
+        raise UsageError("--continue takes up one run, so it takes one size.")
     notebooks = list(
         dict.fromkeys(found for path in arguments.paths for found in find_notebooks(path))
     )
@@ -80,6 +82,7 @@ def _options(arguments: Namespace) -> Options:
         timeout=arguments.timeout,
         check=arguments.check,
         update=arguments.update,
+        goes_on=arguments.goes_on,
         allow_no_baseline=arguments.allow_no_baseline,
         warnings=arguments.warnings,
         tolerance=Tolerance()._replace(**given),

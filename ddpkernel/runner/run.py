@@ -1,10 +1,11 @@
 """One run of one notebook at one size, from its file to its outcome."""
 
 import ast
+import contextlib
 import copy
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from ddpkernel.runner.baselines import keep_other_sizes, read_baselines
 from ddpkernel.runner.check import Tolerance, differences
 from ddpkernel.runner.client import Client
 from ddpkernel.runner.files import name_cell, read_notebook, write_notebook
+from ddpkernel.runner.going_on import find_shortcut
 from ddpkernel.runner.same import CellResult, first_difference
 
 NO_CHECK_TAGS = {"ddp-no-check", "nbval-ignore-output"}
@@ -31,6 +33,7 @@ class Options:
     timeout: float | None = None
     check: bool = False
     update: bool = False
+    goes_on: bool = False
     allow_no_baseline: bool = False
     warnings: str = "default"  # error fails on any but the kernel's advice, and all on that too
     same: Tolerance | None = None
@@ -97,6 +100,7 @@ class _Run:
                 cell.outputs, cell.execution_count = [], None
         if options.parameters:
             _inject(self._fresh, options.parameters)
+        self._shortcut = find_shortcut(outcome.path, self._fresh.cells) if options.goes_on else None
         forced = {"--ranks": outcome.ranks, "--backend": options.backend}
         flags = [f"{flag}={value}" for flag, value in forced.items() if value]
         total = len(self._fresh.cells)
@@ -114,6 +118,8 @@ class _Run:
         sizes = [reply.get("world_size") for reply in self._client.replies.values()]
         outcome.ranks = next(filter(None, reversed(sizes)), outcome.ranks)
         self._fresh.metadata["ddpkernel"] = {"world_size": outcome.ranks}
+        if outcome.status == "passed" and self._shortcut:
+            outcome.summary = f"went on from {self._name(self._shortcut.at)}"
         if outcome.status == "passed" and self._options.warnings != "default":
             self._fail_on_warnings()
         if outcome.status == "passed" and self._options.check:
@@ -133,7 +139,7 @@ class _Run:
     def _result_of(self, index: int) -> CellResult:
         cell = self._fresh.cells[index]
         tagged_out = NO_CHECK_TAGS.intersection(cell.metadata.get("tags", ()))
-        names_the_size = re.search(r"(?m)^\s*%ddp +resume", cell.source)
+        names_the_size = re.search(r"(?m)^\s*%ddp +(resume|continue)", cell.source)
         outputs = [] if tagged_out or names_the_size else cell.outputs
         return CellResult(self._name(index), outputs, self._client.weights.get(index, {}))
 
@@ -144,7 +150,8 @@ class _Run:
 
     def _execute(self) -> None:
         try:
-            self._client.execute(self._outcome.path)
+            with self._from_the_newest_save():
+                self._client.execute(self._outcome.path)
         except CellExecutionError as error:
             cell, name = self._fresh.cells[self._client.index], self._name(self._client.index)
             if error.ename == "RequirementNotMet":
@@ -160,6 +167,18 @@ class _Run:
                 self._outcome.set("failed", f"{name}: the kernel failed: {error}")
             else:
                 self._outcome.set("failed", f"{name} took over {self._options.timeout:g} s", stacks)
+
+    @contextlib.contextmanager
+    def _from_the_newest_save(self) -> Iterator[None]:
+        cells, shortcut = self._fresh.cells, self._shortcut
+        sources = [cell.source for cell in cells[: shortcut.at + 1]] if shortcut else []
+        for at, cell in enumerate(cells[: len(sources)]):
+            cell.source = shortcut.command if shortcut and at == shortcut.at else ""
+        try:
+            yield
+        finally:
+            for cell, source in zip(cells, sources, strict=False):
+                cell.source = source
 
     def _fail_on_warnings(self) -> None:
         lines = [

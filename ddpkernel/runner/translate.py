@@ -28,7 +28,12 @@ def translate(source: str, is_first: bool) -> str:
     for at, step in enumerate(cell.steps):
         loses_state = isinstance(step, Command) and step.name == "restart" and (at or not is_first)
         only_shows = isinstance(step, Command) and {"--list", "--dry-run"} & set(step.words)
-        moves_state = isinstance(step, Command) and step.name in ("copy", "load", "resume")
+        moves_state = isinstance(step, Command) and step.name in (
+            "copy",
+            "load",
+            "resume",
+            "continue",
+        )
         if isinstance(step, Command) and (loses_state or (moves_state and not only_shows)):
             raise UsageError(f"%ddp {step.name} has no counterpart under torchrun")
     chosen = {line.start: line for line in cell.rank_lines}

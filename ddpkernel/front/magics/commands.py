@@ -132,7 +132,7 @@ async def _help(context: Context, command: Command) -> Run:
         context.publisher.print(
             "A plain cell runs on every rank, with rank, local_rank, world_size and device set.\n\n"
             f"{text_table(magics)}\n\nSPEC is 0, 0,2, 1-3, -1, ::2, [0, 1] or all.\n\n"
-            f"Options of start, restart, resume and continue (--no-check and the like turn one off):\n"
+            f"Options of start, restart, resume and continue (--no-check turns --check off):\n"
             f"{text_table(options)}"
         )
 

@@ -76,7 +76,9 @@ def _source(
     contents = save.manifest.contents if save else live.contents if live else Contents()
     if continuing.can_go_on_from(contents) and (save or not is_split):
         return save
-    obstacle = continuing.obstacle_of(contents) or continuing.obstacle_in(standings)
+    obstacle = continuing.obstacle_in(() if is_explicit else standings) or continuing.obstacle_of(
+        contents
+    )
     if obstacle or context.session.journal.is_unfinished:
         why = obstacle or "its ranks are lost, and it has no save"
         raise UsageError(f"The run can't go on: {why}. Nothing was changed.")

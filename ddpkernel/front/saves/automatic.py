@@ -9,12 +9,14 @@ from collections.abc import Callable
 from ddpkernel.config import Interval
 from ddpkernel.front.saves.directory import Save, remove
 from ddpkernel.front.saves.saves import Saves
+from ddpkernel.front.saves.time_limit import TimeLimit
 from ddpkernel.front.saves.writing import Writing
 from ddpkernel.front.session.session import Session
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.journal import Entry
-from ddpkernel.protocol.saves import DropSave, Kind, Pace, SaveAt
+from ddpkernel.protocol.saves import DropSave, Kind
+from ddpkernel.protocol.training import MeetAt, Progress
 from ddpkernel.recovery.continuing import obstacle_of
 from ddpkernel.render import saves as render
 from ddpkernel.render.continuing import cannot_from_a_save
@@ -43,9 +45,13 @@ class AutomaticSaves:
         self._seen: dict[str, bool] = {}  # labels, and whether each has been dealt with
         self._said = saves.said if every.is_default else set()
         self._last: Save | None = None
+        self._slowest = 0.0  # seconds that a save has taken
         self._lead = 0.2  # seconds from naming a step until the ranks come to it
         self._ended = asyncio.Event()
-        delay = self._seconds if every.is_default else 0  # so that a short cell costs nothing
+        self._time_limit = TimeLimit(session.cluster.remote)
+        self._is_urgent = False  # the job is about to end
+        # So that a short cell costs nothing.
+        delay = min(self._seconds, self._time_limit.first_look) if every.is_default else 0
         self._start = asyncio.get_running_loop().call_later(delay, self._begin)
 
     def _begin(self) -> None:
@@ -83,6 +89,8 @@ class AutomaticSaves:
                 continue
             if ended:
                 return
+            if self._time_limit.is_near(self._slowest):
+                self._is_urgent, self._next_time = True, 0.0
             if time.monotonic() > self._next_time:
                 with contextlib.suppress(KernelError):
                     await self._name_a_step()
@@ -105,7 +113,9 @@ class AutomaticSaves:
             for member in job.members:  # the cell was cut short before they came to it
                 member.post(DropSave(label))
         else:
+            began = time.monotonic()
             stall = await self._write(label, staged)
+            self._slowest, self._is_urgent = max(self._slowest, time.monotonic() - began), False
         self._seen[label] = True
         stretched = stall / _MOST_STALL if self._every.is_default else 0
         self._next_time = time.monotonic() + max(self._seconds, stretched)
@@ -150,16 +160,19 @@ class AutomaticSaves:
             self._say(category, text)
 
     async def _name_a_step(self) -> None:
-        async def ask(begun: int | None) -> list[Pace]:
+        async def ask(begun: int | None) -> list[Progress]:
             running = (m for m in self._job.members if m.rank in self._job.running())
             return await asyncio.gather(
-                *(m.ask(SaveAt(self._job.token, begun), Pace) for m in running)
+                *(m.ask(MeetAt("save", self._job.token, begun), Progress) for m in running)
             )
 
         paces = await ask(None)
         to_go = self._seconds - max((pace.seconds for pace in paces), default=0.0)
-        if not any(pace.begun for pace in paces) or (self._every.is_default and to_go > 0):
-            self._next_time = time.monotonic() + max(to_go, self._seconds / 100)
+        if not any(pace.begun for pace in paces) or (
+            self._every.is_default and to_go > 0 and not self._is_urgent
+        ):
+            wait = 1.0 if self._is_urgent else max(to_go, self._seconds / 100)
+            self._next_time = time.monotonic() + wait
             return
         step = max(pace.begun + math.ceil(pace.per_second * self._lead) for pace in paces) + 1
         if all(pace.begun < step for pace in await ask(step)):

@@ -31,8 +31,8 @@ class Catalogue:
             for save in SaveDirectory(folder).saves():
                 if folder == here and save.manifest.run in (*self.runs, run):
                     ours.append(save)
-                elif not (named and _is_from(named, save)):  # or we are a copy of that notebook
-                    if _is_from(cells, save):
+                elif not (named and is_from(named, save)):  # or we are a copy of that notebook
+                    if is_from(cells, save):
                         ours.append(save)
                     elif folder == here or not file.exists():
                         others.append(save)
@@ -58,7 +58,7 @@ def sources_of(save: Save) -> list[str]:
     return []
 
 
-def _is_from(cells: Cells, save: Save) -> bool:
+def is_from(cells: Cells, save: Save) -> bool:
     return cells.include(save.manifest.cell_ids, lambda: sources_of(save))
 
 

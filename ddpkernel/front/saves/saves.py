@@ -34,7 +34,7 @@ class Saves:
     async def live_state(self) -> LiveState | None:
         """What the living ranks hold, if that is whole."""
         cluster, survey = self._session.cluster, Survey("survey")
-        await _until_idle(cluster)
+        await until_idle(cluster)
         asks = {
             member.rank: asyncio.wait_for(member.ask(survey, Inventory), _SURVEY_SECONDS)
             for member in cluster.members
@@ -112,7 +112,7 @@ class Saves:
 
     async def save_now(self, kind: Kind, name: str = "", into: SaveDirectory | None = None) -> Save:
         await self.settle()
-        await _until_idle(self._session.cluster)
+        await until_idle(self._session.cluster)
         cells = list(self._session.journal.entries)
         writing = Writing(self._session, self.catalogue, kind, uuid.uuid4().hex, cells)
         return await writing.write(into or self.catalogue.directory, name)
@@ -126,7 +126,7 @@ class Saves:
             await asyncio.to_thread(work)
 
 
-async def _until_idle(cluster: Cluster) -> None:
+async def until_idle(cluster: Cluster) -> None:
     """A rank that stays busy is left out, but one may only be tidying up after a command."""
     idle = cluster.fleet.until(lambda: not any(member.busy for member in cluster.members))
     with contextlib.suppress(asyncio.TimeoutError, KernelError):

@@ -6,12 +6,12 @@ import uuid
 from collections.abc import Callable, Iterable
 
 from ddpkernel.cluster.rank_handle import RankHandle
-from ddpkernel.front.saves.writing import those_that_succeed
+from ddpkernel.front.saves.saves import until_idle
 from ddpkernel.front.session.session import Session
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.syntax import parse_cell
 from ddpkernel.protocol.continuing import GetStanding, Settle, Standing
-from ddpkernel.protocol.errors import UsageError
+from ddpkernel.protocol.errors import KernelError, UsageError
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.requests import Request
 from ddpkernel.recovery import continuing
@@ -41,6 +41,7 @@ async def settle(session: Session, job: Job, incident: Incident, has_trained: bo
         obstacle = "the ranks have stopped at places that don't fit together"
     layouts = next((one.layouts for one in done.values() if one.layouts), {})
     serials, token = (chosen or {}) if not obstacle else {}, uuid.uuid4().hex
+    await until_idle(session.cluster)
     alive = [m for m in members if m.rank not in incident.lost_gpus]
     standings = await _ask(alive, lambda rank: Settle(token, serials.get(rank), obstacle, layouts))
     leader = continuing.leading(standings.values())
@@ -63,6 +64,7 @@ async def on_the_ranks(session: Session) -> tuple[list[Standing], bool]:
     cluster = session.cluster
     if not session.used or cluster.failure:
         return [], False
+    await until_idle(cluster)
     token = uuid.uuid4().hex
     alive = [m for m in cluster.members if not m.snapshot.gpu_error]
     found = await _ask(alive, lambda _: GetStanding(token))
@@ -77,10 +79,13 @@ async def on_the_ranks(session: Session) -> tuple[list[Standing], bool]:
 async def _ask(
     members: Iterable[RankHandle], request: Callable[[int], Request]
 ) -> dict[int, Standing]:
-    asks = {
-        member.rank: asyncio.wait_for(member.ask(request(member.rank), Standing), _ANSWER_SECONDS)
-        for member in members
-        if not (member.death or member.unreplaced or member.busy)
-    }
-    found, errors = await those_that_succeed(asks)
-    return found if found or not errors else {-1: Standing(obstacle=str(errors[0]))}
+    async def ask(member: RankHandle) -> Standing:
+        try:
+            return await asyncio.wait_for(
+                member.ask(request(member.rank), Standing), _ANSWER_SECONDS
+            )
+        except (KernelError, asyncio.TimeoutError) as error:
+            return Standing(obstacle=str(error) or f"rank {member.rank} does not answer")
+
+    idle = [m for m in members if not (m.death or m.unreplaced or m.busy)]
+    return dict(zip((m.rank for m in idle), await asyncio.gather(*map(ask, idle)), strict=True))

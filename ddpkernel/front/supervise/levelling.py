@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.training import LimitSteps, Progress
+from ddpkernel.protocol.training import MeetAt, Progress
 from ddpkernel.recovery import levelling
 
 _ANSWER_SECONDS = 0.3
@@ -93,7 +93,7 @@ class Levelling:
         async def ask(rank: int) -> None:
             own = limit if limit is None or rank not in self._given_up else 0
             with contextlib.suppress(KernelError):  # it has died
-                request = LimitSteps(self._job.token, own)
+                request = MeetAt("stop", self._job.token, own)
                 self._progress[rank] = await self._cluster.members[rank].ask(request, Progress)
 
         await asyncio.gather(*map(ask, self._job.ranks))

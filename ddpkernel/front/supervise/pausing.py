@@ -11,8 +11,7 @@ from collections.abc import AsyncIterator
 
 from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.protocol.errors import KernelError
-from ddpkernel.protocol.subshells import PauseSteps
-from ddpkernel.protocol.training import Progress
+from ddpkernel.protocol.training import MeetAt, Progress
 
 _POLL_SECONDS = 0.01
 
@@ -53,7 +52,7 @@ class Pause:
             yield
         finally:
             for member in self._members:
-                member.post(PauseSteps(self._token, 0))
+                member.post(MeetAt("pause", self._token, None))
 
     def _training(self) -> dict[int, Progress]:
         together = {rank: one for rank, one in self._progress.items() if one.communicated}
@@ -61,7 +60,7 @@ class Pause:
         return {rank: one for rank, one in together.items() if one.begun or furthest == 1}
 
     async def _ask(self, members: list[RankHandle], limit: int | None) -> None:
-        request = PauseSteps(self._token, self._end - time.monotonic(), limit)
+        request = MeetAt("pause", self._token, limit, self._end - time.monotonic())
 
         async def ask(member: RankHandle) -> None:
             with contextlib.suppress(KernelError):  # it has died

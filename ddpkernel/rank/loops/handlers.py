@@ -126,6 +126,7 @@ class Loops:
             return (continuing.Place(_UNCHANGED, 0, 0, 0),)
         self._follow_rebinding()
         if failed is None:
+            self._obstacle = "" if tracker.has_trained else self._obstacle
             tracker.between_statements(None, self._namespace)
         elif tracker.places or tracker.has_trained:
             tracker.note_error(failed[0])
@@ -260,10 +261,7 @@ class Loops:
             return None, Standing(obstacle=self._obstacle)
         if not all(cursor.can_be_made_again for cursor, _ in position.undo.cursors):
             return None, Standing(obstacle="its loop takes from an iterator that a save can't hold")
-        changed = [b for b in position.undo.bindings if b.forced or not same(b.then, b.since)]
-        saved = dataclasses.replace(
-            position, undo=dataclasses.replace(position.undo, bindings=changed)
-        )
+        saved = dataclasses.replace(position, undo=position.undo.for_a_save())
         return saved, summary_of(saved, False, [], [])
 
     def adopt(

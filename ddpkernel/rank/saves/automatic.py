@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ddpkernel.protocol.execute import Execute
-from ddpkernel.protocol.saves import Kind, Pace, SaveAt
+from ddpkernel.protocol.saves import Kind
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.compat.c10d import untraced
@@ -39,7 +39,6 @@ class Automatic:
         self._first_is_due = bool(request and request.save_first)
         self._at_start: Staged | None = None
         self._last: Any = None  # the optimizer that stepped
-        self._named_step: int | None = None
         self._due: int | None = None  # the count of steps at which a save fell due
         self._loop: dict[types.FrameType, list[int]] = {}  # its place at the step, and since
         self._generators: list[Any] = []
@@ -49,13 +48,6 @@ class Automatic:
         """A save that is still due is left to the one at the cell's end."""
         self._stop_looking()
         self.begin(None)
-
-    def save_at(self, request: SaveAt) -> Pace:
-        # From the control thread.
-        if request.token != self._token:
-            return Pace(0, 0.0)
-        self._named_step = request.begun
-        return Pace(self._steps.begun, self._steps.per_second, self._steps.seconds)
 
     def statement_begins(self, uses: Uses, code: types.CodeType) -> None:
         """By a cell's first step a forward has run, so that save is of how its statement began."""
@@ -77,7 +69,7 @@ class Automatic:
 
     def step_ends(self, optimizer: Any) -> None:
         periodic = self._every and optimizers.steps_of(optimizer) % self._every == 0
-        if self._due is None and (periodic or self._steps.begun == self._named_step):
+        if self._due is None and (periodic or self._steps.begun == self._steps.save_at):
             self._due, self._last = self._steps.begun, optimizer
             if self._steps.knows_the_loop():
                 return

@@ -361,7 +361,7 @@ class Cursor(Place):
         return {
             # Another process would take a set in another order.
             "call": (make, [list(a) if is_a(a, set | frozenset) else a for a in args], kwargs),
-            "birth": undo,
+            "birth": undo.for_a_save(),
             "length": self.length(),
             **{name: vars(self)[name] for name in _SAVED},
         }

@@ -46,9 +46,9 @@ _ENTERED = frozenset({
 })  # fmt: skip
 # What these hold is no part of the training.
 _IGNORED = frozenset({
-    "IPython", "lightning", "pytorch_lightning", "_thread", "builtins", "comet_ml", "ddpkernel", "ipywidgets", "logging",
-    "matplotlib", "mlflow", "pathlib", "re", "rich", "tensorboardX", "threading", "tokenizers",
-    "tqdm", "transformers", "wandb",
+    "IPython", "_thread", "builtins", "comet_ml", "ddpkernel", "ipywidgets", "lightning", "logging",
+    "matplotlib", "mlflow", "pathlib", "pytorch_lightning", "re", "rich", "tensorboardX",
+    "threading", "tokenizers", "tqdm", "transformers", "wandb",
 })  # fmt: skip
 _ENTERED_KINDS = tuple(
     f"transformers.{name}"

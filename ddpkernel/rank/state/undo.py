@@ -8,7 +8,7 @@ import io
 import types
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy
@@ -65,6 +65,11 @@ class Undo:
 
     def changed_by_the_user(self) -> Iterator[Binding]:
         return (b for b in self.bindings if not (b.forced or same(b.now, b.since)))
+
+    def for_a_save(self) -> "Undo":
+        """Without the names that have not changed, whose values may not pickle."""
+        changed = [one for one in self.bindings if one.forced or not same(one.then, one.since)]
+        return replace(self, bindings=changed)
 
     def apply(self) -> None:
         for binding in self.bindings:

@@ -1,6 +1,6 @@
 """Counts optimizer steps, and stops a rank between two of them.
 
-A stop has three phases, which front/supervise/levelling.py drives with LimitSteps:
+A stop has three phases, which front/supervise/levelling.py drives with MeetAt:
 
 1. Hold. The rank waits before any further step, and reports how many it has begun.
 2. Level. The limit is the largest count. A rank that is behind runs on until it has done that many.
@@ -28,8 +28,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ddpkernel.protocol.subshells import PauseSteps
-from ddpkernel.protocol.training import LimitSteps, Progress
+from ddpkernel.protocol.training import MeetAt, Progress
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.compat import cuda, modules
 from ddpkernel.rank.compat.c10d import not_inlined, untraced
@@ -73,7 +72,7 @@ class Steps:
         self.listeners: list[Listener] = []
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._order: LimitSteps | None = None
+        self._order: MeetAt | None = None
         self._entered = False  # some step() is on the stack, though it may not have begun to update
         self._pauses: dict[str, tuple[int, float]] = {}  # each with its limit and its end
         self._paused = False
@@ -89,6 +88,7 @@ class Steps:
         with self._lock:
             self._token, self.begun, self._in_step = token, 0, False
             self._iteration: dict[int, None] = {}  # the optimizers stepped in it, by id
+            self.save_at: int | None = None  # the step that the front has named
             self._per_iteration = 0  # how many the last one had
             self._ended, self._pace, self._first = -math.inf, math.inf, math.inf
             self._beginnings = deque([-math.inf], _PACED_OVER)  # of the last iterations
@@ -103,25 +103,23 @@ class Steps:
     def _stopping(self) -> bool:
         return self._order is not None and self._order.token == self._token
 
-    def limit(self, order: LimitSteps) -> Progress:
+    def meet_at(self, order: MeetAt) -> Progress:
         # From the control thread.
         with self._lock:
-            news, self._order = order != self._order, order
+            is_running = self._interrupts.token == self._token
+            if order.purpose == "pause":
+                limit, now = self.begun if order.step is None else order.step, time.monotonic()
+                pauses = {**self._pauses, order.token: (limit, now + order.seconds)}
+                self._pauses = {token: pause for token, pause in pauses.items() if pause[1] > now}
+            elif order.purpose == "save" and order.token == self._token:
+                self.save_at = order.step
+            elif order.purpose == "stop":
+                news, self._order = order != self._order, order
+                if news and is_running and self._past_the_limit():
+                    signal.pthread_kill(threading.main_thread().ident or 0, _LOOK_AHEAD_SIGNAL)
             self._changed.notify_all()
-            if not self._stopping:
-                return Progress()  # its cell has yet to begin
-            if news and self._past_the_limit() and self._interrupts.token == order.token:
-                signal.pthread_kill(threading.main_thread().ident or 0, _LOOK_AHEAD_SIGNAL)
-            return self._progress()
-
-    def pause(self, order: PauseSteps) -> Progress:
-        # From the control thread.
-        with self._lock:
-            limit, now = self.begun if order.limit is None else order.limit, time.monotonic()
-            pauses = {**self._pauses, order.token: (limit, now + order.seconds)}
-            self._pauses = {token: pause for token, pause in pauses.items() if pause[1] > now}
-            self._changed.notify_all()
-            return self._progress() if self._interrupts.token == self._token else Progress()
+            is_meant = is_running if order.purpose == "pause" else order.token == self._token
+            return self._progress() if is_meant else Progress()  # or its cell has yet to begin
 
     def _progress(self) -> Progress:
         return Progress(
@@ -131,13 +129,15 @@ class Steps:
             idle=min(time.monotonic() - self._ended, 1e9),
             pace=min(self._pace, 1e9),
             per_iteration=max(self._per_iteration, len(self._iteration)),
+            per_second=self.per_second,
+            seconds=self.seconds,
             halted=self._interrupts.halted,
             paused=self._paused or self._gate.is_holding,
         )
 
     def _must_wait(self) -> bool:
         if self._order and self._stopping:
-            return self._order.limit is None
+            return self._order.step is None
         now = time.monotonic()
         return any(self.begun >= limit and now < end for limit, end in self._pauses.values())
 
@@ -178,7 +178,7 @@ class Steps:
         return id(optimizer) in self._iteration or not self._iteration
 
     def _past_the_limit(self) -> bool:
-        limit = self._order.limit if self._order and self._stopping else None
+        limit = self._order.step if self._order and self._stopping else None
         return limit is not None and self.begun >= limit and not self._in_step
 
     def run(self, step: Callable[[], object], optimizer: Any) -> None:

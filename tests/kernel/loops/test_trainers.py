@@ -1,0 +1,25 @@
+"""The loops that libraries own."""
+
+import re
+
+import pytest
+from accidents import LIVE, Trials, check
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("name", ["accelerate", "Trainer", "Lightning"])
+def test_it_goes_on_as_if_nothing_had_happened(kernel, folder, name):
+    trials = Trials(kernel, folder, name)
+    check(trials, LIVE, 3)
+    check(trials, ["rank"], 1)
+
+
+def test_messages_count_steps_as_the_trainer_does(kernel, folder):
+    trials = Trials(kernel, folder, "Trainer")
+    kernel.run("""
+class Fail(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 5: raise ValueError
+trainer.add_callback(Fail)""")
+    said = kernel.fail(trials.loop.train, "ValueError").traceback  # on an optimizer that has 12
+    assert re.findall(r"step (\d+)", said.rpartition("ValueError")[2]) == ["5", "5"], said
