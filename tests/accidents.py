@@ -14,7 +14,7 @@ from typing import NamedTuple
 from loops import LOOPS, MODELS
 from notebook_runs import write
 
-FAULTS = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import faults"
+STRIKES = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import strikes"
 LIVE = ("stop", "error", "errors")  # the last is on all ranks
 FATAL = ("rank", "kernel")
 _FRESH = "%reset -f\nimport sys; sys.modules.pop('training', None); __import__('gc').freeze()"
@@ -34,10 +34,12 @@ class Trials:
             (folder / file).write_text(text.replace("{model}", build.replace("\n", "; ")))
         write(folder / "nb.ipynb", *self.loop.cells(model), self.loop.train)
         self.set_up("off")
-        kernel.run(f"{FAULTS}; faults.arm()")
+        kernel.run(f"{STRIKES}; strikes.arm()")
         kernel.run(self.loop.train)
         self.lines = int(kernel.run("%%rank 0\nfaults.disarm()").text)
-        self.training = literal_eval(kernel.run("%%rank 0\nfaults.steps[0], faults.steps[-1]").text)
+        self.training = literal_eval(
+            kernel.run("%%rank 0\nfaults.steps[0], strikes.steps[-1]").text
+        )
         self.expected = self.state()
 
     def set_up(self, every):
@@ -51,7 +53,7 @@ class Trials:
         values = (
             f"{self.loop.state}, torch.rand(1, device=device), random.random(), np.random.rand()"
         )
-        return self.kernel.run(f"{FAULTS}; faults.disarm(); print(rank, digest({values}))").stdout
+        return self.kernel.run(f"{STRIKES}; strikes.disarm(); print(rank, digest({values}))").stdout
 
     def seeded(self, kinds, count, seed=0):
         chance = random.Random(f"{self.name} {self.model} {seed}")
@@ -69,7 +71,7 @@ class Trials:
         self.set_up(3 if kind in FATAL else "off")
         chosen = "True" if kind == "errors" else f"rank == {victim}"
         arm = f"arm({line}, {kind.rstrip('s')!r}, {kernel.manager.provisioner.pid})"
-        kernel.run(f"{FAULTS}\nif {chosen}: faults.{arm}", silent=True)  # so no resume repeats it
+        kernel.run(f"{STRIKES}\nif {chosen}: strikes.{arm}", silent=True)  # so no resume repeats it
         cell = kernel.submit(self.loop.train)
         kernel.until(lambda: cell.idle or not kernel.manager.is_alive())
         if cell.idle and kind != "kernel":
@@ -90,7 +92,7 @@ class Trials:
             story += cell.traceback
             is_offered = "`%ddp continue`" in cell.traceback.split("\n")[-1]
             if kind in LIVE:  # looking must cost nothing
-                kernel.run("faults.disarm(); torch.rand(3, device=device); random.random();")
+                kernel.run("strikes.disarm(); torch.rand(3, device=device); random.random();")
             if not (is_offered or re.search("stopped after|evenly|loses", cell.traceback)):
                 return Outcome("missed", story)
         going_on = kernel.attempt("%ddp continue")

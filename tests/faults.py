@@ -1,63 +1,89 @@
-"""Makes an accident at the nth line that a rank runs. The code that it hits holds no trace of it."""
+"""Seeded random faults in one kernel. The tests run a few, and the benchmark a thousand."""
 
-import dis
-import glob
-import os
-import signal
-import sys
-import time
+import random
+import re
+from pathlib import Path
 
-lines = 0
-steps = []  # the count of lines at each optimizer step
-HOME = os.getcwd()
+import psutil
+from harness import IMPORTS
 
-
-def arm(at=None, what="", kernel=0):
-    """With no place, it only counts the lines."""
-    global lines
-    lines, pid = 0, os.getpid()
-    steps.clear()
-
-    def on_line(frame, event, _):
-        global lines
-        if event == "line" and os.getpid() == pid and not leaves_a_with(frame):
-            lines += 1
-            if lines == at:
-                strike(what, kernel)
-            elif what == "stop" and at is not None and lines > at:
-                time.sleep(0.002)  # or the run might end first
-        return on_line
-
-    def on_call(frame, event, _):
-        file = frame.f_code.co_filename
-        if frame.f_code.co_name == "step" and "/optim/" in file and "lr_sched" not in file:
-            steps.append(lines)
-        is_users = "ipykernel_" in file or file.startswith((HOME, "<timed"))
-        return on_line if is_users else None
-
-    sys.settrace(on_call)
-
-
-def leaves_a_with(frame):
-    """Python comes back to its line for that. An error there would skip __exit__, as none can."""
-    code, at = frame.f_code, frame.f_lasti
-    name, argument = dis.opname[code.co_code[at]], code.co_code[at + 1]
-    is_none = name == "LOAD_CONST" and code.co_consts[argument] is None
-    return is_none or name in ("POP_BLOCK", "PUSH_EXC_INFO")
+SETUP = """
+def refill():
+    global pair, model, optimizer
+    pair = dist.new_group([0, 1])
+    torch.manual_seed(0)
+    model = DDP(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+def total(group=None):
+    size = dist.get_world_size(group)
+    t = torch.full((8,), rank + 1.0); dist.all_reduce(t, group=group)
+    return t[0] == size * (size + 1) / 2
+def step():
+    optimizer.zero_grad(); model(torch.ones(4) * rank).square().sum().backward()
+refill(); dist.destroy_process_group()
+born = globals().get('born', os.getpid())
+"""
+CHECK = """
+assert total() and (rank > 1 or total(pair)) and born == os.getpid()
+step()
+grads = [torch.empty(4, 4) for _ in range(world_size)]
+dist.all_gather(grads, model.module.weight.grad)
+assert all(torch.equal(grad, grads[0]) for grad in grads)
+"""
+WORK = ["dist.barrier()", "total()", "step()"]
+# What the victim does at its moment, the errors that may follow, and how often.
+FAULTS = [
+    ("1 / 0", {"ZeroDivisionError"}, 30),
+    ("break", {"CollectiveDeadlock"}, 15),
+    ("dist.recv(torch.ones(1), (rank + 1) % world_size)", {"CollectiveDeadlock"}, 8),
+    ("dist.new_group()", {"CollectiveDeadlock"}, 4),
+    ("dist.all_reduce(torch.ones(8).int()); break", {"CollectiveMismatch"}, 12),
+    ("print('waiting'); time.sleep(600)", {"KeyboardInterrupt"}, 12),
+    ("os._exit(1)", {"RankDied"}, 1),
+    ("os.kill(os.getpid(), signal.SIGSEGV)", {"RankDied"}, 1),
+]
 
 
-def disarm():
-    sys.settrace(None)
-    return lines
+def own_memory(process):
+    """PSS without files, whose share changes as other processes map the same libraries."""
+    rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup)))
 
 
-def strike(what, kernel):
-    if what == "error":
-        raise ValueError("planted")
-    if what == "stop":
-        os.kill(kernel, signal.SIGINT)
-    else:
-        while steps and not glob.glob("ddp-saves/*/[!.]*/save.json"):  # the first is being written
-            time.sleep(0.01)
-        os.kill(kernel if what == "kernel" else os.getpid(), signal.SIGKILL)
-        time.sleep(60)
+def footprint(kernel, memory=lambda process: process.memory_full_info().pss):
+    """Threads, descriptors and bytes, over all the kernel's processes."""
+    totals = [0, 0, 0]
+    for process in kernel.processes():
+        try:
+            counts = process.num_threads(), process.num_fds(), memory(process)
+        except (psutil.NoSuchProcess, OSError):
+            continue
+        totals = [total + count for total, count in zip(totals, counts, strict=True)]
+    return totals
+
+
+def inject(kernel, size, count, seed=0, deaths=True):
+    """Yields after each fault, once it has checked the sums, the gradients and the variables."""
+    chance = random.Random(seed)
+    faults = [fault for fault in FAULTS if deaths or "RankDied" not in fault[1]]
+    kernel.run(IMPORTS + SETUP)
+    for index in range(count):
+        [(fault, errors, _)] = chance.choices(faults, [weight for *_, weight in faults])
+        victim, moment = chance.randrange(size), chance.randrange(3)
+        # A mismatch of equal sizes, so that gloo returns garbage and kills nobody.
+        work = "total()" if "CollectiveMismatch" in errors else chance.choice(WORK)
+        kernel.run(f"mark = {index}")
+        cell = kernel.submit(
+            f"for i in range(3):\n    if (rank, i) == ({victim}, {moment}): {fault}\n    {work}"
+        )
+        if "KeyboardInterrupt" in errors:
+            kernel.until(lambda cell=cell: "waiting" in cell.text)
+            kernel.interrupt()
+        kernel.finish(cell, 60)
+        assert cell.ename in errors, f"fault {index}, {fault} in {work}: {cell.traceback}"
+        died = "RankDied" in errors
+        kernel.run(f"assert rank == {victim if died else None} or mark == {index}")
+        if died:
+            kernel.run(IMPORTS + SETUP)
+        kernel.run(CHECK)
+        yield index

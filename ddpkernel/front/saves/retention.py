@@ -30,7 +30,8 @@ def _over_the_cap(saves: list[Save]) -> Iterator[Save]:
     files: dict[object, int] = {}
     unasked = (save for save in saves if save.manifest.kind in _UNASKED)
     for at, save in enumerate(sorted(unasked, key=lambda save: save.manifest.kind == "replaced")):
-        for name, (size, crc) in save.manifest.files.items():
-            files[name, size, crc] = size
-        if at and sum(files.values()) > MOST_UNASKED_BYTES:
+        with_it = files | {(n, size, crc): size for n, (size, crc) in save.manifest.files.items()}
+        if at and sum(with_it.values()) > MOST_UNASKED_BYTES:
             yield save
+        else:
+            files = with_it

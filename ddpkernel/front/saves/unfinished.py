@@ -54,7 +54,8 @@ def _spoiled(incident: Incident) -> str:
     evening = incident.evening
     if evening.spoiled:
         return "its last step may have run on unreduced gradients"
-    if evening.diverged or any(part.torn for one in evening.uneven for part in one.values()):
+    uneven = (part for one in evening.uneven for part in one.values())
+    if evening.diverged or any(part.torn or part.sharded for part in uneven):
         return "its last step did not end evenly"
     return ""
 

@@ -115,12 +115,12 @@ class Callees:
                 return True
             if bare in self._callees:
                 pending |= self._callees[bare] - seen
-            elif name[0] != "&" and self._is_suspect(name, bare):
+            elif not name.startswith("&") and self._is_suspect(name, bare):
                 return True
         return False
 
     def _is_suspect(self, name: str, bare: str) -> bool:
-        is_to_come = name == bare and name not in self._bound and name not in self.namespace
+        is_to_come = name == bare != "" and name not in self._bound and name not in self.namespace
         return is_to_come or bool(_SOUNDS_LIKE_TRAINING.search(bare))
 
 

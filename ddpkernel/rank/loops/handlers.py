@@ -65,8 +65,9 @@ class Loops:
         if not isinstance(source, ast.AST):
             return real(source)
         self._namespace[MARKS] = marks
-        tree = entering.tree_for(source) if entering else self._sources.marked(source, str(file))
-        return self._sources.remember(real(tree), source)
+        if entering:
+            return self._sources.remember(real(entering.tree_for(source)), source)
+        return self._sources.remember(self._sources.compile_marked(source, str(file), real), source)
 
     def chosen(self, nodes: list[ast.stmt]) -> list[ast.stmt]:
         if not (self._request and self._request.go_on and self._is_following):

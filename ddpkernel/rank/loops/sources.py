@@ -7,7 +7,7 @@ import linecache
 import re
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from IPython.core.inputtransformer2 import TransformerManager
@@ -31,15 +31,22 @@ class Sources:
         self._trees: dict[int, Any] = {}  # by the ids of their code
         patches.wrap("importlib.machinery:SourceFileLoader.get_code", self._marking_own_modules)
 
-    def marked(self, tree: Any, file: str, is_a_file: bool = False) -> Any:
-        """Looking at the code must never keep it from running."""
-        with contextlib.suppress(RecursionError):
+    def compile_marked(
+        self,
+        tree: Any,
+        file: str,
+        compiler: Callable[[Any], types.CodeType],
+        is_a_file: bool = False,
+    ) -> types.CodeType:
+        """Looking at the code must never keep it from running, or change its SyntaxError."""
+        with contextlib.suppress(Exception):
             self._learn_cells(file)
             self.callees.learn(tree)
-            if (result := marked(tree, self.callees)) is not tree and is_a_file:
-                _import_marks(result)
-            return result
-        return tree
+            if (result := marked(tree, self.callees)) is not tree:
+                if is_a_file:
+                    _import_marks(result)
+                return compiler(result)
+        return compiler(tree)
 
     def remember(self, code: types.CodeType, tree: ast.AST | Scope) -> types.CodeType:
         """A variant of a function is remembered with the scope that it stands for."""
@@ -51,7 +58,8 @@ class Sources:
 
     def compile_file(self, source: bytes | str, file: str) -> types.CodeType:
         tree = ast.parse(source, file)
-        code = compile(self.marked(tree, file, True), file, "exec", dont_inherit=True)
+        plain = functools.partial(compile, filename=file, mode="exec", dont_inherit=True)
+        code = self.compile_marked(tree, file, plain, is_a_file=True)
         return self.remember(code, Scope(tree, file, is_a_file=True))
 
     def knows(self, code: types.CodeType) -> bool:

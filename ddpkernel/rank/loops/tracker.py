@@ -101,7 +101,8 @@ class Place:
 class Tracker:
     def __init__(self, sources: Sources, steps: Steps, op_log: OpLog, training: Training) -> None:
         self._sources, self._steps, self._op_log, self._training = sources, steps, op_log, training
-        self.at_top: list[Callable[[], None]] = []  # of an iteration that follows a step
+        self.save_is_due: Callable[[], bool] = lambda: False
+        self.save: Callable[[], None] = lambda: None
         self._serials = itertools.count()
         self.clear()
 
@@ -121,6 +122,7 @@ class Tracker:
         self._last_step: tuple[Any, ...] = (None,)  # its loop, the iteration, and its optimizer
         self._just_stepped: set[int] = set()  # the optimizers, until an iteration begins
         self._issued_at_step = self._op_log.issued
+        self.has_looped = False
         self.has_trained = False  # in this cell, or before the accident that it goes on from
         forget_kinds()
 
@@ -131,6 +133,7 @@ class Tracker:
     ) -> Loop:
         loop = self._loops.setdefault(id(frame), {})[site] = Loop(self, site, fresh, cursor)
         self._running.append(loop)
+        self.has_looped = True
         self._parts.clear()
         return loop
 
@@ -148,13 +151,17 @@ class Tracker:
             if is_new or self._window is None:
                 self._open_window(loop, frame, thorough=True, whole=loop.is_entered)
         elif is_after_step := loop.steps != begun:
-            stops = self._steps.stops_here()
-            self._open_window(loop, frame, loop.site not in self._trained, whole=stops)
+            may_be_last = self._steps.stops_here() or self.save_is_due()
+            self._open_window(loop, frame, loop.site not in self._trained, whole=may_be_last)
         loop.steps = begun
-        for listener in self.at_top if is_after_step else ():
-            listener()
-        if loop.site in self._trained and self._steps.stops_here():
-            self._steps.stop()
+        saves = is_after_step and self.save_is_due()
+        stops = (is_after_step or loop.site in self._trained) and self._steps.stops_here()
+        # After an epoch's last batch they wait for the next epoch, whose counter has moved on.
+        if (saves or stops) and not (loop.cursor and loop.cursor.is_at_its_end()):
+            if saves:
+                self.save()
+            if self._steps.stops_here():
+                self._steps.stop()
 
     def iteration_begins(self, loop: Loop) -> None:
         loop.tops += 1
@@ -186,7 +193,7 @@ class Tracker:
     def before_statement(self, frame: types.FrameType, site: Site) -> None:
         if self._window and self._window.is_unwound:  # the user's code has caught an error
             self._window = None
-        if self.has_trained and self._window is None:
+        if self.has_trained and self.has_looped and self._window is None:
             is_frequent = bool(self._running) and self._running[-1].site in self._trained
             self._add(frame, "statement", site, thorough=not is_frequent, whole=True)
 
@@ -231,7 +238,8 @@ class Tracker:
         return tuple(name for name, state in self._first_random.items() if now[name] != state)
 
     def arrived(self) -> None:
-        self.has_trained, self._issued_at_step = True, self._op_log.issued
+        self.has_trained = self.has_looped = True
+        self._issued_at_step = self._op_log.issued
 
     def between_statements(self, code: types.CodeType | None, namespace: dict[str, Any]) -> None:
         """Of the cell itself. With no code, it has come to its end."""
@@ -239,7 +247,7 @@ class Tracker:
         self._last_step = (None,)
         # A rank on NCCL may have to go back to before an operation that it has left behind.
         self.places = self.places if self._op_log.unmatched and self.has_trained else []
-        if self.has_trained:
+        if self.has_trained and self.has_looped:
             with contextlib.suppress(NoWay):
                 self._keep(self.place_before(code, namespace))
 
@@ -268,7 +276,8 @@ class Tracker:
 
         It is called as the error leaves its first loop, before any `finally` further out has run.
         """
-        if id(error) == self._noted_error or not self.has_trained or self._window is not None:
+        is_between_steps = self.has_trained and self.has_looped and self._window is None
+        if id(error) == self._noted_error or not is_between_steps:
             return
         self._noted_error = id(error)
         # A frame that raises its error again is in the traceback twice.

@@ -65,7 +65,7 @@ class Automatic:
             start = start if any(optimizer in live.layers(one) for one in known) else None
             self._stage("first", 0, optimizer, start)
         if self._due is not None and self._steps.comes_round(optimizer):
-            self._take()  # no forward was seen
+            self.take()  # no forward was seen
 
     def step_ends(self, optimizer: Any) -> None:
         periodic = self._every and optimizers.steps_of(optimizer) % self._every == 0
@@ -84,10 +84,8 @@ class Automatic:
             for frame in self._loop if sys.gettrace() == self._look else ():
                 frame.f_trace = self._look
 
-    def at_top(self) -> None:
-        if self._due is not None and self._steps.iteration_is_over:
-            self._earlier = None
-            self._take()
+    def is_due(self) -> bool:
+        return self._due is not None and self._steps.iteration_is_over
 
     @untraced
     def _look(self, frame: types.FrameType, event: str, _: Any) -> None:
@@ -99,7 +97,7 @@ class Automatic:
                 states = [(one, randomness.state_of(one)) for one in self._generators]
                 self._earlier = Earlier(randomness.default_states(self._stager.device), states)
         if event == "call" and modules.starts_training(frame) and self._steps.iteration_is_over:
-            self._take()
+            self.take()
 
     def _stop_looking(self) -> None:
         if sys.getprofile() == self._look:
@@ -110,7 +108,7 @@ class Automatic:
                 frame.f_trace = None
         self._due, self._loop, self._generators, self._last = None, {}, [], None
 
-    def _take(self) -> None:
+    def take(self) -> None:
         due, last = self._due, self._last
         self._stop_looking()
         if due is not None:

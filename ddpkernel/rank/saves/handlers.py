@@ -61,7 +61,7 @@ class SaveHandlers:
         self.stager = Stager(shell, spec, recovery, loops, lambda: self._statements.origins)
         self.saver = Saver(recovery, self.stager, spec, emit)
         self.automatic = Automatic(shell.user_ns, recovery.steps, self.stager, self.saver)
-        loops.tracker.at_top.append(self.automatic.at_top)
+        loops.tracker.save_is_due, loops.tracker.save = self.automatic.is_due, self.automatic.take
         self._load: Rewind | Format1 | None = None
         self._guard: FileGuard | None = None
         self._restore: Restore | None = None

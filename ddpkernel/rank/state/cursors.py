@@ -289,6 +289,16 @@ class Cursor(Place):
         self._recent, self.skipped = {}, set()
         return count * now // was
 
+    def is_at_its_end(self) -> bool:
+        """As far as lengths can tell."""
+        if not any(self._call[0] is one for one in (iter, enumerate, zip)):
+            return False
+        for source in (one for one in self._sources if not is_a(one, Cursor)):
+            with contextlib.suppress(TypeError):
+                if self.count >= len(source):
+                    return True
+        return any(inner.is_at_its_end() for inner in self._inner)
+
     @property
     def is_empty(self) -> bool:
         return self.is_plain and all(type(one) is tuple and not one for one in self._sources)
