@@ -105,15 +105,16 @@ class Trial:
             )  # the first's input has no gradient
         before = int(self.kernel.run("run.step").text)
         step = before + chance.randrange(3)
-        cell = self.kernel.attempt(f"%rank {victim} once_at({place!r}, {step}, fail)\nrun.train()")
+        arm = f"%rank {victim} once_at({place!r}, {step}, fail)"
+        cell = self.kernel.attempt(f"{arm}\nrun.train({step + 2})")
         assert "ValueError" in cell.traceback, cell.traceback
         assert "could not be" not in cell.traceback and "was not reset" not in cell.traceback, (
             cell.traceback
         )
         said = claims(cell, self.size) or dict.fromkeys(range(self.size), before)
         # The kernel can't know that a model with a hand-written all_reduce is shared.
-        copied = place == "after step" or (self.kind, place) == ("HandWritten", "before step")
-        if self.kind != "Lbfgs" and not (copied and place == "before step"):
+        copied = (self.kind, place) == ("HandWritten", "before step")
+        if self.kind != "Lbfgs" and not copied:
             taken = step + (place == "after step")
             assert said == dict.fromkeys(range(self.size), taken), (place, step, cell.traceback)
         assert None not in said.values() and (copied or not advice(cell)), cell.traceback
@@ -121,9 +122,14 @@ class Trial:
             f"twin.after({max(said.values())}); assert run.weights() == twin.after({said}[rank])[0]",
             cell,
         )
-        if advice(cell):
+        if len(set(said.values())) > 1:
             self.check(advice(cell), cell)
-        return self.check_and_go_on(max(said.values()), cell)
+            return self.check_and_go_on(max(said.values()), cell)
+        assert cell.traceback.endswith(
+            f"step {max(said.values())}" + ")" * ("(step" in cell.traceback) + "."
+        ), cell.traceback
+        self.check("run.at = lambda _: None\n%ddp continue", cell)
+        return self.check_and_go_on(step + 2, cell)
 
     def check_and_go_on(self, step, cell):
         self.check(

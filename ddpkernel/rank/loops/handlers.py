@@ -16,6 +16,7 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.compat import modules, trainers
 from ddpkernel.rank.loops import placing
 from ddpkernel.rank.loops.entering import Entering
+from ddpkernel.rank.loops.gradients import GradientNote
 from ddpkernel.rank.loops.marking import MARKS
 from ddpkernel.rank.loops.marks import MARKS as marks
 from ddpkernel.rank.loops.positions import position_at
@@ -23,10 +24,11 @@ from ddpkernel.rank.loops.routes import NoWay
 from ddpkernel.rank.loops.sources import Sources
 from ddpkernel.rank.loops.tracker import Place, Tracker
 from ddpkernel.rank.recovery import RankRecovery
-from ddpkernel.rank.state import constructors, digest, live, randomness
-from ddpkernel.rank.state.find import identities, is_a, is_held, parameter_groups
+from ddpkernel.rank.state import constructors, digest, randomness
+from ddpkernel.rank.state.find import identities, is_a, parameter_groups
+from ddpkernel.rank.state.notes import Note
 from ddpkernel.rank.state.position import Position
-from ddpkernel.rank.state.undo import Binding, same
+from ddpkernel.rank.state.undo import same
 
 _UNCHANGED = -1  # the serial of the position that a cell failed to come to
 
@@ -170,7 +172,9 @@ class Loops:
     def is_training(self) -> bool:
         """Whether the last cell was, or was about to be."""
         request, tracker = self._request, self.tracker
-        is_first = self.position is None and any(place.gradients for place in tracker.places)
+        known = set(map(id, self.position.optimizers if self.position else ()))
+        found = {id(one.optimizer) for place in tracker.places for one in place.gradients}
+        is_first = bool(found) and known.isdisjoint(found)
         return tracker.has_trained or is_first or bool(request and request.go_on)
 
     @property
@@ -217,11 +221,11 @@ class Loops:
         for at, binding in enumerate(position.undo.bindings):
             if binding.key != binding.name or same(now := binding.now, binding.since):
                 continue
-            if is_held(binding.since) and not _is_inside(binding.since, now):
-                if is_a(binding.since, torch.nn.Module | torch.optim.Optimizer):
-                    self.release(f"`{binding.name}` has been deleted or made anew since")
-                    return
-            elif is_a(binding.since, torch.Tensor) and not binding.since.is_cpu:
+            lost = set() if binding.forced else identities(binding.since) - identities(now)
+            if lost and any(not lost.isdisjoint(identities(one)) for one in position.optimizers):
+                self.release(f"`{binding.name}` has been deleted or made anew since")
+                return
+            if is_a(binding.since, torch.Tensor) and not binding.since.is_cpu:
                 then = binding.then if binding.forced and position.kind == "statement" else None
                 position.undo.bindings[at] = binding._replace(then=then, since=None)
 
@@ -262,19 +266,24 @@ class Loops:
             return None, Standing(obstacle=self._obstacle)
         if not all(cursor.can_be_made_again for cursor, _ in position.undo.cursors):
             return None, Standing(obstacle="its loop takes from an iterator that a save can't hold")
-        saved = dataclasses.replace(position, undo=position.undo.for_a_save())
+        saved = dataclasses.replace(position, undo=position.undo.for_a_save(), optimizers=[])
         return saved, summary_of(saved, False, [], [])
 
     def adopt(
         self, position: Position, source: constructors.Place, here: constructors.Place, own: Any
     ) -> None:
         """From a save. `own` are the default generators whose states this rank may take."""
-        namespace, known = self._namespace, {binding.name for binding in position.undo.bindings}
-        position.undo.bindings += (
-            Binding(name, namespace, name, namespace[name], namespace[name])
-            for name in position.reads
-            if name in namespace and name not in known
-        )
+        now = Note()
+        now.add_names(position.reads, self._namespace)
+        for frame in position.frames:
+            now.add_variables(dict(frame.locals))
+        undo = now.finish().undo()
+        for name, optimizer in now.optimizers:
+            GradientNote(name, optimizer, self._recovery.training.optimizers, True, False).add_to(
+                undo, False
+            )
+        position.undo.after(undo)  # so that looking costs nothing here too
+        position.optimizers = [optimizer for _, optimizer in now.optimizers]
         if source != here:
             position.random = {name: one for name, one in position.random.items() if name in own}
             if stale := placing.fit(position, source, here):
@@ -314,13 +323,6 @@ def summary_of(
 def _versions(position: Position) -> list[int]:
     groups = (group for one in position.optimizers for group in parameter_groups(one))
     return [modules.version(parameter) for group in groups for parameter in group["params"][:1]]
-
-
-def _is_inside(old: Any, new: Any) -> bool:
-    """As after `model = torch.compile(model)`."""
-    return id(old) in identities(new) or (
-        is_a(new, torch.optim.Optimizer) and old in live.layers(new)
-    )
 
 
 def _is_scheduled(position: Position) -> bool:

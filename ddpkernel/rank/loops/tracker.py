@@ -24,7 +24,7 @@ from ddpkernel.rank.state import live, randomness
 from ddpkernel.rank.state.cursors import Cursor
 from ddpkernel.rank.state.notes import Note, forget_kinds
 from ddpkernel.rank.state.position import Kind, Site
-from ddpkernel.rank.training.optimizers import set_count
+from ddpkernel.rank.training.optimizers import set_count, steps_of
 from ddpkernel.rank.training.state import Training
 from ddpkernel.rank.training.steps import Steps
 
@@ -409,6 +409,9 @@ class Tracker:
         note, seen = place.note, self._training.optimizers
         note.finish()
         place.random = randomness.look_at_defaults()
+        own = [live.local_optimizer(optimizer) for _, optimizer in note.optimizers]
+        if own and not self._steps.begun and not any(one is seen.last() for one in own):
+            place.step = max(map(steps_of, own))  # the last step was another run's
         for name, optimizer in note.optimizers:
             is_spent = id(live.local_optimizer(optimizer)) in self._just_stepped
             place.gradients.append(GradientNote(name, optimizer, seen, is_spent, is_first))

@@ -163,13 +163,14 @@ def function_code(tree: Any, frame: Frame, given: Sequence[str], shared: Sequenc
     in_class = next((one for one in reversed(outer) if one != "<locals>"), "_")
     lines = [
         f"def _({', '.join(shared)}):",
+        " pass" if in_class in shared else f" global {in_class}",
         f" class {in_class}:",
         f"  def {name}({', '.join(given)}):",
         f"   global {', '.join(named_global)}" if named_global else "   pass",
         f"   nonlocal {', '.join(shared)}" if shared else "   pass",
     ]
     module: Any = parsed("\n".join(lines))
-    function = placed(module, tree).body[0].body[0].body[0]
+    function = placed(module, tree).body[0].body[1].body[0]
     function.body += body
     code = compile(module, frame.scope.file, "exec", dont_inherit=True)
     for _ in range(3):

@@ -143,8 +143,11 @@ class Note:
         self._noted_in(namespace).update(dict.fromkeys(names, Unbound))
 
     def add_globals(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        self.add_names(_names_in(code), namespace)
+
+    def add_names(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
         noted = self._noted_in(namespace)
-        for name in _names_in(code):
+        for name in names:
             if name in namespace and name not in noted:
                 value = noted[name] = namespace[name]
                 if _adders.get(type(value), True):

@@ -1,6 +1,7 @@
 """Reads and sets the states of random generators."""
 
 import contextlib
+import ctypes
 import pickle
 import random
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ import torch
 from ddpkernel.protocol.journal import RandomStates
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
+_TWISTER_BYTES = 625 * 4  # its key and its place
+_numpys: tuple[bytes, Any] = b"", None
 _defaults: dict[str, Any] = {}  # this rank's
 
 
@@ -78,11 +81,29 @@ def look_at(generator: Any) -> Any:
         return state_of(generator)
     if hasattr(generator, "getstate"):
         return generator.getstate()
+    return _look_at_numpys(generator)
+
+
+def _look_at_numpys(generator: Any) -> Any:
+    """Asking takes 70 µs, so the default one is asked only if its memory shows that it has moved."""
+    global _numpys
+    bits = numpy.random.get_bit_generator() if generator is numpy.random else None
+    is_usual = type(bits) is numpy.random.MT19937
+    memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_usual else b""  # type: ignore[union-attr]
+    if memory and memory == _numpys[0]:
+        return _numpys[1]
     state = generator.get_state(legacy=False)
     if state["bit_generator"] != "MT19937":
         return state_of(generator)
-    key, place = state["state"]["key"], state["state"]["pos"]
-    return key.tobytes(), place, state["has_gauss"], state["gauss"]
+    found = (
+        state["state"]["key"].tobytes(),
+        state["state"]["pos"],
+        state["has_gauss"],
+        state["gauss"],
+    )
+    if memory:  # a spare normal number is handed out with no move
+        _numpys = (b"" if state["has_gauss"] else memory), found
+    return found
 
 
 def go_back(generator: Any, state: Any) -> None:

@@ -51,6 +51,12 @@ class Gradients(NamedTuple):
     parameters: list[Any]
     then: list[Any] | None  # None if they were spent, so that zeros will do
 
+    @property
+    def are_absent(self) -> bool:
+        """As they were then."""
+        now = [parameter.grad for parameter in self.parameters]
+        return self.then is not None and all(one is None for one in (*self.then, *now))
+
 
 @dataclass
 class Undo:
@@ -67,9 +73,20 @@ class Undo:
         return (b for b in self.bindings if not (b.forced or same(b.now, b.since)))
 
     def for_a_save(self) -> "Undo":
-        """Without the names that have not changed, whose values may not pickle."""
-        changed = [one for one in self.bindings if one.forced or not same(one.then, one.since)]
-        return replace(self, bindings=changed)
+        """Without what has not changed, which may not pickle. `after` makes up for that."""
+        return replace(
+            self,
+            bindings=[b for b in self.bindings if not same(b.then, b.now) or (b.forced and b.name)],
+            data=[one for one in self.data if one.since is not None or not equal(*one[:2])],
+            gradients=[one for one in self.gradients if not one.are_absent],
+        )
+
+    def after(self, earlier: "Undo") -> None:
+        """Takes on what that puts back and this leaves alone."""
+        own = {(id(one.holder), one.key) for one in self.bindings}
+        self.bindings += (one for one in earlier.bindings if (id(one.holder), one.key) not in own)
+        self.data[:0] = earlier.data
+        self.gradients[:0] = earlier.gradients
 
     def apply(self) -> None:
         for binding in self.bindings:
