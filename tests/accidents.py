@@ -36,9 +36,9 @@ class Trials:
         self.set_up("off")
         kernel.run(f"{STRIKES}; strikes.arm()")
         kernel.run(self.loop.train)
-        self.lines = int(kernel.run("%%rank 0\nfaults.disarm()").text)
+        self.lines = int(kernel.run("%%rank 0\nstrikes.disarm()").text)
         self.training = literal_eval(
-            kernel.run("%%rank 0\nfaults.steps[0], strikes.steps[-1]").text
+            kernel.run("%%rank 0\nstrikes.steps[0], strikes.steps[-1]").text
         )
         self.expected = self.state()
 

@@ -151,7 +151,7 @@ def is_of_the_loops(frame: FrameType) -> bool:
 
 
 def leaves_a_loop(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "leave" and is_of_the_loops(frame)
+    return frame.f_code.co_name == "__exit__" and is_of_the_loops(frame)
 
 
 def is_users(frame: FrameType) -> bool:

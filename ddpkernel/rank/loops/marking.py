@@ -1,14 +1,12 @@
 """Adds marks to the user's code, and only where it may train. Each is a call in marks.py.
 
-    try:
+    with MARKS.around(SITE):
         for x in MARKS.loop(SITE, MARKS.recorded(0, enumerate)(loader)):
             ...
             opt.step()
             if step % 100 == 0:
                 MARKS.note(SITE)
                 validate()
-    finally:
-        MARKS.leave(SITE)
 
 A mark has the line of the code that it stands by, and binds no variable. Saved functions hold these
 calls, so their names and arguments are part of the format of saves.
@@ -170,8 +168,8 @@ class _Marker:
             loop.iter = mark("loop", loop.iter, about, self._recorded(loop.iter, any_call=True))
         else:
             loop.test = placed(ast.BoolOp(ast.And(), [mark("top", loop, about), loop.test]), loop)
-        leave = ast.Expr(mark("leave", loop, site_of(loop)))
-        return placed(ast.Try([loop], [], [], [leave]), loop)
+        # Not a `finally`, after which IPython's traceback would point to the loop's first line.
+        return placed(ast.With([ast.withitem(mark("around", loop, site_of(loop)))], [loop]), loop)
 
     def mark_expressions(self, node: Any) -> None:
         if isinstance(node, ast.Assign):

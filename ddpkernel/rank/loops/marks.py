@@ -4,6 +4,7 @@ Code finds `MARKS` among its globals. A function that is sent to another process
 stand-in that needs nothing of ours.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -23,6 +24,19 @@ if TYPE_CHECKING:
 _MAIN_THREAD = threading.get_ident()
 
 
+class _Leaving:
+    def __init__(self, tracker: "Tracker", site: Any) -> None:
+        self._tracker, self._site = tracker, site
+
+    @untraced
+    def __enter__(self) -> None:
+        pass
+
+    @untraced
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._tracker.leave_loop(sys._getframe(1), self._site, error)
+
+
 class Marks:
     def __init__(self) -> None:
         self.tracker: Tracker | None = None  # while a cell runs
@@ -32,7 +46,8 @@ class Marks:
     def __reduce__(self) -> Any:
         second = dict[Any, Any]().get
         passing = dict.fromkeys(("loop", "recorded", "recorded_if_data", "sweep", "result"), second)
-        return types.SimpleNamespace, (), passing | dict.fromkeys(("top", "leave", "note"), bool)
+        others = {"top": bool, "note": bool, "around": contextlib.nullcontext}
+        return types.SimpleNamespace, (), passing | others
 
     def _here(self) -> "Tracker | None":
         return self.tracker if threading.get_ident() == _MAIN_THREAD else None
@@ -52,9 +67,10 @@ class Marks:
         return True
 
     @untraced
-    def leave(self, site: Any) -> None:
-        if not is_compiling() and (tracker := self._here()):
-            tracker.leave_loop(sys._getframe(1), site, sys.exc_info()[1])
+    def around(self, site: Any) -> Any:
+        if is_compiling() or not (tracker := self._here()):
+            return contextlib.nullcontext()
+        return _Leaving(tracker, site)
 
     @untraced
     def note(self, site: Any) -> None:

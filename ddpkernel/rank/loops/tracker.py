@@ -177,12 +177,11 @@ class Tracker:
     def leave_loop(self, frame: types.FrameType, site: Site, error: BaseException | None) -> None:
         loop = self._loops.get(id(frame), {}).get(site)
         if isinstance(loop, Loop):
-            is_unwinding = getattr(error and error.__traceback__, "tb_frame", None) is frame
-            if error is not None and is_unwinding:
+            if error is not None:
                 self.note_error(error, frame.f_back)
             self._running = [one for one in self._running if one is not loop]
             loop.is_unwound = True
-            if is_unwinding:
+            if error is not None:
                 return
             self._forget(id(frame), site)
             if loop is self._window or loop.site in self._trained:

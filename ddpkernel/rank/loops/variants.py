@@ -77,7 +77,7 @@ class Variant:
     def _statement(self, node: Any) -> list[ast.stmt]:
         is_last = site_of(node) == self._frame.statement and not is_mark(node)
         if is_mark(node) and site_of(node) == self._frame.statement and self._ends_at != "top":
-            is_last = True  # the `try` around a loop that has yet to begin
+            is_last = True  # the `with` around a loop that has yet to begin
         if is_last and self._ends_at == "statement":
             return [*_if(True, [ast.Expr(_entering("arrive", site_of(node)))], node), node]
         if isinstance(node, LOOPS):

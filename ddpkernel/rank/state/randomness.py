@@ -85,7 +85,7 @@ def look_at(generator: Any) -> Any:
 
 
 def _look_at_numpys(generator: Any) -> Any:
-    """Asking takes 70 µs, so the default one is asked only if its memory shows that it has moved."""
+    """Asking takes 70 µs, so the default one is asked only if its memory shows a move."""
     global _numpys
     bits = numpy.random.get_bit_generator() if generator is numpy.random else None
     is_usual = type(bits) is numpy.random.MT19937

@@ -44,6 +44,7 @@ def failed_at_batch_2(kernel, train=TRAIN):
 def test_the_error_ends_with_the_one_command_which_runs_the_rest_of_the_cell(kernel):
     said = failed_at_batch_2(kernel, TRAIN + "!echo after\nprint('last')")
     assert said.endswith("\n`%ddp continue` goes on from epoch 1, batch 2 (step 6).")
+    assert "----> 7             raise ValueError('planted')" in said
     assert said.count("%ddp") == 1 and "zero_grad" not in said.rpartition("planted")[2]
     cell = kernel.run("fault = None\n%ddp continue")
     first = "Going on from epoch 1, batch 2 (step 6), with your changes to `fault`.\n"
