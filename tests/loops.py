@@ -215,7 +215,7 @@ LOOPS = {
                 for step in range(12):
                     x = torch.randn(4, 4)
                     STEP
-                    print(step, loss.item(), file=file)
+                    writer.writerow([step, loss.item()])
             finally:
                 was_closed = True
         """,
@@ -248,6 +248,26 @@ LOOPS = {
             average.data.lerp_(getattr(last, 'to_local', last.detach)().sum(), 0.1)
         """,
         state=STATE + ", scaler, meter.values, average",
+    ),
+    "momentum": loop(
+        """
+        for epoch in range(3):
+            for i, x in enumerate(loader):
+                for slow, fast in zip(average.parameters(), net.parameters()):
+                    slow.data = slow.data * 0.9 + getattr(fast, 'to_local', fast.detach)().sum().item()
+                count(rows[20 + i])
+                STEP
+        model.eval()
+        for x in loader:
+            history.append(model(x.to(device)).sum().item())
+        """,
+        """
+        net, average, rows = model, make_net(), [{'n': 0} for _ in range(30)]
+        def count(row, log=[]):
+            count.calls += 1; row['n'] += 1; log.append(count.calls)
+        count.calls = 0
+        """,
+        state=STATE + ", average, rows, count.__defaults__",
     ),
     "functions": loop(
         "history.append(Trainer(loader).fit(3))",

@@ -170,3 +170,18 @@ def test_a_run_is_resumed_in_a_new_job_and_hosts_must_share_its_saves(kernel, sl
     assert "from the save `step-3`, and loses at least 2 steps" in said
     assert resumes.resumed_at(kernel.run("%ddp resume")) == 3
     assert resumes.state_at(kernel, 5) == expected
+
+
+def test_training_is_saved_before_the_time_limit_and_a_retry_gets_a_new_job(kernel, slurm):
+    saves = slurm.home / "limited"
+    kernel.run(f"{START} --time 10 --retries 1 --save-dir {saves}\n{IMPORTS}")
+    kernel.run("model = DDP(nn.Linear(2, 2)); opt = torch.optim.SGD(model.parameters()); jobs = []")
+    cell = kernel.submit("""
+while len(set(jobs)) < 2:
+    opt.zero_grad(); model(torch.ones(2)).sum().backward(); opt.step()
+    jobs.append(os.environ['SLURM_JOB_ID']); time.sleep(0.05)""")
+    slurm.shell("front", f"scontrol update job {slurm.jobs()[0]} EndTime=now+100")
+    wait_for(lambda: list(saves.glob("*/auto-*/save.json")), 60)
+    slurm.shell("front", f"scancel {slurm.jobs()[0]}")
+    assert not kernel.finish(cell, 120).ename, cell.traceback
+    assert "Trying again (1 of 1)" in cell.stdout and "Going on from step" in cell.stdout

@@ -78,6 +78,10 @@ def set_flags(loader: Any, flags: Any) -> None:
         loader.gradient_state.dataloader_references = others + [loader] * is_active
 
 
+def batch_size(loader: Any) -> Any:
+    return vars(_inner(loader)).get("batch_size")
+
+
 def epoch_of(loader: Any) -> int | None:
     return next((one.epoch for one in _samplers(loader) if hasattr(one, "epoch")), None)
 

@@ -64,9 +64,9 @@ class Entering:
             cursor.replace_sources(replaced)
         if order.skip is not None:
             undo.cursors[order.skip[0]][0].skipped.add(order.skip[1])
-        for cursor, count in undo.cursors:
+        for cursor, _ in undo.cursors:
             if cursor.can_be_made_again and (
-                not cursor.holds(count) or (order.reloads and not cursor.is_plain)
+                not cursor.holds(cursor.count) or (order.reloads and not cursor.is_plain)
             ):
                 cursor.make_again()
         if any(cursor.has_side_effects for cursor, _ in undo.cursors):

@@ -45,7 +45,7 @@ def position_at(place: Place, request: Execute, is_after_error: bool) -> Positio
     position.failed_batch = _failed_batch(position) if place.in_window else None
     if is_after_error or any(cursor.count != count for cursor, count in undo.cursors):
         undo.lacks += place.note.iterators
-        undo.lacks += set(place.note.unread) & set(_added_into(loops))
+        undo.lacks += set(place.note.unread) & set(_added_into(loops)) - {""}
     if place.skipped:
         position.differs.append(f"the rest of the last iteration is left out ({place.skipped})")
     if lacks := [
@@ -115,9 +115,13 @@ def _failed_batch(position: Position) -> tuple[int, int] | None:
 
 
 def _added_into(loops: list[Any]) -> Iterator[str]:
+    """The variables whose items these change in a way that counts twice if it is done twice."""
     for node in (node for loop in loops for node in ast.walk(loop)):
         if isinstance(node, ast.AugAssign):
             yield root_of(node.target)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            owner = getattr(node.value.func, "value", None)
+            yield root_of(owner) if isinstance(owner, ast.Subscript) else ""
 
 
 def _where(place: Place, legs: list[tuple[Leg, Held]]) -> str:

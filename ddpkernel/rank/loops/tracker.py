@@ -244,8 +244,7 @@ class Tracker:
         """Of the cell itself. With no code, it has come to its end."""
         self._loops, self._running, self._window, self._parts = {}, [], None, {}
         self._last_step = (None,)
-        # A rank on NCCL may have to go back to before an operation that it has left behind.
-        self.places = self.places if self._op_log.unmatched and self.has_trained else []
+        self.places = self.places if self.has_trained else []
         if self.has_trained and self.has_looped:
             with contextlib.suppress(NoWay):
                 self._keep(self.place_before(code, namespace))
@@ -347,9 +346,9 @@ class Tracker:
     def _keep(self, place: Place) -> None:
         # One with as many collectives before it is as good for the other ranks, and later.
         earlier = [one for one in self.places if one.issued != place.issued or not self.has_trained]
-        if not self._op_log.unmatched:  # those of a function that has returned hold its model
-            codes = [one.code for one in place.held]
-            earlier = [p for p in earlier if all(one.code in codes for one in p.held[1:-1])]
+        if earlier and place.kind != "end":  # none may keep a model that the run is done with
+            needed = place.note.models.keys() | set(map(id, place.held[0].globals.values()))
+            earlier = [one for one in earlier if one.note.models.keys() <= needed]
         self.places = [*earlier[:1], *earlier[1:][-_MOST_PLACES:], place]
 
     def _new_place(self, kind: Kind) -> Place:
@@ -409,7 +408,7 @@ class Tracker:
         note.finish()
         place.random = randomness.look_at_defaults()
         own = [live.local_optimizer(optimizer) for _, optimizer in note.optimizers]
-        if own and not self._steps.begun and not any(one is seen.last() for one in own):
+        if own and not any(one is seen.last() for one in own):
             place.step = max(map(steps_of, own))  # the last step was another run's
         for name, optimizer in note.optimizers:
             is_spent = id(live.local_optimizer(optimizer)) in self._just_stepped

@@ -3,6 +3,7 @@
 Saves refer to this module and its names, so both are part of their format, as are the arguments.
 """
 
+import csv
 import functools
 import importlib
 import io
@@ -247,6 +248,10 @@ def open_file(loader: Loader, name: str, mode: str, place: Any, options: Any) ->
     if position is not None:
         file.seek(position)
     return file
+
+
+def csv_writer(file: Any, options: dict[str, Any]) -> Any:
+    return file if isinstance(file, NotSaved) else csv.writer(file, **options)
 
 
 def closed_file(name: Any, mode: str) -> Any:

@@ -61,6 +61,7 @@ class Cursor(Place):
         self._look_at_sources()
         self._inner_counts = [one.count for one in self._inner]
         self._had_workers = [loaders.has_started_workers(one) for one in self._loaders]
+        self._epochs = [*map(loaders.epoch_of, self._loaders)]
         self._note_birth()
         self._first = self._states()
 
@@ -255,7 +256,8 @@ class Cursor(Place):
         for inner in self._inner:
             inner.replace_sources(new)
         if any(id(one) in new for one in (*self._sources, make)):
-            epochs = [*map(loaders.epoch_of, self._loaders)]
+            length = self.length()
+            sizes = [*map(loaders.batch_size, self._loaders)]
             for bar in self._bars:
                 bar.iterable = new.get(id(bar.iterable), bar.iterable)
             self._call = (
@@ -265,8 +267,9 @@ class Cursor(Place):
             )
             self._look_at_sources()
             self._had_workers, self._items = [False] * len(self._loaders), None
-            for loader, epoch in zip(self._loaders, epochs, strict=False):
-                loaders.set_epoch(loader, epoch)
+            if [*map(loaders.batch_size, self._loaders)] != sizes:
+                self._saved_length = length
+                self.count = self.rescaled(self.count)
         elif any(inner._items is None for inner in self._inner):
             self._items = None
 
@@ -282,7 +285,7 @@ class Cursor(Place):
         return next((inner.length() for inner in self._inner), None)
 
     def rescaled(self, count: int) -> int:
-        """The place as far through its data, now that there is another number of ranks."""
+        """The place as far through its data, now that it has another number of batches."""
         was, now = self._saved_length, self.length()
         if not (was and now) or was == now:
             return count
@@ -346,6 +349,8 @@ class Cursor(Place):
             show_again(bar)
         for loader, had_workers in zip(self._loaders, self._had_workers, strict=True):
             loaders.start_over(loader, had_workers)
+        for loader, epoch in zip(self._loaders, self._epochs, strict=False):
+            loaders.set_epoch(loader, epoch)
         if not self.is_plain:
             self._birth = self._note()
             randomness.go_back_all(self._generators, self._first)
@@ -387,7 +392,7 @@ class Cursor(Place):
 
 _SAVED = (
     "count", "skipped", "failed_at", "_before", "_recent", "_lacks_states", "_first",
-    "_generators", "_inner_counts", "_had_workers", "is_named",
+    "_generators", "_inner_counts", "_had_workers", "is_named", "_epochs",
 )  # fmt: skip
 
 

@@ -1,5 +1,7 @@
 """The rows of a save's pickler for tensors, arrays and files. Their data is in no pickle."""
 
+import csv
+import gc
 import io
 import mmap
 import os
@@ -20,6 +22,7 @@ from ddpkernel.rank.state.reducers import LOADER, ObjectPickler, RefersToRebuilt
 from ddpkernel.rank.state.shards import is_dense
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_CSV_WRITER = type(csv.writer(io.StringIO()))
 _HOST = torch.device("cpu")
 
 
@@ -31,6 +34,7 @@ class DataPickler(ObjectPickler):
         yield kind in (numpy.ndarray, numpy.memmap), self._reduce_array
         yield is_among(kind, "pandas.NDFrame"), self._reduce_frame
         yield kind in _FILES, self._reduce_file
+        yield kind is _CSV_WRITER, self._reduce_csv_writer
         in_memory = issubclass(kind, io.StringIO | io.BytesIO)
         yield issubclass(kind, io.IOBase) and not in_memory, self._reduce_stream
         yield from super().reducers(kind)
@@ -159,6 +163,18 @@ class DataPickler(ObjectPickler):
             place,
             options,
         )
+
+    def _reduce_csv_writer(self, writer: Any) -> Any:
+        """Only the garbage collector can tell its file."""
+        writes = (
+            one for one in gc.get_referents(writer) if getattr(one, "__name__", "") == "write"
+        )
+        if (file := next((getattr(one, "__self__", None) for one in writes), None)) is None:
+            return self._hole(writer)
+        options = {
+            name: getattr(writer.dialect, name) for name in dir(writer.dialect) if name[0] != "_"
+        }
+        return constructors.csv_writer, (file, options)
 
     def _reduce_stream(self, stream: Any) -> Any:
         """Such as gzip's, which can't go on in the middle of a file."""

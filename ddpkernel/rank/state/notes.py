@@ -22,7 +22,16 @@ import torch
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.state import live, randomness
-from ddpkernel.rank.state.find import attributes, class_data, fields, is_a, is_among, is_scalar
+from ddpkernel.rank.state.digest import sample
+from ddpkernel.rank.state.find import (
+    attributes,
+    class_data,
+    fields,
+    is_a,
+    is_among,
+    is_scalar,
+    parameter_groups,
+)
 from ddpkernel.rank.state.undo import (
     Binding,
     Data,
@@ -73,7 +82,7 @@ class _Parts(NamedTuple):
     with_buffers: list[Any]
     with_attributes: list[Any]
     wrappers: list[Any]
-    ends: list[Any]  # its first and last parameters
+    weights: list[Any]
 
 
 class _Weakly:
@@ -96,7 +105,7 @@ class Place:
 class Note:
     def __init__(
         self,
-        parts: dict[int, Any] | None = None,
+        parts: dict[Any, Any] | None = None,
         thorough: bool = False,
         of_data: bool = False,
     ) -> None:
@@ -115,11 +124,14 @@ class Note:
         self._versions: list[tuple[str, Callable[[], Any], int]] = []
         self._models: list[tuple[_Parts, list[bool], list[dict[str, Any]]]] = []
         self._files: list[Any] = []
+        self._weights: list[tuple[str, Any, list[Any]]] = []
+        self._samples: list[tuple[str, Callable[[], Any], Any]] = []
+        self.models: dict[int, str] = {}  # by their ids
         self.generators: list[tuple[Any, Any]] = []
         self.cursors: list[tuple[Any, int]] = []
         self.optimizers: list[tuple[str, Any]] = []
         self.iterators: list[str] = []  # the variables with one whose place is not known
-        self.unread: list[str] = []  # and those with a large array
+        self.unread: list[str] = []  # and those with a large array, or many objects
         self.with_graphs: set[str] = set()
 
     def add(self, name: str, value: Any, depth: int = 0) -> None:
@@ -157,9 +169,28 @@ class Note:
 
     def finish(self) -> "Note":
         with torch.no_grad():
+            for name, model, weights in self._weights:
+                self._add_untrained(name, model, weights)
             self._copies = modules.copies_of(self._tensors)
         self._seen.clear()
         return self
+
+    def _add_untrained(self, name: str, model: Any, weights: list[Any]) -> None:
+        """Such as an average of the trained ones, which the loop may move through `.data`."""
+        if (found := self._parts.get(key := (id(model), len(self.optimizers)))) is None:
+            trained = {
+                id(p) for _, o in self.optimizers for g in parameter_groups(o) for p in g["params"]
+            }
+            others = [one for one in weights if id(one) not in trained]
+            is_small = len(others) <= _MOST_ENTERED and all(one.numel() <= _SMALL for one in others)
+            some = others[:: len(others) // 3 + 1] + others[-1:]
+            found = self._parts[key] = (others, []) if is_small else ([], some)
+        for weight in found[0]:
+            self.add(name, weight)
+        for weight in found[1]:
+            self._add_sample(name, weight)
+        for weight in weights[:1] + weights[-1:]:
+            self._add_version(name, weight, 0)
 
     def let_go(self, names: Collection[str], *locals_: dict[str, Any]) -> None:
         """Of what an iteration made, since the next one needs the room."""
@@ -199,6 +230,8 @@ class Note:
         self._mappings.append((name, value, copy := dict(dict.items(value)), True))
         if len(copy) <= 4 * _MOST_ENTERED:
             self._add_values(name, copy, depth)
+        elif not is_scalar(next(iter(copy.values()))):
+            self.unread.append(name)
 
     def _add_sequence(self, name: str, value: Any, depth: int) -> None:
         is_short = (length := len(value)) <= self._small // 4 or not is_a(value, list)
@@ -209,8 +242,12 @@ class Note:
         self._add_tuple(name, value, depth)
 
     def _add_tuple(self, name: str, value: Any, depth: int) -> None:
-        for item in value if len(value) <= _MOST_ENTERED // 4 else ():
-            self.add(name, item, depth)
+        if len(value) <= (_MOST_ENTERED if self._small == _SMALL else 16 * _MOST_ENTERED):
+            for item in value:
+                if _adders.get(type(item), True):
+                    self.add(name, item, depth)
+        elif not is_scalar(next(iter(value))):
+            self.unread.append(name)
 
     def _add_object(self, name: str, value: Any, depth: int) -> None:
         if "__slots__" in vars(kind := type(value)):
@@ -260,6 +297,10 @@ class Note:
     def _add_function(self, name: str, function: Any, depth: int) -> None:
         if _is_users_code(function.__code__):
             self.add_globals(function.__code__, function.__globals__)
+            self._add_tuple(name, function.__defaults__ or (), depth)
+            if vars(function):
+                self._mappings.append((name, function, copy := dict(vars(function)), True))
+                self._add_values(name, copy, depth)
             for cell in function.__closure__ or ():
                 self._mappings.append((name, cell, {"": (value := read(cell, ""))}, False))
                 self.add(name, value, depth)
@@ -285,8 +326,16 @@ class Note:
         is_plain = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
         if is_plain and tensor.numel() <= self._small and not (self._of_data or tensor.is_nested):
             self._tensors.append(tensor)
+        elif is_plain and not (self._of_data or tensor.is_nested or tensor.grad_fn):
+            self._add_sample(name, tensor)
         else:
             self._add_version(name, tensor, 0)
+
+    def _add_sample(self, name: str, tensor: Any) -> None:
+        """A write through `.data` leaves its version as it is."""
+        self._add_version(name, tensor, 0)
+        if tensor.layout is torch.strided and not tensor.is_meta:
+            self._samples.append((name, weakref.ref(tensor), sample(tensor, _ENDS)))
 
     def _add_version(self, name: str, tensor: Any, _: int) -> None:
         self._versions.append((name, weakref.ref(tensor), modules.version(tensor)))
@@ -329,8 +378,8 @@ class Note:
         self._seen.update(map(id, parts.modules))
         modes = [{key: vars(one)[key] for key in _MODES[1:]} for one in parts.wrappers]
         self._models.append((parts, [one.training for one in parts.modules], modes))
-        for parameter in parts.ends:
-            self._add_version(name, parameter, 0)
+        self.models[id(model)] = name
+        self._weights.append((name, model, parts.weights))
         for module in parts.with_buffers:
             self._add_dictionary(name, modules.buffers_of(module), depth)
         for module in parts.with_attributes:
@@ -394,6 +443,9 @@ class Note:
     def _changed_out_of_reach(self) -> Iterator[str]:
         for name, reference, version in self._versions:
             if (tensor := reference()) is not None and modules.version(tensor) != version:
+                yield name
+        for name, reference, values in self._samples:
+            if (tensor := reference()) is not None and not equal(sample(tensor, _ENDS), values):
                 yield name
         for name, value, copy in self._opaque:
             now = attributes(value)
@@ -476,7 +528,7 @@ def _parts_of(model: Any) -> _Parts:
             if _is_users(type(one)) or is_among(type(one), "torchmetrics.Metric")
         ],
         [one for one in parts if _MODES[1] in vars(one)],
-        weights[:1] + weights[-1:],
+        weights,
     )
 
 

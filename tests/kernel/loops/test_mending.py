@@ -208,3 +208,24 @@ assert torch.compile(unroll, fullgraph=True, backend='eager')(torch.ones(1), Cel
 code = 'import pickle, sys; f, c = pickle.load(sys.stdin.buffer); print(f(1, c), "ddpkernel" in sys.modules)'
 done = subprocess.run([sys.executable, '-c', code], input=cloudpickle.dumps((unroll, Cell())), capture_output=True)
 assert done.stdout == b'32 False\\n', done""")
+
+
+def test_a_loader_with_smaller_batches_goes_on_as_far_through_the_epoch(kernel):
+    failed_at_batch_2(kernel)
+    cell = kernel.run(
+        "fault = None; loader = DataLoader(rows, 1, sampler=loader.sampler)\n%ddp continue"
+    )
+    assert cell.stdout.endswith("done [0, 1, 2, 3, 0, 1, 2, 2, 3, 3]\n")
+
+
+def test_a_large_average_that_is_moved_through_data_is_named(kernel):
+    train = TRAIN.replace("        if fault", "        ema.weight.data.mul_(0.9)\n        if fault")
+    said = failed_at_batch_2(kernel, f"ema = nn.Linear(100, 100)\n{train}")
+    assert said.endswith("what the accident did to `ema` can't be undone.")
+
+
+def test_a_rank_that_has_finished_the_cell_goes_back_for_one_that_failed_in_its_test(kernel):
+    test = "model.eval()\nfor x in loader:\n    model(x.to(device)); 1 / (rank - fails)\nprint('tested')"
+    set_up(kernel)
+    kernel.fail(f"fails = 1\n{TRAIN}{test}", "ZeroDivisionError")
+    assert kernel.run("fails = 9\n%ddp continue").stdout.endswith("\ntested\n")
