@@ -5,13 +5,20 @@ import dis
 import inspect
 import itertools
 import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ddpkernel.rank import frames
 from ddpkernel.rank.loops import calls, libraries
 from ddpkernel.rank.loops.calls import COMPREHENSIONS, LOOPS, name_of
-from ddpkernel.rank.loops.marking import blocks_of, expressions_of, is_resumable, marked, site_of
+from ddpkernel.rank.loops.marking import (
+    blocks_of,
+    expressions_of,
+    is_mark,
+    is_resumable,
+    marked,
+    site_of,
+)
 from ddpkernel.rank.loops.sources import Sources
 from ddpkernel.rank.state.position import Scope, Site
 from ddpkernel.rank.statements.uses import names_in
@@ -232,16 +239,22 @@ def _read_with_its_graph(node: ast.AST) -> Iterator[str]:
             yield from _read_with_its_graph(child)
 
 
-def can_go_on_as_it_is(sources: Sources, leg: Leg, loops: Collection[Site]) -> bool:
-    """Whether the statement that runs is a light one, between two steps."""
+def can_go_on_as_it_is(sources: Sources, leg: Leg, call: Call) -> bool:
+    """Whether the statement that runs lies between two steps, and is light or has yet to begin."""
     if not leg.path:
         return False
     tree, site = (
-        marked(leg.scope.node, sources.callees_in(leg.scope.file), loops),
+        marked(leg.scope.node, sources.callees_in(leg.scope.file), call.loops),
         site_of(leg.path[-1]),
     )
     statements = (one for one in ast.walk(tree) if isinstance(one, ast.stmt))
-    return any(is_resumable(one) and site_of(one) == site for one in statements)
+    here = [one for one in statements if site_of(one) == site]
+    line, last_line, column, last_column = _span(call)
+    has_a_note = any(is_mark(one) and isinstance(one, ast.Expr) for one in here)
+    is_before_it = (line, column) == (last_line, last_column) == site and site not in call.loops
+    return any(map(is_resumable, here)) or (
+        has_a_note and is_before_it and type(leg.path[-1]) not in LOOPS
+    )
 
 
 def is_kernels(code: types.CodeType) -> bool:

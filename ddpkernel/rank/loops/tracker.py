@@ -294,8 +294,9 @@ class Tracker:
             if self._sources.knows(stack[end - 1][0].f_code):
                 with contextlib.suppress(NoWay):
                     leg = self._route(stack[:end], None).legs[-1]
-                    loops = self._loops.get(id(stack[leg.at][0]), {})
-                    if routes.can_go_on_as_it_is(self._sources, leg, loops):
+                    frame, offset, line = stack[leg.at]
+                    call = Call(frame.f_code, offset, line, tuple(self._loops.get(id(frame), ())))
+                    if routes.can_go_on_as_it_is(self._sources, leg, call):
                         site = leg.path[-1].lineno, leg.path[-1].col_offset
                         return [self._place(stack[:end], "statement", site, (), True)]
         return []

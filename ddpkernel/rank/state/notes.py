@@ -20,7 +20,7 @@ import numpy
 import torch
 
 from ddpkernel.rank import frames
-from ddpkernel.rank.compat import modules
+from ddpkernel.rank.compat import fsdp, modules
 from ddpkernel.rank.state import live, randomness
 from ddpkernel.rank.state.digest import sample
 from ddpkernel.rank.state.find import (
@@ -40,6 +40,7 @@ from ddpkernel.rank.state.undo import (
     Unbound,
     Undo,
     equal,
+    has_values,
     mapping_of,
     read,
     same,
@@ -323,10 +324,10 @@ class Note:
     def _add_tensor(self, name: str, tensor: Any, _: int) -> None:
         if tensor.grad_fn is not None:
             self.with_graphs.add(name)
-        is_plain = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
-        if is_plain and tensor.numel() <= self._small and not (self._of_data or tensor.is_nested):
+        is_plain = has_values(tensor)
+        if is_plain and tensor.numel() <= self._small and not self._of_data:
             self._tensors.append(tensor)
-        elif is_plain and not (self._of_data or tensor.is_nested or tensor.grad_fn):
+        elif is_plain and not (self._of_data or tensor.grad_fn):
             self._add_sample(name, tensor)
         else:
             self._add_version(name, tensor, 0)
@@ -334,7 +335,7 @@ class Note:
     def _add_sample(self, name: str, tensor: Any) -> None:
         """A write through `.data` leaves its version as it is."""
         self._add_version(name, tensor, 0)
-        if tensor.layout is torch.strided and not tensor.is_meta:
+        if has_values(tensor):
             self._samples.append((name, weakref.ref(tensor), sample(tensor, _ENDS)))
 
     def _add_version(self, name: str, tensor: Any, _: int) -> None:
@@ -434,6 +435,8 @@ class Note:
             for buffer in modules.buffers_of(module).values()
         }
         for tensor, copy in zip(self._tensors, self._copies, strict=True):
+            if not has_values(tensor):
+                continue
             if id(tensor) in buffers:  # a forward moves them, and looking must cost nothing
                 undo.data.append(Data(tensor, copy, None))
             elif tensor.shape == copy.shape and not equal(tensor, copy):
@@ -445,7 +448,8 @@ class Note:
             if (tensor := reference()) is not None and modules.version(tensor) != version:
                 yield name
         for name, reference, values in self._samples:
-            if (tensor := reference()) is not None and not equal(sample(tensor, _ENDS), values):
+            is_there = (tensor := reference()) is not None and has_values(tensor)
+            if is_there and not equal(sample(tensor, _ENDS), values):
                 yield name
         for name, value, copy in self._opaque:
             now = attributes(value)
@@ -518,7 +522,9 @@ def _is_users(kind: type) -> bool:
 
 def _parts_of(model: Any) -> _Parts:
     parts = list(model.modules())
-    weights = [one for one in model.parameters() if not modules.is_shard(one)]
+    weights = list(model.parameters())
+    if any(map(fsdp.is_sharded, parts)) or any(map(modules.is_shard, weights)):
+        weights = []  # they come and go with each forward
     return _Parts(
         parts,
         [one for one in parts if modules.buffers_of(one)],

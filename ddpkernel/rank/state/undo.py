@@ -96,7 +96,8 @@ class Undo:
             if len(holder) == length:
                 _refill(holder, then)
         for target, then, since in self.data:
-            if target.shape == then.shape and (since is None or equal(target, since)):
+            is_there = is_a(target, numpy.ndarray) or has_values(target)
+            if is_there and target.shape == then.shape and (since is None or equal(target, since)):
                 _copy_into(target, then)
         for parameters, gradients in self.gradients:
             _set_gradients(parameters, gradients)
@@ -122,6 +123,14 @@ def equal(one: Any, other: Any) -> bool:
     if is_a(one, numpy.ndarray):
         return bool(one.tobytes() == other.tobytes())
     return bool(((one == other) | ((one != one) & (other != other))).all())
+
+
+def has_values(tensor: Any) -> bool:
+    """To read one whose memory FSDP has freed would crash the process."""
+    is_odd = tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    if tensor.layout is not torch.strided or is_odd:
+        return False
+    return bool(tensor.untyped_storage().nbytes())
 
 
 def mapping_of(holder: Any) -> Any:

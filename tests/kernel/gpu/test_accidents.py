@@ -229,3 +229,17 @@ def test_no_rank_opens_a_context_on_anothers_gpu(kernel):
 def test_a_profile_with_no_gpu_events_says_so(kernel):
     text = kernel.run("%%ddp profile\nstep(model, opt)").text
     assert "saw no GPU events on ranks 0-1" in text and "No rank holds" not in text
+
+
+@simulated
+def test_a_retry_goes_on_after_an_assert(kernel, tmp_path):
+    kernel.run(f"%ddp start --retries 1 --save-every 1\nimport os; mark = {str(tmp_path / 'x')!r}")
+    cell = kernel.submit("""
+for i in range(4):
+    is_bad = i == 2 and not os.path.exists(f'{mark}{rank}')
+    if is_bad: open(f'{mark}{rank}', 'w').close()
+    step(model, opt, 9 if is_bad else None); torch.ones(1).item()""")
+    kernel.finish(cell, 120)
+    kernel.run("%ddp start --retries 0 --save-every auto")
+    assert not cell.ename and "Trying again (1 of 1)" in cell.stdout, cell.traceback
+    kernel.run("assert_as_after(model, 6)")

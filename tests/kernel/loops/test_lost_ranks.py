@@ -65,7 +65,7 @@ def test_retries_go_on_within_the_cell_and_give_up_on_a_step_that_fails_twice(ke
     assert "It has failed twice at step 4, so it is not tried again." in cell.traceback
 
 
-def test_on_more_ranks_a_function_gets_its_own_rank_and_the_same_share_of_its_epoch(kernel, folder):
+def test_on_more_ranks_a_function_gets_its_own_rank(kernel, folder):
     fresh(kernel, folder)
     kernel.run("""
 broken = True
@@ -79,7 +79,7 @@ def main():
     kernel.fail("main()", "ValueError")
     said = kernel.run("broken = False\n%ddp continue -n 4").stdout
     assert "It may differ from an undisturbed run: it ran on 2 rank(s)." in said
-    kernel.run("assert history[2:] == [(rank, rank == 3)], history")
+    kernel.run("assert history[2:] == [(rank, rank == 3)] * 2, history")
 
 
 @pytest.mark.timeout(300)

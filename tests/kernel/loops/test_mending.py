@@ -210,12 +210,12 @@ done = subprocess.run([sys.executable, '-c', code], input=cloudpickle.dumps((unr
 assert done.stdout == b'32 False\\n', done""")
 
 
-def test_a_loader_with_smaller_batches_goes_on_as_far_through_the_epoch(kernel):
+def test_a_loader_with_another_batch_size_goes_on_as_far_through_the_epoch(kernel):
     failed_at_batch_2(kernel)
     cell = kernel.run(
-        "fault = None; loader = DataLoader(rows, 1, sampler=loader.sampler)\n%ddp continue"
+        "fault = None; loader = DataLoader(rows, 4, sampler=loader.sampler)\n%ddp continue"
     )
-    assert cell.stdout.endswith("done [0, 1, 2, 3, 0, 1, 2, 2, 3, 3]\n")
+    assert cell.stdout.endswith("done [0, 1, 2, 3, 0, 1, 2]\n")
 
 
 def test_a_large_average_that_is_moved_through_data_is_named(kernel):
