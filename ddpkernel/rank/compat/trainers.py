@@ -1,4 +1,4 @@
-"""The private names of Trainer and Lightning that the kernel uses."""
+"""The private names of Trainer, accelerate and Lightning that the kernel uses."""
 
 import functools
 import sys
@@ -17,6 +17,13 @@ def optimizer_and_step(holder: Any) -> tuple[Any, int] | None:
     if "fit_loop" in own and len(holder.optimizers) == 1:
         return holder.optimizers[0], holder.global_step
     return None
+
+
+def accelerates_states() -> list[dict[str, Any]]:
+    """Which all its objects in a process share."""
+    state = sys.modules["accelerate.state"]
+    kinds = (state.PartialState, state.AcceleratorState, state.GradientState)
+    return [kind._shared_state for kind in kinds]
 
 
 def show_progress_anew(holder: Any) -> None:

@@ -15,7 +15,7 @@ from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.rank import frames, patches
-from ddpkernel.rank.compat import c10d
+from ddpkernel.rank.compat import c10d, trainers
 from ddpkernel.rank.environment import Environment, restored_afterwards
 from ddpkernel.rank.recovery import RankRecovery
 
@@ -193,17 +193,15 @@ class Launchers:
             with self._environment.as_in_a_terminal():
                 return launch()  # type: ignore[no-any-return]
         self._require("notebook_launcher", count)
-        state = sys.modules["accelerate.state"]
-        kinds = (state.PartialState, state.AcceleratorState, state.GradientState)
-        before = {kind: dict(kind._shared_state) for kind in kinds}
+        before = [(state, dict(state)) for state in trainers.accelerates_states()]
         try:
             with self._on_this_rank():
                 os.environ["ACCELERATE_MIXED_PRECISION"] = str(given["mixed_precision"]).lower()
                 given["function"](*given["args"])
         finally:  # as if its processes had ended, so that the next launch can choose afresh
-            for kind, values in before.items():
-                kind._shared_state.clear()
-                kind._shared_state.update(values)
+            for state, values in before:
+                state.clear()
+                state.update(values)
         return None
 
     def _lightning(self, launch: Any, given: dict[str, Any]) -> Any:

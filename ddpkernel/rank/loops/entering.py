@@ -114,7 +114,12 @@ class Entering:
             return self._results.pop(0)
         function, arguments = self._next_function()
         made = arguments[:1] if function.__name__ == "__init__" != called else []
-        result = _call(function, arguments)
+        try:
+            result = _call(function, arguments)
+        finally:
+            if called == "notebook_launcher":  # as if its processes had ended
+                for state in trainers.accelerates_states():
+                    state.clear()
         return made[0] if made else None if called in _LAUNCHERS else result
 
     def _next_function(self) -> tuple[Any, list[Any]]:

@@ -9,9 +9,19 @@ from accidents import LIVE, Trials, check
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", ["accelerate", "Trainer", "Lightning"])
 def test_it_goes_on_as_if_nothing_had_happened(kernel, folder, name):
-    trials = Trials(kernel, folder, name)
-    check(trials, LIVE, 3)
-    check(trials, ["rank"], 1)
+    check(Trials(kernel, folder, name), LIVE, 3)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "accelerate",
+        *(pytest.param(n, marks=pytest.mark.extended) for n in ("Trainer", "Lightning")),
+    ],
+)
+def test_it_goes_on_from_its_save(kernel, folder, name):
+    check(Trials(kernel, folder, name), ["rank"], 1)
 
 
 def test_messages_count_steps_as_the_trainer_does(kernel, folder):
