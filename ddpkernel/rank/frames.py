@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import distributions
 from traceback import walk_tb
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -126,6 +126,12 @@ def take_locals(frame: FrameType, without: Iterable[str]) -> dict[str, Any]:
     for name in without:
         values.pop(name, None)
     return values
+
+
+def entries(entry: TracebackType | None) -> Iterator[TracebackType]:
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next
 
 
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:

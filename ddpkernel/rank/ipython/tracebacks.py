@@ -6,7 +6,7 @@ import inspect
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import TracebackType
 
 from ddpkernel.protocol.errors import KernelError
@@ -17,12 +17,6 @@ from ddpkernel.rank.compat import modules
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MOST_FRAMES, _FRAMES_AT_EACH_END = 200, 20
-
-
-def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
-    while entry is not None:
-        yield entry
-        entry = entry.tb_next
 
 
 def let_go_of_previous(error: BaseException) -> None:
@@ -46,7 +40,7 @@ def clear_frames(errors: Iterable[BaseException]) -> None:
 def hide_kernel_frames(error: BaseException) -> None:
     for link in frames.chain_of(error):
         first = kept = None
-        for entry in list(_entries(link.__traceback__)):
+        for entry in list(frames.entries(link.__traceback__)):
             if not (frames.is_kernels(entry.tb_frame) or frames.is_debuggers(entry.tb_frame)):
                 if kept is not None:
                     kept.tb_next = entry
@@ -66,7 +60,7 @@ def from_the_script(error: BaseException) -> BaseException:
 
 def shortened(first: TracebackType) -> tuple[TracebackType | None, tuple[str, ...]]:
     """IPython takes seconds over a runaway recursion. Also gives a line on what is gone."""
-    entries = list(_entries(first))
+    entries = list(frames.entries(first))
     if len(entries) <= _MOST_FRAMES:
         return first, ()
     copy = entries[-_FRAMES_AT_EACH_END]
@@ -108,7 +102,7 @@ def describe(error: BaseException, halted: bool, from_op: Callable[[str], bool])
     effects = [*knock_on, *(link for link in chain if isinstance(link, KernelError))]
     handling = chain[-1] if effects and chain[-1] not in effects else None
     library = [entry for entry in stack[-8:] if entry.filename not in frames.cell_files]
-    if halted and any(map(modules.is_start_of_training, _entries(origin.__traceback__))):
+    if halted and any(map(modules.is_start_of_training, frames.entries(origin.__traceback__))):
         library = []  # the kernel chose that place, so it tells the user nothing
     return Failure(
         ename=type(error).__name__,

@@ -19,10 +19,11 @@ from ddpkernel.rank.loops.entering import Entering
 from ddpkernel.rank.loops.gradients import GradientNote
 from ddpkernel.rank.loops.marking import MARKS
 from ddpkernel.rank.loops.marks import MARKS as marks
+from ddpkernel.rank.loops.places import Place
 from ddpkernel.rank.loops.positions import position_at
 from ddpkernel.rank.loops.routes import NoWay
 from ddpkernel.rank.loops.sources import Sources
-from ddpkernel.rank.loops.tracker import Place, Tracker
+from ddpkernel.rank.loops.tracker import Tracker
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.state import constructors, digest, randomness
 from ddpkernel.rank.state.find import identities, is_a, parameter_groups

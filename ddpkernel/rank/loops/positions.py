@@ -11,8 +11,8 @@ import torch
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.rank.loops import libraries, routes
 from ddpkernel.rank.loops.marking import site_of
+from ddpkernel.rank.loops.places import Held, Place
 from ddpkernel.rank.loops.routes import Leg, NoWay
-from ddpkernel.rank.loops.tracker import Held, Place
 from ddpkernel.rank.state.find import KEPT, is_a, is_scalar
 from ddpkernel.rank.state.notes import held, module_of
 from ddpkernel.rank.state.position import Frame, Position

@@ -8,9 +8,8 @@ import contextlib
 import itertools
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any
 
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.op_log import OpLog
@@ -18,6 +17,7 @@ from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.loops import libraries, routes
 from ddpkernel.rank.loops.gradients import GradientNote
+from ddpkernel.rank.loops.places import Held, Place, Stack, Sweep, stack_from, stack_of
 from ddpkernel.rank.loops.routes import Call, NoWay, Route
 from ddpkernel.rank.loops.sources import Sources
 from ddpkernel.rank.state import live, randomness
@@ -29,7 +29,6 @@ from ddpkernel.rank.training.state import Training
 from ddpkernel.rank.training.steps import Steps
 
 _MOST_PLACES = 6
-_Stack = list[tuple[types.FrameType, int, int]]  # each with its offset and line, outermost first
 
 
 class Loop:
@@ -63,39 +62,6 @@ class Loop:
             raise
         self._tracker.iteration_begins(self)
         return item
-
-
-class Sweep(NamedTuple):
-    items: Any
-    results: list[Any]
-
-
-class Held(NamedTuple):
-    """What one of the user's frames had."""
-
-    code: types.CodeType
-    globals: dict[str, Any]
-    locals: dict[str, Any]
-    loops: dict[Site, Any]
-    sweeps: dict[Site, Sweep]
-
-
-@dataclass
-class Place:
-    serial: int
-    kind: Kind
-    steps: int
-    issued: int
-    since_step: int  # collectives
-    route: Route | None = None
-    held: list[Held] = field(default_factory=list)
-    note: Note = field(default_factory=Note)
-    random: dict[str, Any] = field(default_factory=dict)
-    gradients: list[GradientNote] = field(default_factory=list)
-    step: int = 0  # as the user's optimizer counts
-    top: str = ""  # equal on ranks that are at the top of the same iteration
-    in_window: bool = False
-    skipped: str = ""  # the lines that going on here leaves out
 
 
 class Tracker:
@@ -263,7 +229,7 @@ class Tracker:
 
     def _is_in_a_known_loop(self) -> bool:
         try:
-            route = self._route(_stack_from(sys._getframe(1)), None)
+            route = self._route(stack_from(sys._getframe(1)), None)
         except NoWay as error:
             self.obstacle = str(error)
             return False
@@ -278,18 +244,14 @@ class Tracker:
         if id(error) == self._noted_error or not is_between_steps:
             return
         self._noted_error = id(error)
-        # A frame that raises its error again is in the traceback twice.
-        by_frame = itertools.groupby(_entries(error.__traceback__), lambda one: one.tb_frame)
-        entries = (next(same) for _, same in by_frame)
-        stack = _stack_from(above) + [(e.tb_frame, e.tb_lasti, e.tb_lineno) for e in entries]
-        stack = _from_the_cell([one for one in stack if not routes.is_kernels(one[0].f_code)])
+        stack = stack_of(error, above)
         with contextlib.suppress(Exception):  # then the notes have to do
             if not any(map(self._op_log.came_from_an_operation, map(str, frames.chain_of(error)))):
                 self.places += self._as_it_is(stack)
         with contextlib.suppress(Exception):
             self.places += self._next_iteration(stack)
 
-    def _as_it_is(self, stack: _Stack) -> list[Place]:
+    def _as_it_is(self, stack: Stack) -> list[Place]:
         for end in range(len(stack), 0, -1):
             if self._sources.knows(stack[end - 1][0].f_code):
                 with contextlib.suppress(NoWay):
@@ -301,7 +263,7 @@ class Tracker:
                         return [self._place(stack[:end], "statement", site, (), True)]
         return []
 
-    def _next_iteration(self, stack: _Stack) -> list[Place]:
+    def _next_iteration(self, stack: Stack) -> list[Place]:
         """For where the lines after a step can't be taken up."""
         if not self.knows_the_loop:
             return []
@@ -332,7 +294,7 @@ class Tracker:
         if cuda.capturing():
             return False
         try:
-            place = self._place(_stack_from(frame), kind, site, () if whole else fresh, thorough)
+            place = self._place(stack_from(frame), kind, site, () if whole else fresh, thorough)
         except NoWay as error:
             self.obstacle = str(error)
             return False
@@ -358,7 +320,7 @@ class Tracker:
         return Place(next(self._serials), kind, *counts, step=self._training.optimizers.last_step)
 
     def _place(
-        self, stack: _Stack, kind: Kind, site: Site, fresh: Collection[str], thorough: bool
+        self, stack: Stack, kind: Kind, site: Site, fresh: Collection[str], thorough: bool
     ) -> Place:
         place, tops = self._new_place(kind), []
         route = place.route = self._route(stack, site)
@@ -418,7 +380,7 @@ class Tracker:
             self._first_random = place.random
             self.first_layouts = self._training.ddp.layouts()
 
-    def _route(self, stack: _Stack, site: Site | None) -> Route:
+    def _route(self, stack: Stack, site: Site | None) -> Route:
         loops = self._loops
         calls = [Call(f.f_code, at, line, tuple(loops.get(id(f), ()))) for f, at, line in stack]
         key = site, *((id(call.code), call.offset, call.loops) for call in calls)
@@ -436,20 +398,3 @@ class Tracker:
         del self._loops[frame_id][site]
         if not self._loops[frame_id]:
             del self._loops[frame_id]
-
-
-def _entries(entry: types.TracebackType | None) -> Iterator[types.TracebackType]:
-    while entry is not None:
-        yield entry
-        entry = entry.tb_next
-
-
-def _stack_from(top: types.FrameType | None) -> _Stack:
-    own = (f for f in reversed(frames.users_stack(top)) if not routes.is_kernels(f.f_code))
-    return [(frame, frame.f_lasti, frame.f_lineno) for frame in own]
-
-
-def _from_the_cell(stack: _Stack) -> _Stack:
-    return list(
-        itertools.dropwhile(lambda one: one[0].f_code.co_filename not in frames.cell_files, stack)
-    )
