@@ -32,6 +32,7 @@ class Host:
     inspected: hosts.Inspected | None = None
     has_file: bool | None = None
     answered: frozenset[str] | None = frozenset()  # hosts that it reached; None until it reports
+    is_evicted: bool = False
     loss: Loss | None = None
 
 
@@ -157,6 +158,8 @@ class Fleet:
             host.has_file = report.exists
         elif isinstance(report, hosts.Reachability):
             host.answered = report.answered
+        elif isinstance(report, hosts.Evicted):
+            host.is_evicted = True
         elif isinstance(report, hosts.Broken):
             where = f" on host {host.name}" if host.hello.versions else ""
             self.lose(host, Loss(f"the process that imports torch{where}", report.stderr))
@@ -170,6 +173,6 @@ class Fleet:
             self.hosts.append(Host(hello.name, identity, hello))
             self._by_identity[identity] = self.hosts[-1]
         elif host := next((host for host in self.absent if host.name == hello.name), None):
-            host.identity, host.hello = identity, hello
+            host.identity, host.hello, host.is_evicted = identity, hello, False
             host.route, host.resets, host.loss, host.answered = None, 0, None, frozenset()
             self._by_identity[identity] = host

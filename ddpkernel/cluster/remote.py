@@ -6,7 +6,7 @@ import math
 import re
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 import zmq
@@ -16,7 +16,7 @@ from ddpkernel.cluster.links import Links
 from ddpkernel.cluster.services import Services
 from ddpkernel.cluster.tasks import Tasks
 from ddpkernel.protocol.errors import RankDied
-from ddpkernel.protocol.hosts import StoreAddress, heartbeat_options
+from ddpkernel.protocol.hosts import Quit, StoreAddress, heartbeat_options
 from ddpkernel.protocol.incidents import Loss
 from ddpkernel.protocol.launches import Order, Progress
 from ddpkernel.protocol.store import Query, Table
@@ -40,10 +40,12 @@ class Remote:
         self.notice = ""
         self.has_a_job = target.launcher == "slurm"
         self.ends_at = math.inf  # by the wall clock
+        self.last_save: Callable[[], Awaitable[None]] | None = None  # of the running cell
         self._answers: deque[asyncio.Future[Progress]] = deque()
         self._last = self._ask(Order(target, services.bootstrap(port), ranks, services.directory))
         tasks.run(self._watch_launcher())
         tasks.run(self._watch_pulses())
+        tasks.run(self._watch_evictions())
         tasks.run(self.links.watch())
         tasks.run(self._serve_store())
 
@@ -136,6 +138,18 @@ class Remote:
                     misses[host.identity] += 1  # the first may come before it is listed
                     if misses[host.identity] == 2:
                         self._tasks.run(self._give_up(host))
+
+    async def _watch_evictions(self) -> None:
+        def evicted() -> list[Host]:
+            return [host for host in self._fleet.present if host.is_evicted]
+
+        with contextlib.suppress(RankDied):
+            while await self._fleet.until(evicted):
+                if self.last_save:
+                    await self.last_save()
+                for host in evicted():
+                    host.is_evicted = False
+                    self._fleet.tell(host, Quit())
 
     async def _give_up(self, host: Host) -> None:
         progress = Progress(0)

@@ -67,6 +67,12 @@ class Agent:
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._is_evicted = False
+        if hello.versions and "SLURM_STEP_ID" in os.environ:  # srun started us
+            signal.signal(signal.SIGTERM, self._evict)
+
+    def _evict(self, *_: object) -> None:
+        self._is_evicted = True
 
     def run(self, lifeline: int | None) -> None:
         poller = zmq.Poller()
@@ -98,7 +104,8 @@ class Agent:
             for report in self._probes.read() if probes in ready else ():
                 self._report(report)
             if self._signals in ready:
-                read_available(self._signals)
+                if signal.SIGTERM in read_available(self._signals):
+                    self._report(hosts.Evicted())
                 self._bury()
 
     @property
@@ -121,6 +128,8 @@ class Agent:
             self._inspect(command)
         elif isinstance(command, hosts.Reset):
             self._reset(command)
+        elif isinstance(command, hosts.Quit):
+            sys.exit(1)
         elif isinstance(command, hosts.Measure):
             self._report(hosts.Measured({u: resident(r.pid) for u, r in self._ranks.items()}))
         elif isinstance(command, hosts.FindFile):
@@ -219,6 +228,8 @@ class Agent:
         by_pid = {rank.pid: rank for rank in self._ranks.values()}
         for pid, status in reaping.reap():
             if rank := by_pid.get(pid):
+                if self._is_evicted:  # Slurm has signalled the ranks too, so the cause is the job's
+                    sys.exit(1)
                 reaping.send_signal(pid, signal.SIGKILL, group=True)  # its DataLoader workers
                 self._collect(rank)
                 self._report(rank.obituary(status))

@@ -76,7 +76,7 @@ def _find_front(bootstrap: hosts.Bootstrap, identity: bytes) -> str:
 def _end_with(pulse: Any, events: Any) -> None:
     while events not in zmq.select([pulse, events], [], [])[0]:
         pulse.recv()
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
 
 
 def _chosen_interfaces() -> dict[str, str]:

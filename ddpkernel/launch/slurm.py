@@ -30,6 +30,8 @@ _SCRIPT = """#!/bin/sh
 #SBATCH --cpus-per-task={cpus}
 #SBATCH --no-kill
 #SBATCH --no-requeue
+# The agents outlast SIGTERM, to save.
+trap : TERM
 # srun would take these for the step's own request.
 unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
 steps=$({list_steps} 2>/dev/null)

@@ -129,6 +129,14 @@ class Reset(_Message, frozen=True):
     port: int = 0  # to keep, if it is free
 
 
+class Quit(_Message, frozen=True):
+    """The answer to Evicted, once there is nothing left to save."""
+
+
+class Evicted(_Message, frozen=True):
+    """Slurm has told the agent to end, and will kill it before long."""
+
+
 class Measure(_Message, frozen=True):
     """Answered with Measured."""
 
@@ -222,6 +230,7 @@ Command = (
     | Inspect
     | Signal
     | Reset
+    | Quit
     | Measure
     | FindFile
     | CheckReachability
@@ -233,6 +242,7 @@ Report = (
     | Ready
     | Inspected
     | Broken
+    | Evicted
     | Started
     | Emitted
     | Exited

@@ -185,3 +185,16 @@ while len(set(jobs)) < 2:
     slurm.shell("front", f"scancel {slurm.jobs()[0]}")
     assert not kernel.finish(cell, 120).ename, cell.traceback
     assert "Trying again (1 of 1)" in cell.stdout and "Going on from step" in cell.stdout
+
+
+def test_training_is_saved_when_slurm_signals_its_tasks(kernel, slurm):
+    """This Slurm has no cgroups, and would signal the ranks too. So each signals its own agent."""
+    kernel.run(f"{START} --retries 1 --save-dir {slurm.home / 'preempted'}\n{IMPORTS}")
+    kernel.run("model = DDP(nn.Linear(2, 2)); opt = torch.optim.SGD(model.parameters()); jobs = []")
+    cell = kernel.submit("""
+while len(set(jobs)) < 2:
+    opt.zero_grad(); model(torch.ones(2)).sum().backward(); opt.step()
+    jobs.append(os.environ['SLURM_JOB_ID']); time.sleep(0.05)
+    if len(jobs) == 5: os.kill(os.getppid(), signal.SIGTERM)""")
+    assert not kernel.finish(cell, 120).ename, cell.traceback
+    assert int(re.search(r"Going on from step (\d+)", cell.stdout)[1]) >= 5

@@ -48,14 +48,20 @@ class AutomaticSaves:
         self._slowest = 0.0  # seconds that a save has taken
         self._lead = 0.2  # seconds from naming a step until the ranks come to it
         self._ended = asyncio.Event()
-        self._time_limit = TimeLimit(session.cluster.remote)
+        self._remote = session.cluster.remote
+        self._time_limit = TimeLimit(self._remote)
         self._is_urgent = False  # the job is about to end
         # So that a short cell costs nothing.
         delay = min(self._seconds, self._time_limit.first_look) if every.is_default else 0
         self._start = asyncio.get_running_loop().call_later(delay, self._begin)
+        self._has_begun = False
+        if self._remote:
+            self._remote.last_save = self._save_at_once
 
     def _begin(self) -> None:
-        task = asyncio.ensure_future(self._follow())
+        if self._has_begun:
+            return
+        self._has_begun, task = True, asyncio.ensure_future(self._follow())
         self._saves.in_background.add(task)
         task.add_done_callback(self._saves.in_background.discard)
 
@@ -63,6 +69,17 @@ class AutomaticSaves:
         """The job has. What is staged is still written."""
         self._start.cancel()
         self._ended.set()
+        if self._remote:
+            self._remote.last_save = None
+
+    async def _save_at_once(self) -> None:
+        """Returns when the save is whole, or if nothing trains."""
+        with contextlib.suppress(KernelError):
+            if any(pace.begun for pace in await self._meet_at(None)):
+                self._is_urgent, self._next_time = True, 0.0
+                self._begin()
+        while self._is_urgent and not self._ended.is_set():
+            await asyncio.sleep(_POLL_SECONDS)
 
     @property
     def wants_a_last_save(self) -> bool:
@@ -159,14 +176,14 @@ class AutomaticSaves:
             self._said.add(f"<{key}>")
             self._say(category, text)
 
-    async def _name_a_step(self) -> None:
-        async def ask(begun: int | None) -> list[Progress]:
-            running = (m for m in self._job.members if m.rank in self._job.running())
-            return await asyncio.gather(
-                *(m.ask(MeetAt("save", self._job.token, begun), Progress) for m in running)
-            )
+    async def _meet_at(self, begun: int | None) -> list[Progress]:
+        running = (m for m in self._job.members if m.rank in self._job.running())
+        return await asyncio.gather(
+            *(m.ask(MeetAt("save", self._job.token, begun), Progress) for m in running)
+        )
 
-        paces = await ask(None)
+    async def _name_a_step(self) -> None:
+        paces = await self._meet_at(None)
         to_go = self._seconds - max((pace.seconds for pace in paces), default=0.0)
         if not any(pace.begun for pace in paces) or (
             self._every.is_default and to_go > 0 and not self._is_urgent
@@ -175,7 +192,7 @@ class AutomaticSaves:
             self._next_time = time.monotonic() + wait
             return
         step = max(pace.begun + math.ceil(pace.per_second * self._lead) for pace in paces) + 1
-        if all(pace.begun < step for pace in await ask(step)):
+        if all(pace.begun < step for pace in await self._meet_at(step)):
             self._next_time = math.inf
         else:
             self._lead *= 2
