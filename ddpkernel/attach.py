@@ -1,4 +1,4 @@
-"""`ddpkernel stacks`: finds a running kernel, and asks it on its control channel."""
+"""`ddpkernel stacks` and `status`: finds a running kernel, and asks it on its control channel."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ def _find(wanted: str | None) -> str:
     return matches[0]
 
 
-def fetch_stacks(kernel: str | None, native: bool, all_threads: bool) -> str:
+def ask(kernel: str | None, about: str, **content: bool) -> str:
     client, file = BlockingKernelClient(), _find(kernel)
     try:
         client.load_connection_file(file)
@@ -48,8 +48,7 @@ def fetch_stacks(kernel: str | None, native: bool, all_threads: bool) -> str:
         raise UsageError(f"The kernel's connection file can't be read: {error}") from None
     client.start_channels(shell=False, iopub=False, stdin=False, hb=False)
     try:
-        content = {"native": native, "all_threads": all_threads}
-        client.control_channel.send(client.session.msg("ddp_stacks_request", content))
+        client.control_channel.send(client.session.msg(f"ddp_{about}_request", content))
         return str(client.get_control_msg(timeout=_PATIENCE_SECONDS)["content"]["text"])
     except queue.Empty:
         raise UsageError(f"The kernel of {file} did not answer.") from None

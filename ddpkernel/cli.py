@@ -34,9 +34,11 @@ def _parser() -> argparse.ArgumentParser:
     install.add_argument("--display-name", help="its name in the launcher")
 
     stacks = commands.add_parser("stacks", help="show where every rank of a running kernel is")
-    stacks.add_argument(
-        "kernel", nargs="?", help="its id, pid or connection file (the newest by default)"
-    )
+    status = commands.add_parser("status", help="show how a running kernel's cells and ranks stand")
+    for asking in (stacks, status):
+        asking.add_argument(
+            "kernel", nargs="?", help="its id, pid or connection file (the newest by default)"
+        )
     stacks.add_argument("--native", action="store_true", help="with C++ frames")
     stacks.add_argument("--all-threads", action="store_true", help="not only the cell's thread")
 
@@ -99,10 +101,11 @@ def _dispatch(arguments: argparse.Namespace, flags: list[str]) -> int:
         known = dict.fromkeys(re.findall(r"--[a-z-]+", arguments.usage()))
         hint = suggest(flags[0], known)
         raise UsageError(f"ddpkernel {arguments.command} has no option {flags[0]!r}. {hint}")
-    elif arguments.command == "stacks":
-        from ddpkernel.attach import fetch_stacks
+    elif arguments.command in ("stacks", "status"):
+        from ddpkernel.attach import ask
 
-        print(fetch_stacks(arguments.kernel, arguments.native, arguments.all_threads))
+        options = {name: getattr(arguments, name, False) for name in ("native", "all_threads")}
+        print(ask(arguments.kernel, arguments.command, **options))
     elif arguments.command == "doctor":
         from ddpkernel.runner.doctor import doctor
 

@@ -16,6 +16,7 @@ from jupyter_client import KernelManager
 
 from ddpkernel.compat import clients
 from ddpkernel.ports import Reservations
+from ddpkernel.protocol.events import STANDS_FOR_STREAM
 
 ANSI = re.compile(r"\x1b\[[0-9;]*m")
 OLD_IPYTHON = IPython.version_info < (8,)
@@ -108,7 +109,12 @@ class Cell:
                 output.update(content)
 
     def stream(self, name):
-        return "".join(o["text"] for o in self.outputs if o.get("name") == name)
+        """With the displays that stand for it on a page."""
+        return "".join(
+            o.get("text") or o["data"].get("text/plain", "")
+            for o in self.outputs
+            if name in (o.get("name"), o.get("metadata", {}).get(STANDS_FOR_STREAM))
+        )
 
     @property
     def stdout(self):
@@ -126,7 +132,7 @@ class Cell:
     def text(self):
         """Everything on the page but the error."""
         parts = (
-            o["text"] if "text" in o else o["data"].get("text/plain", "") + "\n"
+            o["text"] if "text" in o else o["data"].get("text/plain", "").removesuffix("\n") + "\n"
             for o in self.outputs
             if "text" in o or o.get("data")
         )

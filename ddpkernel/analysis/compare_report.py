@@ -74,7 +74,9 @@ def report(
 def _odd_ranks(suspects: list[Suspect]) -> set[int]:
     """Where no two ranks agree, as with BatchNorm's buffers, none of them is the odd one."""
     outvoted = [one for one in suspects if len(one.majority) > len(one.ranks)]
-    return {rank for one in outvoted or suspects for rank in one.ranks}
+    odd = {rank for one in outvoted or suspects for rank in one.ranks}
+    rivals = Counter((one.path, one.majority) for one in suspects if not outvoted)
+    return odd.union(*(majority for (_, majority), count in rivals.items() if count > 1))
 
 
 def _rows(name: str, differing: Sequence[tuple[Suspect, Gap | None]]) -> list[tuple[str, ...]]:

@@ -3,8 +3,10 @@
 import asyncio
 import atexit
 import ctypes
+import os
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -15,6 +17,7 @@ from traitlets.config import Config
 
 from ddpkernel.compat.clients import OwnKernelManager, encryption
 from ddpkernel.ports import Reservations
+from ddpkernel.protocol.colab import IN_COLAB
 from ddpkernel.protocol.errors import RankDied
 from ddpkernel.protocol.network import LOOPBACK
 
@@ -23,6 +26,10 @@ Message = dict[str, Any]
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120
+
+
+def is_colab() -> bool:
+    return "google.colab" in sys.modules
 
 
 @dataclass
@@ -55,8 +62,12 @@ class Guest:
     async def _start(self) -> None:
         # However the host ends, and its agent then ends the ranks.
         die_with_host = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+        environment = {**os.environ, **({IN_COLAB: "1"} if is_colab() else {})}
         await self._manager.start_kernel(
-            stdout=subprocess.DEVNULL, stderr=self._stderr, preexec_fn=die_with_host
+            env=environment,
+            stdout=subprocess.DEVNULL,
+            stderr=self._stderr,
+            preexec_fn=die_with_host,
         )
         atexit.register(self._manager.cleanup_connection_file)
         client = self._client = self._manager.client()

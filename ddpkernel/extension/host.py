@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import json
 import re
 import signal
 import sys
@@ -13,8 +14,9 @@ from typing import Any, TypeVar
 
 from IPython.core.error import UsageError
 
-from ddpkernel.extension.guest import Guest, Message
+from ddpkernel.extension.guest import Guest, Message, is_colab
 from ddpkernel.front import stdin
+from ddpkernel.protocol.colab import secret_named_by
 from ddpkernel.protocol.errors import RankDied
 from ddpkernel.protocol.events import SUMMARY_STREAM, WIDGET_CONTROL
 from ddpkernel.render.report import Error, kernel_error
@@ -104,10 +106,8 @@ class Host:
             return reply
         count, metadata = self._shell.execution_count, dict(request["metadata"])
         if stored and code.strip():
-            self._shell.history_manager.store_inputs(count, code)
+            self._shell.history_manager.store_inputs(count, code, code)
             self._shell.execution_count += 1
-        if request["content"].get("allow_stdin"):
-            metadata.setdefault("cellId", "attended")  # Colab gives none
         metadata["ddpkernel"] = {"execution_count": count}
         content = {**request["content"], "stop_on_error": False}  # the host has the queue
         if not request["header"].get("subshell_id"):
@@ -194,7 +194,7 @@ class Host:
             self._comms[content["comm_id"]] = content["target_name"]
         elif kind == "comm_close":
             self._comms.pop(content["comm_id"], None)
-        elif content.get("name") == SUMMARY_STREAM and "google.colab" in sys.modules:
+        elif content.get("name") == SUMMARY_STREAM and is_colab():
             content = {**content, "name": "stdout"}  # what its page makes of others is unknown
         parent, more = {"header": message["parent_header"]}, {"metadata": message["metadata"]}
         kernel.session.send(
@@ -202,7 +202,17 @@ class Host:
         )
 
     async def _ask(self, prompt: Message) -> str:
+        if is_colab() and (name := secret_named_by(prompt["prompt"])):
+            return json.dumps(_colabs_secret(name))
         return await stdin.ask(self._kernel, self._asker, prompt["prompt"], prompt["password"])
+
+
+def _colabs_secret(name: str) -> Any:
+    """The page's reply. It blocks, since only this thread may read the socket."""
+    messages = sys.modules["google.colab._message"]
+    with contextlib.suppress(messages.MessageError):
+        return messages.blocking_request("GetSecret", request={"key": name}, timeout_sec=10)
+    return None
 
 
 async def _result(returned: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 
 from ddpkernel import config
 from ddpkernel.front.publish.publisher import Publisher
+from ddpkernel.front.publish.recent import RecentCells
 from ddpkernel.front.saves.saves import Saves
 from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
@@ -40,6 +41,7 @@ class Context:
     sources: Sources
     debugging: Debugging
     saves: Saves
+    recent: RecentCells
     count: int
     attended: bool
     cell: Supervision = field(init=False)

@@ -13,13 +13,16 @@ from ddpkernel.front.cell.rank_requests import Request
 from ddpkernel.front.comms import Comms
 from ddpkernel.front.completion import History
 from ddpkernel.front.context import Context
+from ddpkernel.front.magics.status import status_bundle
 from ddpkernel.front.publish.publisher import Publisher
+from ddpkernel.front.publish.recent import RecentCells
 from ddpkernel.front.saves.saves import Saves
 from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
+from ddpkernel.front.syntax import only_looks
 from ddpkernel.output.units import Message
 from ddpkernel.protocol.errors import UsageError
-from ddpkernel.protocol.events import Prompt, Relay
+from ddpkernel.protocol.events import SUMMARY_STREAM, Prompt, Relay
 from ddpkernel.render.report import Error
 from ddpkernel.render.sources import Sources
 
@@ -33,7 +36,7 @@ class Dispatcher:
         ask: Callable[[str, bool], Awaitable[str]],
     ) -> None:
         self._publish = publish
-        self.sources, self.history = Sources(), History()
+        self.sources, self.history, self.recent = Sources(), History(), RecentCells()
         self._publisher = Publisher(self._send, self._from_rank)
         self.session = Session(services, flags, self._publisher)
         self.debugging = Debugging(self.session, self._publisher, ask)
@@ -101,7 +104,7 @@ class Dispatcher:
         self, request: Request, work: Callable[[AsideExecution], Awaitable[Result]]
     ) -> Result:
         publisher = Publisher(self._send_aside, self._from_rank, self._publisher.warnings)
-        publisher.open(request.parent, request.count, self._settings(), request.store_history)
+        self._open(publisher, request)
         publisher.logs_warnings = False  # it has no cell's number
         execution = AsideExecution(request, self._context(request, publisher))
         self._asides.add(execution)
@@ -125,15 +128,40 @@ class Dispatcher:
         if request.hidden:  # its output bypasses publishers, and threads' stays with the last cell
             publisher = Publisher(lambda *_: None, self._from_rank)
         with publisher.aside() if aside else contextlib.nullcontext():
-            publisher.open(request.parent, request.count, self._settings(), request.store_history)
+            self._open(publisher, request)
+            is_kept = not aside and self._begin_a_record(request)
             self._execution = Execution(request, self._context(request, publisher))
             result = await self._see_through(work(self._execution), publisher)
+            if is_kept:
+                self.recent.end(result.error)
             self._execution = None
             self.session.cluster_choice.forget_candidate()
         if aside and result.replaced and (error := result.error):
             earlier = self._pending_error.traceback if self._pending_error else []
             self._pending_error = error._replace(traceback=earlier + error.traceback)
         return result
+
+    def _open(self, publisher: Publisher, request: Request) -> None:
+        in_place = bool(request.cell_id)  # only pages name their cells
+        publisher.open(
+            request.parent, request.count, self._settings(), request.store_history, in_place
+        )
+
+    def _begin_a_record(self, request: Request) -> bool:
+        if not request.code.strip() or only_looks(request.code):
+            return False
+        client = str(request.parent.get("session"))
+        if (news := self.recent.take_news(client)) and request.allow_stdin:
+            self._publisher.print(news, SUMMARY_STREAM)
+        self.recent.begin(request.count, request.code, client, self._publisher.cell)
+        return True
+
+    async def status_text(self) -> str:
+        cells = self.recent.outcomes()
+        if not self.session.started:
+            return f"{cells}\nNo ranks are running.".strip()
+        bundle = await status_bundle(self.session.cluster, self.sources, False, cells)
+        return str(bundle["text/plain"])
 
     async def _see_through(self, work: Awaitable[Result], publisher: Publisher) -> Result:
         try:
@@ -153,7 +181,7 @@ class Dispatcher:
             return Settings()  # the cell will report it, unless it overrides the setting
 
     def _context(self, request: Request, publisher: Publisher) -> Context:
-        lasting = (self.sources, self.debugging, self._saves)
+        lasting = (self.sources, self.debugging, self._saves, self.recent)
         return Context(self.session, publisher, *lasting, request.count, request.allow_stdin)
 
     def _show_error(self, result: Result, request: Request) -> None:

@@ -16,6 +16,7 @@ from ddpkernel.front import completion, stdin
 from ddpkernel.front.cell.rank_requests import Request
 from ddpkernel.front.dispatcher import Dispatcher
 from ddpkernel.front.hidden import HiddenRequests
+from ddpkernel.front.receipts import Receipts
 from ddpkernel.front.subshells import Subshells
 from ddpkernel.front.wire import execute_reply, header_of, relay_of
 from ddpkernel.protocol.events import Relay, pack
@@ -41,12 +42,14 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         self._loop = asyncio.get_running_loop()
         self._dispatcher = Dispatcher(services, flags, self.publish, self._ask)
         self.current_request: tuple[Any, Any] = (None, None)  # the cell's message, and its sender
-        self._subshells, self._hidden = Subshells(self, self._dispatcher), HiddenRequests()
+        self._receipts, self._hidden = Receipts(self.publish), HiddenRequests()
+        self._subshells = Subshells(self, self._dispatcher, self._receipts)
         for verb in ("create", "delete", "list"):
             self.control_handlers[f"{verb}_subshell_request"] = self._subshell_request
         self._execute_sleep = 0.0
         self.session.pack = pack
         self.control_handlers["ddp_stacks_request"] = self._stacks_request
+        self.control_handlers["ddp_status_request"] = self._status_request
         for kind in ("comm_open", "comm_msg", "comm_close"):
             self.shell_handlers[kind] = self._comm_message
         self._loop.add_signal_handler(signal.SIGINT, self._dispatcher.interrupt)
@@ -79,6 +82,9 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         self._reply_later(response, stream, "debug_reply", parent, ident)
 
     async def _ask(self, prompt: str, password: bool) -> str:
+        await self._receipts.wait(
+            self.current_request[0]
+        )  # or a clearing could overtake the prompt
         return await stdin.ask(self, self.current_request, prompt, password)
 
     def send_event(self, event: dict[str, Any]) -> None:
@@ -96,6 +102,12 @@ class FrontKernel(Kernel):  # type: ignore[misc]
             }
 
         self._reply_later(stacks(), stream, "ddp_stacks_reply", parent, ident)
+
+    def _status_request(self, stream: Any, ident: Any, parent: Any) -> None:
+        async def status() -> dict[str, Any]:
+            return {"text": await self._dispatcher.status_text()}
+
+        self._reply_later(status(), stream, "ddp_status_reply", parent, ident)
 
     def _reply_later(
         self, work: Coroutine[Any, Any, Any], stream: Any, kind: str, parent: Any, ident: Any
@@ -127,6 +139,8 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         header, expressions = header_of(self.current_request[0]), user_expressions or {}
         request = Request(code, count + silent, silent, stored, allow_stdin, header, expressions)
         request.cell_id = str(metadata.get("cellId") or "")
+        # Colab names no cell.
+        request.is_from_a_page = bool(request.cell_id or (hosts and allow_stdin))
         request.hidden = self._hidden.is_hidden(self.current_request[0])
         result = await self._dispatcher.execute(request)
         return execute_reply(result, self.execution_count)
@@ -140,7 +154,15 @@ class FrontKernel(Kernel):  # type: ignore[misc]
         self.io_loop.add_callback(self._subshells.main.serve)
 
     def _abort_queues(self, *_: Any) -> None:
-        self._subshells.main.abort_waiting()
+        request, count = self.current_request[0], self.execution_count
+        release = self._subshells.main.abort_waiting(str(request["header"].get("session")))
+
+        def on_receipt(has_seen_it: bool) -> None:
+            release(has_seen_it)
+            if has_seen_it:
+                self._dispatcher.recent.note_seen(count)
+
+        self._receipts.ask(request, on_receipt)
 
     def _subshell_request(self, stream: Any, ident: Any, parent: Any) -> None:
         kind = parent["msg_type"].replace("_request", "_reply")

@@ -6,6 +6,7 @@ of ours do, and it stops dropping queued cells at the event loop's next turn.
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ Frames = list[zmq.Frame]
 @dataclass(eq=False)
 class Waiting:
     frames: Frames
+    client: str
     aborted: bool = False
     overtakes_by: object = None  # the subshell that it moves to, if a cell holds it up
 
@@ -26,10 +28,11 @@ class ShellQueue:
         self._kernel = kernel
         self.waiting: deque[Waiting] = deque()
         self._arrived = asyncio.Event()
+        self._unaware: set[str] = set()  # clients that may not have seen their cell's error yet
         self.turn = asyncio.Lock()  # held by whoever has the ranks' main threads
 
-    def put(self, frames: Frames) -> Waiting:
-        self.waiting.append(Waiting(frames))
+    def put(self, frames: Frames, client: str) -> Waiting:
+        self.waiting.append(Waiting(frames, client))
         self._arrived.set()
         return self.waiting[-1]
 
@@ -37,20 +40,34 @@ class ShellQueue:
     def busy(self) -> bool:
         return bool(self.waiting) or self.turn.locked()
 
-    def abort_waiting(self) -> None:
-        """Drops every cell that has been sent so far. Other kinds of request are still served."""
+    def abort_waiting(self, client: str) -> Callable[[bool], None]:
+        """Drops every cell that has been sent so far. Other kinds of request are still served.
+
+        A page may still be sending the rest of Run All. So its requests wait until the result is
+        called with whether it has seen the error just now, and if so they are dropped too.
+        """
         # Only reads: the error's reply must stay unsent, or the client's next cell could be caught.
         self._kernel.shell_stream.flush(zmq.POLLIN)
         for request in self.waiting:
             request.aborted = True
+        self._unaware.add(client)
+
+        def on_receipt(has_just_seen_it: bool) -> None:
+            for request in self.waiting:
+                request.aborted |= has_just_seen_it and request.client == client
+            self._unaware.discard(client)
+            self._arrived.set()
+
+        return on_receipt
 
     async def serve(self) -> None:
         while await self._arrived.wait():
             async with self.turn:
-                if not self.waiting:
+                ready = (r for r in self.waiting if r.aborted or r.client not in self._unaware)
+                if not (request := next(ready, None)):
                     self._arrived.clear()
                     continue
-                request = self.waiting.popleft()
+                self.waiting.remove(request)
                 self._kernel._aborting = request.aborted
                 try:
                     await self._kernel.dispatch_shell(request.frames)

@@ -1,6 +1,7 @@
 """Jupyter's subshells: each has a queue of its own, which is served while a cell runs.
 
-Completions and widgets' messages that a cell holds up in the main shell move to one too.
+Completions and widgets' messages that a cell holds up in the main shell move to one too. So does
+another client's look at that cell, as from a tab that was opened again.
 """
 
 import asyncio
@@ -10,7 +11,9 @@ from typing import Any
 
 from ddpkernel.front.cell.rank_requests import Request
 from ddpkernel.front.dispatcher import Dispatcher
+from ddpkernel.front.receipts import Receipts
 from ddpkernel.front.shell_queue import Frames, ShellQueue, Waiting
+from ddpkernel.front.syntax import only_looks
 from ddpkernel.front.wire import execute_reply, header_of, relay_of
 from ddpkernel.protocol.events import Relay
 
@@ -37,8 +40,8 @@ class _Subshell:
 
 
 class Subshells:
-    def __init__(self, kernel: Any, dispatcher: Dispatcher) -> None:
-        self._kernel, self._dispatcher = kernel, dispatcher
+    def __init__(self, kernel: Any, dispatcher: Dispatcher, receipts: Receipts) -> None:
+        self._kernel, self._dispatcher, self._receipts = kernel, dispatcher, receipts
         self.main = ShellQueue(kernel)
         self._subshells: dict[str, _Subshell] = {}
         self._for_questions, self._for_comms = _Subshell(self._serve), _Subshell(self._serve)
@@ -60,17 +63,31 @@ class Subshells:
     def receive(self, frames: Frames) -> None:
         session = self._kernel.session
         try:
-            header = session.unpack(session.feed_identities(frames, copy=False)[1][1].bytes)
-            kind, name = str(header["msg_type"]), header.get("subshell_id")
-        except (ValueError, KeyError, TypeError, IndexError):  # ipykernel logs it in its turn
-            kind, name = "", None
+            _, header, _, _, content, *_ = session.feed_identities(frames, copy=False)[1]
+            header, content = session.unpack(header.bytes), session.unpack(content.bytes)
+            kind, name, client = header["msg_type"], header.get("subshell_id"), header["session"]
+            if kind == "comm_close" and self._receipts.takes(client, str(content["comm_id"])):
+                return
+            looks = kind == "execute_request" and self._is_a_look_from_outside(
+                client, content["code"]
+            )
+        except (ValueError, KeyError, TypeError):  # ipykernel logs it in its turn
+            kind, name, client, looks = "", None, "", False
         if name:
             self._hand_to(self._subshells.get(str(name), self._for_questions), frames)
-        elif self.main.busy and kind in (*_QUESTIONS, *_COMMS):
+        elif self.main.busy and (looks or kind in (*_QUESTIONS, *_COMMS)):
             subshell = self._for_comms if kind in _COMMS else self._for_questions
-            self._overtake_soon(self.main.put(frames), subshell)
+            self._overtake_soon(self.main.put(frames, client), subshell)
         else:
-            self.main.put(frames)
+            self.main.put(frames, client)
+
+    def _is_a_look_from_outside(self, client: str, code: str) -> bool:
+        """A client's own cells keep their order."""
+        if not self._dispatcher.running:
+            return False
+        ahead = [one.client for one in self.main.waiting if not one.overtakes_by]
+        ahead.append(self._kernel.current_request[0]["header"].get("session"))
+        return client not in ahead and only_looks(str(code))
 
     def _overtake_soon(self, request: Waiting, subshell: _Subshell) -> None:
         def overtake() -> None:
@@ -146,6 +163,7 @@ class Subshells:
             self._kernel.publish(Relay("execute_input", echo, parent=parent))
         expressions = content.get("user_expressions") or {}
         request = Request(code, count, silent, stored, False, parent, expressions)
+        request.cell_id = str((message.get("metadata") or {}).get("cellId") or "")
         result = await self._dispatcher.execute_aside(request)
         if result.error and content.get("stop_on_error", True) and not silent:
             subshell.to_abort = subshell.waiting.qsize()

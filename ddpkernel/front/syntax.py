@@ -20,11 +20,13 @@ _OURS = re.compile(r"(%%?rank|%%?ddp)(?![\w?.])\s*(.*)", re.DOTALL)
 _ITEM = r"[-:0-9]+"
 LINE_SPEC = re.compile(rf"(\[[^\]]*\]|all\b|{_ITEM}(?: *, *{_ITEM})*)(?:\s+|$)", re.IGNORECASE)
 HEADER_FLAGS = ("--keep-going", "--gdb", "--hits")
+LOOKING = ("status", "output", "stacks", "warnings", "help")  # commands that work beside a cell
+_LOOKS = re.compile(rf"%ddp(\s+({'|'.join(LOOKING)})\b.*|\s*(#.*)?)")
 _PYTHON_BODIED = ("%%time", "%%timeit", "%%capture", "%%prun")
-_CHANGES_MACHINE = re.compile(r"!|%(pip|conda|mamba|micromamba|uv)\b")
+_CHANGES_MACHINE = re.compile(r"!|%(pip|conda|mamba|micromamba|uv|shell)\b")
 # With these options a script sets variables, which every rank needs.
 _WRITES_OR_RUNS = re.compile(
-    r"%%(writefile|file|bash|sh|script|python[23]?|pypy|perl|ruby)\b(?!.*--(out|err|proc))"
+    r"%%(writefile|file|bash|sh|shell|script|python[23]?|pypy|perl|ruby)\b(?!.*--(out|err|proc))"
 )
 _SETS_ENVIRONMENT = re.compile(r"\benviron\b|dotenv\(|^\s*%(set_)?env\b")
 _IMPORTS_TORCH = re.compile(r"^\s*(import|from)\s[^#]*\btorch\b")
@@ -100,6 +102,22 @@ def normalise(typed: str) -> str:
 
 def uses_our_magics(typed: str) -> bool:
     return any(_OURS.match(line.strip()) for line in typed.splitlines())
+
+
+def _uncommented(typed: str) -> list[str]:
+    lines = (line.translate(_PASTED).strip() for line in typed.splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def only_looks(typed: str) -> bool:
+    lines = _uncommented(typed)
+    return bool(lines) and all(map(_LOOKS.fullmatch, lines))
+
+
+def lone_magic(typed: str) -> str:
+    """The name of the line magic that is all of the cell, such as `%debug`, or else nothing."""
+    found = re.fullmatch(r"(%\w+)\s*(#.*)?", "\n".join(_uncommented(typed)))
+    return found[1] if found else ""
 
 
 def parse_cell(text: str, before_torch: bool = False) -> Cell:

@@ -27,13 +27,13 @@ _SRUN = (
 _SCRIPT = """#!/bin/sh
 #SBATCH --job-name=ddpkernel
 #SBATCH --nodes={n}
-#SBATCH --cpus-per-task={cpus}
+{cpus_directive}
 #SBATCH --no-kill
 #SBATCH --no-requeue
 # The agents outlast SIGTERM, to save.
 trap : TERM
 # srun would take these for the step's own request.
-unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
+unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_CPUS_PER_GPU
 steps=$({list_steps} 2>/dev/null)
 echo "$steps" | (
   while read -r options; do {srun} $options {program_and_args} </dev/null & done
@@ -54,6 +54,12 @@ class _Sbatch(SlurmEngineSetLauncher):  # type: ignore[misc]
 
     job_id_regexp = CRegExp(r"(?m)^(?:Submitted batch job )?([0-9]+)(?:;\S+| on cluster \S+)?$")
     job_id_regexp_group = Integer(1)
+
+    def parse_job_id(self, output: str) -> Any:
+        """With --clusters, later commands must go to the one that took the job."""
+        if cluster := re.search(r"(?m)^(?:[0-9]+;|Submitted .* on cluster )(\S+)$", output):
+            os.environ["SLURM_CLUSTERS"] = cluster[1]
+        return super().parse_job_id(output)
 
 
 class _State(NamedTuple):
@@ -127,8 +133,13 @@ class Slurm:
         output = "--output=" + batch.output_file.replace("%", "%%")
         batch.submit_command = [*batch.submit_command, *self._target.job_options, output]
         list_steps = python_command("ddpkernel.launch.slurm_steps", context.python)
+        has_cpus_per_gpu = "SBATCH_CPUS_PER_GPU" in os.environ or any(
+            "--cpus-per-gpu" in word for word in batch.submit_command
+        )
         ours = {
             "cpus": self._cpus(),
+            # Slurm refuses the two together.
+            "cpus_directive": f"#SBATCH --cpus-per-task={self._cpus()}" * (not has_cpus_per_gpu),
             "srun": shlex.join(_SRUN),
             "list_steps": shlex.join(list_steps),
         }

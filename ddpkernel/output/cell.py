@@ -1,77 +1,81 @@
-"""One cell's output: takes the ranks' events and the clock, and says what to publish."""
+"""One cell's output: takes the ranks' events and the clock, and says what to publish.
+
+A page that updates displays `in_place` keeps what it was shown while the cell ran. Any other client
+ends with the settled form, which depends only on what each rank emitted.
+"""
 
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 
-from ddpkernel.output.areas import Area, Bars, RankLines, clipped
 from ddpkernel.output.displays import Displays
-from ddpkernel.output.live import HOLD, Appender
-from ddpkernel.output.page import Page, at_most_outputs
-from ddpkernel.output.settled import Settled, settle
+from ddpkernel.output.live import Live
+from ddpkernel.output.page import Page
+from ddpkernel.output.settled import settle
+from ddpkernel.output.tail import Tail
 from ddpkernel.output.transcript import Transcript
-from ddpkernel.output.units import Bar, Message, Text, Unit, is_bar, wire_size
-from ddpkernel.protocol.events import Display, Output, Printed, RawWrite
+from ddpkernel.output.unfinished import HOLD, Unfinished
+from ddpkernel.output.units import EndedBar, Message, Part, text_message, wire_size
+from ddpkernel.protocol.events import Display, Output
 from ddpkernel.protocol.ranksets import Ranks
 
-_REDRAWN_BYTES_PER_SECOND = 400_000
+_RESENT_BYTES_PER_SECOND = 400_000
 _NOTE_SECONDS = 0.15
-_FLOOD_LINES = 500  # in one piece from one rank
-_AFTER_A_FLOOD = 1.0  # seconds until the page is redrawn
+_NO_OUTPUTS = ("update_display_data", "clear_output")
 
 
 class CellOutput:
     """A cell is a series of sections: runs of code on some ranks, and the kernel's own output."""
 
-    def __init__(self, name: str, count: int, limit: int, live: bool, displays: Displays) -> None:
+    def __init__(
+        self,
+        name: str,
+        count: int,
+        limit: int,
+        live: bool,
+        displays: Displays,
+        in_place: bool = False,
+    ) -> None:
         self._count, self.limit, self.live, self._displays = count, limit, live, displays
-        self._name, self._section = name, 0
-        self._sections: list[Message] = []  # the settled form of those that have ended
-        self._sections_due = False
-        self._shown: list[Message] = []  # what is on the page
-        self._open_lines = Area(f"{name}-lines")
-        self._note = Area(f"{name}-note")
+        self._in_place = in_place
+        self._tail = Tail(name, displays, in_place)
+        self.settled: list[Message] = []  # of the sections that have ended
+        self._ended: list[Callable[[], list[Message]]] = []  # what each has yet to show
+        self._sent: list[Message] = []
         self.note = ""  # shown while the cell runs, and gone when it ends
-        self._redraw_at: float | None = None
-        self._next_redraw = 0.0
-        self._finished = self._cleared = self._has_foreign = False
         self._note_since: float | None = None
+        self._clear_at: float | None = None  # the user has asked for it
+        self._must_clear = self._has_echo = self._finished = self._is_stale = False
+        self._next_tick = 0.0
+        self.is_asking = False  # clearing would take the prompt off the page
         self.begin(())
 
     def begin(self, selected: Ranks) -> None:
         """Starts a section of code."""
         self._page = Page(selected, self._count, self._displays)
         self.transcripts: dict[int, Transcript] = {}
-        self._appender = Appender(self._page, self.limit // 2)
-        self._calm_at = 0.0  # when a flood will count as over
-        self._section += 1
-        self._bars, self._rank_lines = Bars(f"{self._name}-bar-{self._section}"), RankLines()
-        self._open_since: dict[int, float] = {}  # for the ranks with an unfinished line
+        self._live = self._new_live()
+
+    def _new_live(self) -> Live:
+        tail = self._tail if self._in_place else None
+        return Live(self._page, self.transcripts, tail, self.limit, self._used)
+
+    @property
+    def _used(self) -> int:
+        return sum(wire_size(m.content["text"]) for m in self.settled if m.type == "stream")
 
     def add(self, rank: int, events: Iterable[Output], now: float, live: bool = True) -> None:
         if rank not in self.transcripts:
             self.transcripts[rank] = Transcript(self.limit)
-        transcript = self.transcripts[rank]
-        clears, bars, events = transcript.clears, transcript.bars, list(events)
-        floods = self.live and not self._finished and _is_flood(events)
-        if floods and (self._calm_at or not self._appender.full):
-            # Merging it as it comes would cost more than all else. Only its latest lines show.
-            self._appender.overflow(now)
-            self._calm_at = max(now + _AFTER_A_FLOOD, self._next_redraw)
-        transcript.returns_every_line = self.live and not (self._appender.full or self._redraw_at)
-        units = [unit for event in events for unit in self._record(rank, event)]
-        if transcript.clears != clears and not self._finished:
-            self._sections, self._cleared = [], self.live
-            self._redraw_at = self._redraw_at or max(now + HOLD, self._next_redraw)
-        if units or rank not in self._open_since:
-            self._open_since[rank] = now
-        if transcript.bars != bars:
-            units = [unit for unit in units if not self._stays_in_place(rank, unit)]
-        if self.live and live and units and self._redraw_at is None:  # a redraw shows them all
-            self._appender.add(rank, units, now)
+        clears, self._is_stale = self.transcripts[rank].clears, True
+        parts = [part for event in events for part in self._record(rank, event)]
+        self._note_bars(rank, parts)
+        if self.transcripts[rank].clears != clears and not self._finished:
+            self.settled, self._ended, self._must_clear = [], [], self.live
+            self._clear_at = self._clear_at or now + HOLD
+        if self.live and live and self._clear_at is None:
+            self._live.add(rank, parts, now)
 
-    def _stays_in_place(self, rank: int, unit: Unit) -> bool:
-        return type(unit) is Text and type(unit.text) is Bar and self._bars.end(rank, unit)
-
-    def _record(self, rank: int, event: Output) -> list[Unit]:
+    def _record(self, rank: int, event: Output) -> list[Part]:
         transcript = self.transcripts[rank]
         if not isinstance(event, Display):
             return transcript.add(event)
@@ -79,132 +83,137 @@ class CellOutput:
         if event.kind != "update_display_data":
             return transcript.add(unit)
         transcript.update(unit.display_id or "", unit)
+        self._live.refresh()
         return []
+
+    def _note_bars(self, rank: int, parts: list[Part]) -> None:
+        self._page.bars.update(((rank, p), p.text) for p in parts if type(p) is EndedBar)
 
     def end(self, explain_gap: Callable[[], str]) -> None:
         """Ends a section of code. explain_gap is called only if text has to be left out."""
-        for transcript in self.transcripts.values():
-            transcript.close()
-        self._sections += self._lay_out(self._settle(), explain_gap)
-        self._sections_due = True
+        is_begun = self._live.has_committed and self._clear_at is None
+        for rank, transcript in self.transcripts.items():
+            self._note_bars(rank, parts := transcript.close())
+            if is_begun:
+                self._live.add(rank, parts, 0.0)
+        settled = self._settle(explain_gap := cache(explain_gap))
+        self.settled += settled
+        self._ended.append(partial(self._live.finish, explain_gap) if is_begun else lambda: settled)
+        self._clear_at, self._is_stale = None, True
         self.begin(self._page.selected)
 
     def show(self, message: Message) -> None:
         """Adds a section of the kernel's own."""
-        self._sections.append(message)
-        self._sections_due = True
+        self.settled.append(message)
+        self._ended.append(lambda: [message])
+        self._is_stale = True
 
-    def clear_at_the_end(self) -> None:
-        """The front end has added something of its own, which the settled form has too."""
-        self._has_foreign = True  # not now: the clearing could overtake a prompt, and remove it
+    def set_note(self, text: str) -> None:
+        self.note, self._is_stale = text, True
+
+    def echo(self, rank: int, events: Iterable[Output], now: float) -> None:
+        """Adds to the settled form what the front end has shown by itself."""
+        if not self._in_place:
+            self.add(rank, events, now, live=False)
+            self._has_echo = True
+
+    def answered(self, now: float) -> list[Message]:
+        """The front end has added an answer to the page, and what follows belongs below it."""
+        if not self.live or self._must_clear:
+            return []
+        messages = self._tick(now, commits_all=True) + self._tail.cut()
+        self._is_stale = True
+        return self._track(messages)
+
+    def so_far(self, now: float) -> list[Message]:
+        """The settled form of a cell that still runs."""
+        unfinished = Unfinished(self._page, self.transcripts)
+        for rank in self.transcripts:
+            unfinished.note(rank, now - HOLD)
+        note = [text_message("stdout", self.note + "\n")] * bool(self.note)
+        body = self._settle(lambda: "[...]\n")
+        return self.settled + body + unfinished.messages(now, {}, []) + note
 
     @property
     def waiting(self) -> bool:
         """Whether a later tick has something to publish."""
-        timed = self._redraw_at is not None or self.note != self._note.text
-        timed |= (
-            bool(self._calm_at)
-            or self._bars.waiting
-            or bool(self._open_since and not self._open_lines.text)
-        )
-        return self._appender.waiting or (self.live and timed)
+        has_note_to_show = bool(self.note) and self._note_since != float("-inf")
+        return self.live and (self._is_stale or self._live.waiting or has_note_to_show)
 
-    def tick(self, now: float) -> list[Message]:
-        if not self.live:
+    def tick(self, now: float, at_once: bool = False) -> list[Message]:
+        is_early = now < max(self._next_tick, self._clear_at or 0.0) and not at_once
+        if not self.live or is_early or (self._must_clear and self.is_asking):
             return []
-        if 0 < self._calm_at <= now:
-            self._calm_at, self._redraw_at = 0.0, self._redraw_at or now
-        if self._redraw_at is not None:
-            if now < self._redraw_at:
-                return []
-            messages = self._redraw(now)
-        else:
-            messages = self._replace(self._sections) if self._sections_due else []
-            messages += self._track(self._appender.take_due(now))
-        self._sections_due = False
-        messages += self._track(self._show_open_lines(now))
-        messages += self._track(self._note.show(self._note_due(now)))
-        return messages + self._displays.take_updates()
+        if self._clear_at is not None:
+            self._clear_at, self._live = None, self._new_live()
+            for rank, transcript in self.transcripts.items():
+                self._live.catch_up(rank, transcript.parts(), transcript.record.is_flood)
+        if clears := self._must_clear:
+            self._tail.forget()
+        messages = self._tick(now + HOLD * at_once)
+        # Those send again what has been sent, so they are paced.
+        resent = [m for m in messages if clears or m.type == "update_display_data"]
+        self._next_tick = now + sum(map(_size, resent)) / _RESENT_BYTES_PER_SECOND
+        return self._track(self._cleared(messages))
+
+    def _tick(self, now: float, commits_all: bool = False) -> list[Message]:
+        ended, self._ended, self._is_stale = self._ended, [], False
+        final, open_end = self._live.tick(now + HOLD * commits_all, commits_all)
+        final = [message for rest in ended for message in rest()] + final
+        messages = self._tail.commit(final) if self._in_place else final
+        if not commits_all:
+            messages += self._tail.show(open_end, self._note_due(now))
+        # The page grows first, so that it is never shorter in between.
+        messages.sort(key=lambda message: message.type == "update_display_data")
+        return messages + [m for m in self._displays.take_updates() if not self._tail.holds(m)]
+
+    def _cleared(self, messages: list[Message]) -> list[Message]:
+        if not self._must_clear:
+            return messages
+        self._must_clear, self._sent = False, []
+        waits = any(message.type != "update_display_data" for message in messages)
+        return [Message("clear_output", {"wait": waits}), *messages]
 
     def finish(self) -> list[Message]:
-        """Puts the settled form on the page. Later output, from threads, is only appended."""
-        self._cleared |= self._has_foreign
-        messages = self._replace(self._sections) + self._displays.take_updates()
-        self._finished = self.live = True
-        self._sections, self._shown, self._sections_due = [], [], False
-        self.note, self._redraw_at = "", None
+        """Later output, from threads, is only appended."""
+        self.note, self._finished, self.is_asking = "", True, False
+        if self._in_place and self.live:
+            messages = self.tick(0.0, at_once=True)
+            self._tail.give_up_the_notes_room()  # at the next tick, when any error has filled it
+            self._is_stale = self._tail.is_open
+        else:
+            # Messages are compared, not their text: runners save each as an output of its own.
+            self._must_clear |= self._has_echo or self.settled[: len(self._sent)] != self._sent
+            rest = self.settled[0 if self._must_clear else len(self._sent) :]
+            messages = self._cleared(rest) + self._displays.take_updates()
+            self._ended, self._is_stale, self.live = [], False, True
+            self._tail.forget()
         return messages
 
     def _note_due(self, now: float) -> str:
         """One that would be gone in a moment is never shown."""
-        self._note_since = (
-            (now if self._note_since is None else self._note_since) if self.note else None
-        )
-        return (
-            self.note
-            if self._note_since is not None and now - self._note_since >= _NOTE_SECONDS
-            else ""
-        )
+        if not self.note:
+            self._note_since = None
+        elif self._note_since is None:
+            self._note_since = now
+        elif now - self._note_since >= _NOTE_SECONDS:
+            self._note_since = float("-inf")
+            return self.note
+        return ""
 
-    def _settle(self) -> Settled:
-        used = sum(wire_size(m.content["text"]) for m in self._sections if m.type == "stream")
-        return settle(self.transcripts, self._page, max(self.limit - used, 0))
-
-    def _lay_out(self, settled: Settled, explain_gap: Callable[[], str]) -> list[Message]:
-        messages = self._page.messages(settled.head)
-        if settled.clipped:
-            messages.append(Message("stream", {"name": "stderr", "text": explain_gap()}))
-        return at_most_outputs(messages + self._page.messages(settled.tail))
-
-    def _redraw(self, now: float) -> list[Message]:
-        wanted = self._sections + self._lay_out(self._settle(), lambda: "[...]\n")
-        size = sum(len(message.content.get("text", "")) for message in wanted)
-        self._next_redraw = now + size / _REDRAWN_BYTES_PER_SECOND + len(wanted) / 500
-        self._redraw_at = None
-        self._appender = Appender(self._page, max(self.limit // 2 - size, 0))
-        return self._replace(wanted)
-
-    def _replace(self, wanted: list[Message]) -> list[Message]:
-        # Messages are compared, not their text: runners save each as an output of its own.
-        cleared, self._cleared = self._cleared, False
-        if wanted[: len(self._shown)] == self._shown and not cleared:
-            messages = wanted[len(self._shown) :]
-        else:
-            messages = [Message("clear_output", {"wait": bool(wanted)}), *wanted]
-            self._open_lines.forget()
-            self._bars.forget()
-            self._note.forget()
-        self._shown = list(wanted)
-        return messages
+    def _settle(self, explain_gap: Callable[[], str]) -> list[Message]:
+        parts = {rank: transcript.parts() for rank, transcript in self.transcripts.items()}
+        is_flood = any(transcript.record.is_flood for transcript in self.transcripts.values())
+        left = max(self.limit - self._used, 0)
+        return settle(parts, self._page, is_flood, left, left // 2, explain_gap)
 
     def _track(self, messages: list[Message]) -> list[Message]:
-        if not self._finished:
-            self._shown += [m for m in messages if m.type != "update_display_data"]
+        if not (self._finished or self._in_place):
+            self._sent += [m for m in messages if m.type not in _NO_OUTPUTS]
         return messages
 
-    def _show_open_lines(self, now: float) -> list[Message]:
-        bars: dict[int, Text] = {}
-        texts: dict[int, str] = {}
-        for rank, transcript in self.transcripts.items():
-            lines = [line for line in transcript.open_lines() if line.text.strip()]
-            if bar := next((line for line in lines if is_bar(line.text)), None):
-                bars[rank] = bar
-                lines.remove(bar)
-            if not lines:
-                self._open_since.pop(rank, None)
-            elif now - self._open_since.setdefault(rank, now) < HOLD and not self._open_lines.text:
-                lines = []  # most likely half of a print
-            if last := self._appender.last_text.get(rank):
-                lines.insert(0, last)
-            if lines:
-                texts[rank] = "\n".join(map(clipped, lines))
-        if not texts:
-            self._rank_lines = RankLines()
-        text = self._rank_lines.text(texts, self._page)
-        heading = "[...] The latest output:\n" * self._appender.full
-        return self._bars.show(bars, self._page, now) + self._open_lines.show(heading + text)
 
-
-def _is_flood(events: list[Output]) -> bool:
-    texts = (event.text for event in events if isinstance(event, Printed | RawWrite))
-    return len(events) > _FLOOD_LINES or sum(text.count("\n") for text in texts) > _FLOOD_LINES
+def _size(message: Message) -> int:
+    """Of its text, and a little for the message itself."""
+    content = message.content
+    return 800 + len(content.get("text") or content.get("data", {}).get("text/plain", ""))

@@ -3,9 +3,8 @@
 from collections import deque
 from collections.abc import Iterable
 
-from ddpkernel.output.units import Lines, Text, Unit
+from ddpkernel.output.units import Lines, Part, Text
 
-_Part = Unit | Lines
 # Each change of stream is an output of its own, and a cell shows far fewer.
 _MOST_STREAM_CHANGES = 20_000
 
@@ -15,9 +14,9 @@ class ClippedUnits:
 
     def __init__(self, limit: int) -> None:
         self._half = limit // 2
-        self._head: list[_Part] = []
-        self._middle: list[_Part] = []
-        self._tail: deque[_Part] = deque()
+        self._head: list[Part] = []
+        self._middle: list[Part] = []
+        self._tail: deque[Part] = deque()
         self._head_size = self._tail_size = 0
         self._spill: list[str] = []
         self.dropped = False
@@ -37,7 +36,7 @@ class ClippedUnits:
         if text:
             self.append(Lines(stream, text))
 
-    def append(self, part: _Part) -> None:
+    def append(self, part: Part) -> None:
         size = 0
         if isinstance(part, Text | Lines):
             self._stream_changes += part.stream != self._stream
@@ -71,7 +70,7 @@ class ClippedUnits:
             self.dropped, self._spill = True, _texts(self._head)
         self._spill += dropped
 
-    def parts(self) -> list[_Part]:
+    def parts(self) -> list[Part]:
         return [*self._head, *self._middle, *self._tail]
 
     def take_spill(self, final: bool) -> str:
@@ -82,5 +81,5 @@ class ClippedUnits:
         return "".join(texts)
 
 
-def _texts(parts: Iterable[_Part]) -> list[str]:
+def _texts(parts: Iterable[Part]) -> list[str]:
     return [part.text for part in parts if isinstance(part, Text | Lines)]

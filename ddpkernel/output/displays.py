@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ddpkernel.output.units import Message, Rich, digest_and_size
-from ddpkernel.protocol.events import Display
+from ddpkernel.protocol.events import Bundle, Display
 from ddpkernel.protocol.ranksets import Ranks, format_ranks
 from ddpkernel.render.bundles import is_plain, labelled_plain, stacked
 from ddpkernel.render.labels import alike
@@ -35,6 +35,7 @@ class Displays:
         self._occurrences: Counter[tuple[int, str]] = Counter()
         self._cell = 0
         self._changed: dict[str, _Slot] = {}
+        self._moved: OrderedDict[str, str] = OrderedDict()
 
     def next_cell(self) -> None:
         self._cell += 1
@@ -58,19 +59,24 @@ class Displays:
                     self._changed[page_id] = slot
         return unit
 
-    def place(self, ranks: Ranks, unit: Rich, labelled: bool) -> str:
-        """Notes that the unit is on the page, and returns its id there."""
+    def place(self, ranks: Ranks, unit: Rich, labelled: bool) -> Bundle:
+        """Notes that the unit goes on the page. Returns its latest content, with its id there."""
         name = unit.display_id or ""
         page_id = f"{name}-{format_ranks(ranks)}"
         slot = _Slot({rank: self._latest.get((rank, name), unit) for rank in ranks}, labelled)
         _remember(self._slots, name, {**self._slots.get(name, {}), page_id: slot})
-        if any(latest.digest != unit.digest for latest in slot.content.values()):
-            self._changed[page_id] = slot
-        return page_id
+        return _content(page_id, slot)
+
+    def move(self, page_id: str, to: str) -> None:
+        """It has stayed in a display that had an id already."""
+        _remember(self._moved, page_id, to)
 
     def take_updates(self) -> list[Message]:
         changed, self._changed = self._changed, {}
-        return [_update(page_id, slot) for page_id, slot in changed.items()]
+        return [
+            Message("update_display_data", _content(self._moved.get(page_id, page_id), slot))
+            for page_id, slot in changed.items()
+        ]
 
 
 def _remember(cache: OrderedDict[K, V], key: K, value: V) -> None:
@@ -80,7 +86,7 @@ def _remember(cache: OrderedDict[K, V], key: K, value: V) -> None:
         cache.popitem(last=False)
 
 
-def _update(page_id: str, slot: _Slot) -> Message:
+def _content(page_id: str, slot: _Slot) -> Bundle:
     variants = alike(slot.content, lambda unit: unit.digest)
     ranks, first = variants[0]
     data, metadata = first.data, first.metadata
@@ -88,5 +94,4 @@ def _update(page_id: str, slot: _Slot) -> Message:
         data, metadata = stacked([(ranks, unit.data) for ranks, unit in variants]), {}
     elif slot.labelled and is_plain(data):
         data = {"text/plain": labelled_plain(ranks, data)}
-    content = {"data": data, "metadata": metadata, "transient": {"display_id": page_id}}
-    return Message("update_display_data", content)
+    return {"data": data, "metadata": metadata, "transient": {"display_id": page_id}}

@@ -28,7 +28,6 @@ class Gatherer:
         self._stream = stream
         self.open = ""
         self.redrawn = False  # the open text is a progress bar
-        self.bars = 0  # that have ended
 
     @property
     def shown(self) -> str:
@@ -61,10 +60,7 @@ class Gatherer:
         text, redrawn, self.open, self.redrawn = self.shown, self.redrawn, "", False
         if not text or (redrawn and not text.strip(" \r")):  # a bar that has wiped itself
             return []
-        if redrawn and is_bar(text):
-            self.bars += 1
-            return [Text(self._stream, Bar(text))]
-        return [Text(self._stream, text)]
+        return [Text(self._stream, Bar(text) if redrawn and is_bar(text) else text)]
 
     def _cut_long(self) -> list[Text]:
         units, start = [], 0

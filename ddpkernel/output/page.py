@@ -5,11 +5,11 @@ from typing import Any
 
 from ddpkernel.output.displays import Displays
 from ddpkernel.output.merge import Entry
-from ddpkernel.output.units import Message, Notice, Rich, Text
+from ddpkernel.output.units import Bar, EndedBar, Message, Notice, Rich, Text
 from ddpkernel.protocol.events import Bundle
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.render.bundles import folded, is_plain, labelled_plain
-from ddpkernel.render.labels import label, label_lines, warning_text
+from ddpkernel.render.labels import alike, at_most, label, label_lines, warning_text
 
 MOST_VARIANTS = 8
 MOST_OUTPUTS = 1200
@@ -17,6 +17,17 @@ MOST_OUTPUTS = 1200
 
 def display_message(data: Bundle) -> Message:
     return Message("display_data", {"data": data, "metadata": {}, "transient": {}})
+
+
+def joined(messages: list[Message]) -> list[Message]:
+    """With neighbouring text of one stream in one message, each part on a line of its own."""
+    streams = _Streams()
+    for message in messages:
+        if message.type == "stream":
+            streams.write(message.content["name"], message.content["text"], new_line=True)
+        else:
+            streams.add(message)
+    return streams.finish()
 
 
 def at_most_outputs(messages: list[Message]) -> list[Message]:
@@ -42,6 +53,7 @@ class Page:
         self._count = count
         self._displays = displays
         self._labels: dict[Ranks, str] = {}
+        self.bars: dict[tuple[int, EndedBar], str] = {}  # how each ended on each rank
 
     def text(self, entry: Entry) -> str:
         """A unit of text as it will show."""
@@ -67,10 +79,17 @@ class Page:
             elif isinstance(unit, Notice):
                 text = warning_text(ranks, unit.category, unit.message, unit.location)
                 streams.write("stderr", text, new_line=True)
+            elif isinstance(unit, EndedBar):
+                streams.write(unit.stream, self._bar_text(ranks, unit), new_line=True)
             else:
                 streams.write(unit.stream, self.text(entry), new_line=ranks != self.selected)
         self._show_variants(variants, streams)
         return streams.finish()
+
+    def _bar_text(self, ranks: Ranks, bar: EndedBar) -> str:
+        variants = alike({rank: Bar(self.bars[rank, bar].rstrip()) for rank in ranks})
+        lines = [self.text(Entry(some, Text("", text))).rstrip() for some, text in variants]
+        return "\n".join(at_most(lines)) + "\n"
 
     def _show_variants(self, variants: list[tuple[Ranks, Rich]], streams: "_Streams") -> None:
         for ranks, unit in variants[:MOST_VARIANTS]:
@@ -83,7 +102,7 @@ class Page:
             if unit.kind == "execute_result":
                 content["execution_count"] = self._count
             elif unit.display_id:
-                content["transient"] = {"display_id": self._displays.place(ranks, unit, labelled)}
+                content = self._displays.place(ranks, unit, labelled)
             streams.add(Message(unit.kind, content))
         if rest := variants[MOST_VARIANTS:]:
             streams.add(display_message(folded([(ranks, unit.data) for ranks, unit in rest])))

@@ -2,11 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import groupby
 
+from ddpkernel.output.bars import Screen
 from ddpkernel.output.clipping import ClippedUnits
 from ddpkernel.output.lines import Gatherer
-from ddpkernel.output.units import Lines, LogLine, Notice, Rich, Text, Unit
+from ddpkernel.output.units import (
+    EndedBar,
+    Lines,
+    LogLine,
+    Notice,
+    Part,
+    Rich,
+    Text,
+    Unit,
+    units_of,
+)
 from ddpkernel.protocol.events import Clear, Logged, Printed, RawWrite, Warned, Write
 
 _STREAMS = ("stdout", "stderr")
@@ -25,17 +35,12 @@ class Transcript:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.clears = 0
-        self.returns_every_line = True  # or else only the last of many, which spares a flood
         self._reset()
-
-    @property
-    def bars(self) -> int:
-        """It changes when a progress bar ends."""
-        return sum(gatherer.bars for gatherer in (*self._python.values(), *self._raw.values()))
 
     def _reset(self) -> None:
         self.record = ClippedUnits(self._limit)
         self._python = {stream: Gatherer(stream) for stream in _STREAMS}
+        self._screens = {stream: Screen(stream) for stream in _STREAMS}
         self._raw = {stream: Gatherer(stream) for stream in _STREAMS}
         self._writing: str | None = None  # the Python stream written last, or "raw"
         # Two pipes can't tell which was written first. So between two Python events, a
@@ -48,7 +53,7 @@ class Transcript:
         self._clear_next = False
         self._displays = self._display_bytes = 0
 
-    def add(self, event: Write | Printed | Logged | RawWrite | Warned | Clear | Rich) -> list[Unit]:
+    def add(self, event: Write | Printed | Logged | RawWrite | Warned | Clear | Rich) -> list[Part]:
         """Records the event, and returns the units that it completed."""
         if self._clear_next or (type(event) is Clear and not event.wait):
             self._reset()
@@ -84,50 +89,45 @@ class Transcript:
                 closed.append(part)
         return closed
 
-    def _add_lines(self, lines: Lines) -> list[Unit]:
+    def _add_lines(self, lines: Lines) -> list[Part]:
         self.record.add_lines(lines)
-        return [*lines.units()] if self.returns_every_line else [lines.last()]
+        return [lines]
 
     def update(self, display_id: str, content: Rich) -> None:
         self._updates[display_id] = content
 
-    def close(self) -> list[Unit]:
+    def close(self) -> list[Part]:
         closed = self._switch(None)
         for gatherer in self._python.values():
             closed += self._commit(gatherer.close())
+        for screen in self._screens.values():
+            closed += self._commit(screen.close())
         return closed
 
     def open_lines(self) -> list[Text]:
         gatherers = (*self._python.items(), *self._raw.items())
         return [Text(stream, gatherer.shown) for stream, gatherer in gatherers if gatherer.open]
 
-    def parts(self, ends: int = 0) -> list[Unit | Lines]:
-        """Its units, with each run of plain lines as one part.
+    def running_bars(self) -> list[tuple[int, EndedBar]]:
+        """Each with its row."""
+        screens = self._screens.values()
+        return [(row, one.as_if_ended(text)) for one in screens for row, text in one.rows.items()]
 
-        With `ends`, text that is further than so many lines from either end may be left out.
-        """
-        parts: list[Unit | Lines] = []
-        kept = (*self.record.parts(), *([self._staged] if self._staged else []), *self._held)
-        if 0 < 2 * ends < len(kept):
-            middle = (part for part in kept[ends:-ends] if type(part) not in (Text, Lines))
-            kept = (*kept[:ends], *middle, *kept[-ends:])
-        for stream, run in groupby(kept, _stream_of_plain_lines):
-            if stream:
-                text = "".join([part.text for part in run])  # type: ignore[union-attr]
-                parts.append(Lines(stream, _ends_of(text, ends) if ends else text))
-            else:
-                parts += map(self._current, run)
-        return parts
+    def parts(self) -> list[Part]:
+        kept = [*self.record.parts(), *([self._staged] if self._staged else []), *self._held]
+        return list(map(self._current, kept)) if self._updates else kept
 
     def units(self) -> list[Unit]:
         return units_of(self.parts())
 
-    def _current(self, unit: Unit | Lines) -> Unit | Lines:
+    def _current(self, unit: Part) -> Part:
         if isinstance(unit, Rich) and (new := self._updates.get(unit.display_id or "")):
             return replace(new, kind=unit.kind)
         return unit
 
-    def _write(self, event: Write) -> list[Unit]:
+    def _write(self, event: Write) -> list[Part]:
+        if (ended := self._screens[event.stream].write(event.text)) is not None:
+            return self._switch(None) + self._commit(ended) if ended else []
         closed = [] if self._writing == event.stream else self._switch(event.stream)
         gatherer = self._python[event.stream]
         if self._staged and not gatherer.open:
@@ -140,7 +140,7 @@ class Transcript:
             self._commit(units, may_continue=event.text != "\n")
         return [*closed, *units]
 
-    def _warn(self, event: Warned) -> list[Unit]:
+    def _warn(self, event: Warned) -> list[Part]:
         notice = Notice(event.category, event.message, event.location)
         if notice in self._notices:
             return []
@@ -149,9 +149,9 @@ class Transcript:
             return self._switch("raw") + self._hold([notice])
         return self._switch(None) + self._commit([notice])
 
-    def _switch(self, writing: str | None) -> list[Unit]:
+    def _switch(self, writing: str | None) -> list[Part]:
         """Ends whatever was being written, except for a progress bar."""
-        closed: list[Unit] = []
+        closed: list[Part] = []
         if self._writing == writing:
             return closed
         if self._writing == "raw":
@@ -164,17 +164,17 @@ class Transcript:
         self._writing = writing
         return closed
 
-    def _hold(self, units: list[Unit]) -> list[Unit]:
+    def _hold(self, units: list[Unit]) -> list[Part]:
         self._held += units
         if len(self._held) > _MOST_HELD or any(_is_bulky(unit) for unit in units):
             self._release()
-        return units
+        return [*units]
 
     def _release(self) -> None:
         self._commit(sorted(self._held, key=lambda unit: isinstance(unit, Notice)))
         self._held = []
 
-    def _commit(self, units: Iterable[Unit], may_continue: bool = False) -> list[Unit]:
+    def _commit(self, units: Iterable[Unit], may_continue: bool = False) -> list[Part]:
         units = list(units)
         for unit in units:
             if self._staged and self._continuing and type(unit) is Text:
@@ -184,33 +184,12 @@ class Transcript:
                 self._staged = unit
             else:
                 self.record.append(unit)
-        return units
+        return [*units]
 
     def _unstage(self) -> None:
         if self._staged:
             self.record.append(self._staged)
         self._staged, self._continuing = None, False
-
-
-def units_of(parts: list[Unit | Lines]) -> list[Unit]:
-    units: list[Unit] = []
-    for part in parts:
-        units += part.units() if isinstance(part, Lines) else [part]
-    return units
-
-
-def _ends_of(text: str, lines: int) -> str:
-    if text.count("\n") <= 2 * lines:
-        return text
-    *head, rest = text.split("\n", lines)
-    return "\n".join([*head, *rest.rsplit("\n", lines + 1)[1:]])
-
-
-def _stream_of_plain_lines(part: Unit | Lines) -> str | None:
-    if type(part) is Text:
-        one_line = type(part.text) is str and part.text.find("\n") == len(part.text) - 1
-        return part.stream if one_line else None
-    return part.stream if isinstance(part, Lines) else None
 
 
 def _is_bulky(unit: Unit) -> bool:

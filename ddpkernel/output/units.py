@@ -78,6 +78,20 @@ class Rich:
     metadata: Bundle = field(compare=False)
     size: int = field(compare=False, default=0)
 
+    @property
+    def is_widget(self) -> bool:
+        return _WIDGET in self.data
+
+
+@dataclass(frozen=True)
+class EndedBar:
+    """The nth progress bar of that name. It is the same bar on each rank, whatever it shows."""
+
+    stream: str
+    name: str
+    number: int
+    text: str = field(compare=False)
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -88,7 +102,15 @@ class Notice:
     location: str = field(compare=False)
 
 
-Unit = Text | Rich | Notice
+Unit = Text | Rich | Notice | EndedBar
+Part = Unit | Lines
+
+
+def units_of(parts: list[Part]) -> list[Unit]:
+    units: list[Unit] = []
+    for part in parts:
+        units += part.units() if isinstance(part, Lines) else [part]
+    return units
 
 
 class Message(NamedTuple):
@@ -96,6 +118,10 @@ class Message(NamedTuple):
 
     type: str
     content: dict[str, Any]
+
+
+def text_message(stream: str, text: str) -> Message:
+    return Message("stream", {"name": stream, "text": text})
 
 
 def digest_and_size(display: Display) -> tuple[str, int]:

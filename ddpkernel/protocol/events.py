@@ -1,5 +1,6 @@
 """What a rank emits. Events reach the front in the order that they happened."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -13,6 +14,10 @@ Bundle = dict[str, Any]
 # For the line that says where the ranks run. Front ends show it as stdout. nbval compares no stream
 # of this name, so a notebook passes whether it was saved with the line or without.
 SUMMARY_STREAM = "metadata"
+# In the metadata of a display that shows text, the name of that text's stream.
+STANDS_FOR_STREAM = "ddpkernel_stream"
+# How a rank's nested progress bars go from row to row: up is A, and down is B.
+CURSOR_MOVE = re.compile(r"\x1b\[(\d{1,3})([AB])")
 # Refused, so that a reloaded page asks each widget for its state, and not one rank for all.
 WIDGET_CONTROL = "jupyter.widget.control"
 

@@ -41,6 +41,7 @@ from ddpkernel.rank.inspect.compare import Comparison
 from ddpkernel.rank.inspect.profile import Profiler
 from ddpkernel.rank.inspect.training_state import weights_sample
 from ddpkernel.rank.interrupts import Interrupts
+from ddpkernel.rank.ipython import colab
 from ddpkernel.rank.ipython.class_sources import find_classes_in_cells
 from ddpkernel.rank.ipython.last_error import LastError
 from ddpkernel.rank.ipython.launchers import Launchers
@@ -127,6 +128,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.define_own_variables()
         self._notices = [spec.notice] if spec.notice else []
         self._notices += support.missing(thorough=False)
+        if colab.is_in_colab():
+            colab.act_as_colab(self.shell, self._prompts.ask, self._saves.stager.process.passwords)
         saver = self._saves.saver
         for kind, handler in (
             (Execute, self._execute),
@@ -356,6 +359,12 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     def _halt(self, request: Halt) -> None:
         self._recovery.halt(request.token)
         self._debugger.resume()
+
+    def do_inspect(self, code: str, cursor_pos: int, *args: Any, **options: Any) -> Any:
+        reply = super().do_inspect(code, cursor_pos, *args, **options)
+        if colab.is_in_colab() and reply["found"]:
+            reply["data"]["application/json"] = colab.inspection(self.shell, code, cursor_pos)
+        return reply
 
     def _input_request(self, prompt: str, ident: Any, parent: Any, password: bool = False) -> str:
         answer = self._prompts.ask(prompt, password)

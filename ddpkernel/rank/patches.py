@@ -306,6 +306,16 @@ _ROWS = [
         "It swallows every exception, even the one that stops a rank.",
         "",
     ),
+    *_each(
+        "tqdm.std:tqdm.moveto",
+        "It goes down to a nested bar with a newline, which can't be told from a bar's end.",
+        "",
+    ),
+    *_each(
+        "google.colab._message:blocking_request",
+        "It needs the page's sockets. A rank asks the extension's host for a secret instead.",
+        "",
+    ),
     # Debugging
     *_each(
         "debugpy:debug_this_thread trace_this_thread",

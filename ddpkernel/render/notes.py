@@ -30,8 +30,7 @@ def slow(
 ) -> str:
     waits = [w for w in waits if w.op.age >= SLOW_SECONDS or paused.intersection(w.missing)]
     lines = [
-        f"{label(ranks)} {'may have' if wait.guessed else agree(ranks, 'has', 'have')} "
-        f"waited {wait.op.age:.0f} s for "
+        f"{label(ranks)} {_waiting(ranks, wait)} for "
         f"{verdicts.awaited(wait)} in {verdicts.operation(wait, world_size, sources)}."
         for ranks, wait in verdicts.grouped(waits)
     ]
@@ -39,6 +38,13 @@ def slow(
     if held := tuple(sorted(awaited & paused)):
         lines.append(f"{label(held)} {agree(held, 'is', 'are')} paused in the debugger.")
     return "\n".join([*at_most(lines), *_whereabouts(awaited - paused, places, sources)])
+
+
+def _waiting(ranks: Ranks, wait: Wait) -> str:
+    if wait.op.age < SLOW_SECONDS:
+        return f"{'may be' if wait.guessed else agree(ranks, 'is', 'are')} waiting"
+    have = "may have" if wait.guessed else agree(ranks, "has", "have")
+    return f"{have} waited {wait.op.age:.0f} s"
 
 
 def unresponsive(ranks: Ranks, places: Places, sources: Sources) -> str:

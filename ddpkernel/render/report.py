@@ -78,11 +78,11 @@ def _own_failures(incident: Incident) -> dict[int, Failure]:
     return {rank: f for rank, f in failures.items() if not f.halted} or failures
 
 
-def culprit(incident: Incident) -> int:
-    """The rank whose traceback says the most about the failure."""
+def culprits(incident: Incident) -> Ranks:
+    """The ranks whose tracebacks tell of the failure, and first the one that says the most."""
     if failures := _own_failures(incident) or incident.failures:
-        return _in_order(failures)[0][0][0]
-    return 0
+        return tuple(rank for ranks, _ in _in_order(failures) for rank in ranks)
+    return (0,)
 
 
 def _in_order(failures: dict[int, Failure]) -> list[tuple[Ranks, Failure]]:

@@ -30,6 +30,11 @@ def table(caption: str, header: Sequence[str], rows: Rows, footer: str = "") -> 
     return {"text/plain": text, "text/html": html}
 
 
+def paragraph(text: str) -> Bundle:
+    lines = map(as_html, text.split("\n"))
+    return {"text/plain": text, "text/html": f"<p>{'<br>'.join(lines)}</p>"}
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "kB", "MB"):
         if size < 1000:
@@ -40,6 +45,13 @@ def size_text(size: float) -> str:
 
 def seconds_text(seconds: float) -> str:
     return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def duration_text(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{seconds:.{int(seconds < 10)}f} s"
 
 
 def joined(*tables: Bundle) -> Bundle:

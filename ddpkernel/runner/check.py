@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ddpkernel.protocol.errors import ADVICE, UsageError
-from ddpkernel.protocol.events import SUMMARY_STREAM
+from ddpkernel.protocol.events import STANDS_FOR_STREAM, SUMMARY_STREAM
 from ddpkernel.protocol.ranksets import Ranks, name_ranks, parse_ranks
 from ddpkernel.render.ansi import ANSI
 from ddpkernel.render.labels import alike, at_most
@@ -170,7 +170,9 @@ def _mark_warnings(lines: list[_Line]) -> Iterator[_Line]:
 
 def _texts(outputs: Sequence[Any]) -> list[tuple[str, str]]:
     texts: list[tuple[str, str]] = []
-    for output in (output for output in outputs if output.get("name") != SUMMARY_STREAM):
+    for output in map(_as_stream, outputs):
+        if output.get("name") == SUMMARY_STREAM or output.get("data") == {}:
+            continue
         if output["output_type"] == "stream":
             joins = bool(texts) and texts[-1][0] == output["name"]
             texts.append((output["name"], (texts.pop()[1] if joins else "") + output["text"]))
@@ -179,6 +181,13 @@ def _texts(outputs: Sequence[Any]) -> list[tuple[str, str]]:
         else:
             texts.append(("display", _display_text(output["data"])))
     return texts
+
+
+def _as_stream(output: Any) -> Any:
+    """A notebook from JupyterLab has text in displays, which could be updated in place."""
+    if name := output.get("metadata", {}).get(STANDS_FOR_STREAM):
+        return {"output_type": "stream", "name": name, "text": output["data"].get("text/plain", "")}
+    return output
 
 
 def _display_text(data: dict[str, Any]) -> str:

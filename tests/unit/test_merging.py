@@ -1,111 +1,25 @@
 import json
-import random
 import re
 from datetime import datetime
 
 import pytest
 from floods import share_of_rate_limits
-from harness import Cell
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from outputs import Run, events, printed, settled, shown, shuffled
 
-from ddpkernel.output.cell import CellOutput
-from ddpkernel.output.displays import Displays
 from ddpkernel.output.merge import merge
 from ddpkernel.output.pacing import Pacer
 from ddpkernel.output.transcript import Transcript
-from ddpkernel.output.units import Message, Text
+from ddpkernel.output.units import Message, Text, units_of
 from ddpkernel.protocol.event_buffer import TEXT, EventReader, encode_event
 from ddpkernel.protocol.events import (
-    Clear,
-    Display,
     RawWrite,
     Warned,
     Write,
 )
 from ddpkernel.protocol.ranksets import parse_ranks
 from ddpkernel.protocol.torch_logs import extract_warnings
-
-
-def printed(*texts, stream="stdout"):
-    return [Write(stream, part) for text in texts for part in (text, "\n")]
-
-
-def shown(text, display_id=None, kind="display_data"):
-    return Display(kind, {"text/plain": text}, {}, display_id)
-
-
-class Run:
-    """A CellOutput, and the page that its messages make."""
-
-    def __init__(self, size, limit=1_000_000, live=True):
-        self.output = CellOutput("c", 1, limit, live, Displays())
-        self.output.begin(tuple(range(size)))
-        self.page, self.now, self.spilled = Cell("c"), 0.0, {}
-
-    def publish(self, messages):
-        for kind, content in messages:
-            if kind == "update_display_data":
-                self.page.update(content)
-            self.page.receive({"msg_type": kind, "content": dict(content)})
-
-    def add(self, rank, events):
-        self.output.add(rank, events, self.now)
-        self.spill(rank, final=False)
-
-    def spill(self, rank, final):
-        text = self.output.transcripts[rank].record.take_spill(final)
-        self.spilled[rank] = self.spilled.get(rank, "") + text
-
-    def wait(self, seconds):
-        self.now += seconds
-        self.publish(self.output.tick(self.now))
-
-    def finish(self):
-        def explain_gap():
-            for rank in self.output.transcripts:
-                self.spill(rank, final=True)
-            return "[gap]\n"
-
-        self.output.end(explain_gap)
-        self.publish(self.output.finish())
-        return self.page
-
-
-def settled(*ranks, **options):
-    run = Run(len(ranks), **options)
-    for rank, events in enumerate(ranks):
-        run.add(rank, events)
-    return run.finish()
-
-
-def shuffled(ranks, seed, **options):
-    """The same events, in some arrival order, with descriptor text cut anywhere."""
-    chance, run = random.Random(seed), Run(len(ranks), **options)
-    queues = {rank: list(events) for rank, events in enumerate(ranks) if events}
-    while queues:
-        rank = chance.choice(sorted(queues))
-        event = queues[rank].pop(0)
-        if isinstance(event, RawWrite) and len(event.text) > 1 and chance.random() < 0.5:
-            cut = chance.randrange(1, len(event.text))
-            queues[rank].insert(0, RawWrite(event.stream, event.text[cut:]))
-            event = RawWrite(event.stream, event.text[:cut])
-        run.add(rank, [event])
-        run.wait(chance.choice([0, 0, 0.05, 0.3]))
-        queues = {rank: queue for rank, queue in queues.items() if queue}
-    return run.finish()
-
-
-streams = st.sampled_from(["stdout", "stderr"])
-texts = st.text("ab \n\r", max_size=6)
-events = st.one_of(
-    st.builds(Write, streams, texts),
-    st.builds(RawWrite, streams, texts.filter(bool)),
-    st.builds(shown, st.sampled_from("xy"), st.sampled_from([None, "1", "2"])),
-    st.builds(shown, st.sampled_from("yz"), st.sampled_from("12"), st.just("update_display_data")),
-    st.builds(Warned, st.just("UserWarning"), st.sampled_from("vw"), st.just(""), st.booleans()),
-    st.builds(Clear, st.booleans()),
-)
 
 
 @given(
@@ -126,11 +40,11 @@ lines = st.lists(
 )
 
 
-@given(lines, st.integers())
-def test_each_ranks_output_can_be_read_back_whole_and_in_order(ranks, seed):
-    page = shuffled([printed(*texts) for texts in ranks], seed)
+@given(lines, st.integers(), st.booleans())
+def test_each_ranks_output_can_be_read_back_whole_and_in_order(ranks, seed, in_place):
+    page = shuffled([printed(*texts) for texts in ranks], seed, in_place=in_place)
     read = [""] * len(ranks)
-    for line in page.stdout.splitlines(keepends=True):
+    for line in re.sub("(?m)^ \n", "", page.stdout).splitlines(keepends=True):
         spec, text = re.fullmatch(r"(?:\[ranks? (\S+)\] )?(.*)", line, re.DOTALL).groups()
         for rank in parse_ranks(spec or "all", len(ranks)):
             read[rank] += text
@@ -209,7 +123,7 @@ def test_output_is_live_even_if_other_ranks_are_silent():
 
 def test_a_note_leaves_no_trace():
     run = Run(2)
-    run.output.note = "waiting"
+    run.output.set_note("waiting")
     run.wait(0)
     assert run.page.text == ""
     run.wait(0.2)
@@ -278,9 +192,8 @@ def test_writes_mean_the_same_together_as_one_by_one(batches, limit):
     together, singly = Transcript(limit), Transcript(limit)
     for batch in batches:
         records = b"".join(TEXT[write.stream] % write.text.encode() for write in batch)
-        assert [unit for event in EventReader().feed(records) for unit in together.add(event)] == [
-            unit for write in batch for unit in singly.add(write)
-        ]
+        parts = [part for event in EventReader().feed(records) for part in together.add(event)]
+        assert units_of(parts) == [unit for write in batch for unit in singly.add(write)]
     assert together.close() == singly.close() and together.units() == singly.units()
     assert together.record.take_spill(final=True) == singly.record.take_spill(final=True)
 
@@ -328,32 +241,6 @@ def test_the_pacer_keeps_order_and_stays_under_the_servers_limits(bursts):
         wait(0.5)
     assert [message["content"] for message in sent] == [message.content for message in given_]
     assert share_of_rate_limits(sent) < 1
-
-
-def bar(done, postfix=""):
-    text = f"\rtrain: {done * 5:3}%|{'#' * done:20}| {done}/20 [00:0{done % 7}<00:01, 9.{done}it/s{postfix}]"
-    return [Write("stderr", text), *[Write("stderr", "\n")] * (done == 20)]
-
-
-@pytest.mark.parametrize("seed", range(20))
-@pytest.mark.parametrize("own_loss", [False, True])
-def test_progress_bars_never_shrink_the_cell_and_end_in_rank_order(seed, own_loss):
-    run, chance, heights = Run(4), random.Random(seed), []
-    for epoch in range(2):
-        done = [0] * 4
-        while behind := [rank for rank in range(4) if done[rank] < 20]:
-            rank = chance.choice(behind)
-            done[rank] += 1
-            run.add(
-                rank, bar(done[rank], f", loss={rank + epoch / 10}" * (own_loss and done[rank] > 5))
-            )
-            run.wait(0.05)
-            heights.append(run.page.text.count("\n"))
-    live = run.page.text
-    assert heights == sorted(heights)
-    assert heights[-1] == (8 if own_loss else 2) == run.finish().text.count("\n")
-    for text in (live, run.page.text):
-        assert re.findall(r"\[rank (\d)\]", text) == list("01230123") * own_loss
 
 
 def test_a_failed_gpu_is_told_of_once_and_other_errors_of_nccl_stay():

@@ -12,7 +12,7 @@ SIZE = 4096
         (simulated.mismatch, "but rank 7 called barrier()"),
         (simulated.ring, "rank 15 -> ... and 4080 more -> rank 0"),
         (simulated.stacks, "[rank 7]\n    load (lib.py:99)"),
-        (simulated.comparing, "model differs on ranks 1-4095, in 1 of 20 values"),
+        (simulated.comparing, "model differs on ranks 0-4095, in 1 of 20 values"),
         (simulated.profiling, "Rank 7 is the straggler"),
     ],
 )

@@ -14,7 +14,7 @@ from ddpkernel.front.cell.rank_requests import Request
 from ddpkernel.front.context import Context, Run
 from ddpkernel.front.magics import commands
 from ddpkernel.front.supervise.pausing import Pause
-from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
+from ddpkernel.front.syntax import LOOKING, Cell, Code, Command, normalise, parse_cell
 from ddpkernel.protocol.errors import KernelError, RankDied, UsageError
 from ddpkernel.protocol.events import Output, Relay
 from ddpkernel.protocol.incidents import Incident
@@ -23,7 +23,6 @@ from ddpkernel.protocol.subshells import RunAside
 from ddpkernel.render.labels import agree
 from ddpkernel.render.report import cause, kernel_error
 
-_COMMANDS = ("status", "stacks", "warnings", "help")
 # Seconds for the ranks to line up, and then for training to wait. A look must be quick, a change
 # must be even, and a call may be either.
 _LOOK, _CALL, _CHANGE = (0.25, 1.0), (0.25, 10.0), (5.0, 10.0)
@@ -91,10 +90,10 @@ class AsideExecution:
                 return
 
     async def _prepare(self, command: Command) -> Run:
-        if command.name in commands.COMMANDS and command.name not in _COMMANDS:
+        if command.name in commands.COMMANDS and command.name not in LOOKING:
             raise UsageError(
                 f"%ddp {command.name} needs the ranks to itself, so run it in a cell. A subshell "
-                f"has %ddp {', '.join(_COMMANDS)}."
+                f"has %ddp {', '.join(LOOKING)}."
             )
         return (await commands.prepare(command, self._context))[0]
 

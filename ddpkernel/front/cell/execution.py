@@ -19,17 +19,17 @@ from ddpkernel.front.magics.profile import Profiling
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.supervise.repair import regain_hosts
 from ddpkernel.front.supervise.supervisor import Supervisor, UserHooks
-from ddpkernel.front.syntax import Cell, Code, Command, normalise, parse_cell
+from ddpkernel.front.syntax import Cell, Code, Command, lone_magic, normalise, parse_cell
 from ddpkernel.protocol.continuing import GoOn, Standing
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import SUMMARY_STREAM, Relay, Warned
 from ddpkernel.protocol.execute import CheckSyntax, Failure
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.journal import Entry
-from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.protocol.ranksets import Ranks, format_ranks
 from ddpkernel.render import continuing as render
 from ddpkernel.render.aftermath import about_models, model_errors
-from ddpkernel.render.report import Error, culprit, kernel_error, report
+from ddpkernel.render.report import Error, culprits, kernel_error, report
 
 T = TypeVar("T")
 
@@ -80,10 +80,8 @@ class Execution:
     async def run(self) -> Result:
         try:
             cell = parse_cell(self._typed, not (self._session.has_torch or self._request.hidden))
-            if cell.spec is None and self._typed.strip() == "%debug":
-                cell.spec = str(
-                    self._debugging.culprit % await self.interruptible(self._context.world_size())
-                )
+            if (magic := lone_magic("\n".join(cell.lines))) in ("%debug", "%tb"):
+                await self._aim_at_the_failure(cell, magic)
             if not cell.steps and self._request.user_expressions:
                 cell.steps.append(Code(0, len(cell.lines)))
             await self._run_steps(cell)
@@ -97,6 +95,15 @@ class Execution:
         except Interrupted:
             self._result.error = kernel_error("KeyboardInterrupt", "")
         return self._result
+
+    async def _aim_at_the_failure(self, cell: Cell, magic: str) -> None:
+        """Other ranks have an older traceback, or one of being released."""
+        # IPython would take a comment for code to debug.
+        cell.lines = [magic if lone_magic(line) else line for line in cell.lines]
+        if cell.spec is None:
+            size = await self.interruptible(self._context.world_size())
+            ranks = self._debugging.culprits[: 1 if magic == "%debug" else None]
+            cell.spec = format_ranks({rank % size for rank in ranks})
 
     async def _run_steps(self, cell: Cell) -> None:
         for step in await self.interruptible(self._prepare(cell)):
@@ -203,11 +210,11 @@ class Execution:
 
     def _say_notices(self) -> None:
         self._session.say_notices()
-        # Only front ends name their cells, and what runners get must stay the same from run to run.
+        # What runners get must stay the same from run to run.
         if (
             self._session.started
             and (line := self._session.take_summary())
-            and self._request.cell_id
+            and self._request.is_from_a_page
         ):
             self._publisher.print(line, SUMMARY_STREAM)
 
@@ -347,4 +354,4 @@ class Execution:
         self._result.replaced = bool(incident.deaths)
         self._result.not_run = incident.before_cell
         if not self._request.hidden:
-            self._debugging.culprit = culprit(incident)
+            self._debugging.culprits = culprits(incident)

@@ -22,6 +22,7 @@ class Request:
     parent: dict[str, Any] = field(default_factory=dict)
     user_expressions: dict[str, str] = field(default_factory=dict)
     cell_id: str = ""
+    is_from_a_page: bool = False
     hidden: bool = False  # the front end's own, whose output it reads
     go_on: GoOn | None = None
 

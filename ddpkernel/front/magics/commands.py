@@ -1,5 +1,6 @@
 """The `%ddp` commands. Each is checked before anything in its cell runs."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
@@ -85,9 +86,23 @@ async def _status(context: Context, command: Command) -> Run:
     async def run() -> None:
         if not context.session.started:
             await context.session.start({})
+        cells = context.recent.outcomes(but_for=context.publisher.cell)
         context.publisher.show(
-            await status_bundle(context.session.cluster, context.sources, collectives)
+            await status_bundle(context.session.cluster, context.sources, collectives, cells)
         )
+
+    return run
+
+
+async def _output(context: Context, command: Command) -> Run:
+    given = " ".join(command.words)
+    if not (found := re.fullmatch(r"(?:(?:cell|in) ?)?\[?([0-9]{1,9})\]?:?|", given.lower())):
+        raise UsageError(f"%ddp output takes the number of a cell, such as 5, not {given!r}.")
+
+    async def run() -> None:
+        count = int(found[1]) if found[1] else None
+        for message in context.recent.replay(count, but_for=context.publisher.cell):
+            context.publisher.append(message)
 
     return run
 
@@ -166,6 +181,7 @@ COMMANDS = {
         interruptible=False,
     ),
     "status": Definition("[--collectives]", "Show the ranks and the process groups", _status),
+    "output": Definition("[CELL]", "Show a recent cell's output and error again", _output),
     "warnings": Definition("", "List every warning so far", _warnings),
     "copy": Definition(
         "NAMES --from R --to SPEC [--replace|--in-place]",

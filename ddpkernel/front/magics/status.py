@@ -15,13 +15,16 @@ from ddpkernel.render import deaths
 from ddpkernel.render.groups import collectives_table, groups_table
 from ddpkernel.render.hosts import unreachable
 from ddpkernel.render.sources import Sources
-from ddpkernel.render.tables import joined, seconds_text, size_text, table
+from ddpkernel.render.tables import joined, paragraph, seconds_text, size_text, table
 from ddpkernel.render.verdicts import awaited
 
 _WAIT_SECONDS = 0.05
 
 
-async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -> Bundle:
+async def status_bundle(
+    cluster: Cluster, sources: Sources, collectives: bool, cells: str
+) -> Bundle:
+    """`cells` says how the latest ones stand."""
     assert cluster.placement is not None
     memory = await cluster.memory()
     running = {member.rank for member in cluster.members if member.busy}
@@ -55,6 +58,7 @@ async def status_bundle(cluster: Cluster, sources: Sources, collectives: bool) -
         caption += f" At present, {unreachable(partitions)}."
     snapshots = {member.rank: member.snapshot for member in cluster.members if not member.death}
     return joined(
+        *([paragraph(cells)] if cells else []),
         table(caption, header + ["GPU memory (peak)"] * bool(gpu), rows, attach),
         groups_table(snapshots),
         *([collectives_table(snapshots, sources)] if collectives else []),

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from ddpkernel.config import Settings
@@ -12,10 +13,9 @@ from ddpkernel.front.publish.overflow_files import OverflowFiles
 from ddpkernel.front.publish.warning_log import WarningLog
 from ddpkernel.output.cell import CellOutput
 from ddpkernel.output.displays import Displays
-from ddpkernel.output.live import HOLD
 from ddpkernel.output.pacing import Pacer
 from ddpkernel.output.page import display_message
-from ddpkernel.output.units import Message
+from ddpkernel.output.units import Message, text_message
 from ddpkernel.protocol.events import Bundle, Output, Prompt, RankEvent, Relay, Warned, Write
 from ddpkernel.protocol.ranksets import Ranks
 
@@ -36,26 +36,35 @@ class Publisher:
         self.warnings = warnings or WarningLog()
         self._displays = Displays(f"{next(_names)}-")
         self.logs_warnings = True
-        self._held = False
         self._timer: asyncio.TimerHandle | None = None
-        self._start(None, 0, Settings(), True)
+        self._start(None, 0, Settings(), True, False)
 
-    def open(self, parent: Any, count: int, settings: Settings, numbered: bool) -> None:
+    def open(
+        self, parent: Any, count: int, settings: Settings, numbered: bool, in_place: bool
+    ) -> None:
         """A cell that is not `numbered` shows its result under the number before `count`."""
         self._flush()  # what a thread has just added to the last cell
         for message in self._pacer.take_all():
             self._send(message, self._parent)
-        self._start(parent, count, settings, numbered)
+        self._start(parent, count, settings, numbered, in_place)
 
-    def _start(self, parent: Any, count: int, settings: Settings, numbered: bool) -> None:
+    def _start(
+        self, parent: Any, count: int, settings: Settings, numbered: bool, in_place: bool
+    ) -> None:
         self._parent, self._count, self._running = parent, count, True
         self._displays.next_cell()
         self._echoed: int | None = None
         name = f"ddpkernel-{count}-{next(_names)}"
         shown = count if numbered else count - 1
-        self._cell = CellOutput(name, shown, settings.output_limit, settings.live, self._displays)
+        self._cell = CellOutput(
+            name, shown, settings.output_limit, settings.live, self._displays, in_place
+        )
         self._spill, self._pacer = OverflowFiles(count, settings.output_limit), Pacer()
         self.apply(settings)
+
+    @property
+    def cell(self) -> CellOutput:
+        return self._cell
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -99,40 +108,42 @@ class Publisher:
             self._schedule()
 
     def end(self) -> None:
-        self._cell.end(lambda: self._spill.explain(self._cell.transcripts))
+        self._cell.end(partial(self._spill.explain, self._cell.transcripts))
         self._schedule()
 
     def show(self, data: Bundle) -> None:
-        self._cell.show(display_message(data))
-        self._schedule()
+        self.append(display_message(data))
 
     def print(self, text: str, stream: str = "stdout") -> None:
-        self._cell.show(Message("stream", {"name": stream, "text": text + "\n"}))
+        self.append(text_message(stream, text + "\n"))
+
+    def append(self, message: Message) -> None:
+        self._cell.show(message)
         self._schedule()
 
     def note(self, text: str) -> None:
         if text != self._cell.note:
-            self._cell.note = text
+            self._cell.set_note(text)
             self._schedule()
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Shows all that has come, then nothing more: a redraw would take a prompt off the page."""
+    def asking(self) -> Iterator[None]:
+        """Shows all that has come, and then clears nothing until the prompt is answered."""
         self._flush()
-        self._held = True
+        self._cell.is_asking = True
         try:
             yield
         finally:
-            self._held = False
+            self._cell.is_asking = False
             self._schedule()
+        self._publish(self._cell.answered(time.monotonic()))
 
     def echo(self, rank: int, text: str) -> None:
         # For the settled form. While the cell runs, the front end shows its own echo.
         if rank != self._echoed:
             self.end()  # a conversation reads in the order that it took place
         self._echoed = rank
-        self._cell.add(rank, [Write("stdout", text)], time.monotonic(), live=False)
-        self._cell.clear_at_the_end()
+        self._cell.echo(rank, [Write("stdout", text)], time.monotonic())
 
     async def close(self) -> None:
         self.end()
@@ -141,6 +152,8 @@ class Publisher:
         while self._pacer.waiting:
             await asyncio.sleep(_TICK)
             self._publish([])
+        if self._cell.waiting:
+            self._schedule()
 
     def _schedule(self) -> None:
         if self._timer is None:
@@ -148,17 +161,16 @@ class Publisher:
 
     def _tick(self) -> None:
         self._timer = None
-        if not self._held:
-            self._publish([])
-            # While the cell's output waits, its newer updates replace the older ones.
-            behind = self._pacer.waiting or self._pacer.strained
-            if not behind:
-                self._publish(self._cell.tick(time.monotonic()))
-            if behind or self._cell.waiting or self._pacer.waiting:
-                self._schedule()
+        self._publish([])
+        # While the cell's output waits, its newer updates replace the older ones.
+        behind = self._pacer.waiting or self._pacer.strained
+        if not behind:
+            self._publish(self._cell.tick(time.monotonic()))
+        if behind or self._cell.waiting or self._pacer.waiting:
+            self._schedule()
 
     def _flush(self) -> None:
-        self._publish(self._cell.tick(time.monotonic() + HOLD))
+        self._publish(self._cell.tick(time.monotonic(), at_once=True))
 
     def _publish(self, messages: list[Message]) -> None:
         self._pacer.add(messages)

@@ -68,8 +68,11 @@ class Saves:
     def instead_of(self, live: LiveState | None) -> Save | None:
         """The save that a plain `%ddp resume` takes. With none, it takes the live state."""
         journal = self._session.journal
-        newest = next(iter(self._lineage()), None) or self.catalogue.newest()
+        lineage = self._lineage()
+        newest = next(iter(lineage), None) or self.catalogue.newest()
         is_ours = newest is not None and newest.manifest.run == journal.run
+        if journal.entries and not (live or lineage or is_ours):
+            return None  # what these ranks lost is in no save, and an earlier run's is not it
         # Ranks that have not trained may be a new kernel's, on which only the set-up has run.
         is_new = not (is_ours or (newest and not newest.manifest.step)) or not journal.entries
         if live and (live.step or live.absent or not is_new):

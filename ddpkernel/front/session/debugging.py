@@ -25,7 +25,7 @@ class Debugging:
         self._session, self._publisher, self._ask = session, publisher, ask
         self.router = Router(lambda: session.cluster)
         self.listener = Listener(self.router)
-        self.culprit = 0  # of the last failure, for %debug
+        self.culprits: Ranks = (0,)  # of the last failure, for %debug and %tb
         self._prompts: PromptQueue | None = None
 
     @contextlib.asynccontextmanager
@@ -35,7 +35,8 @@ class Debugging:
             async with self.prompts(selected):
                 traced = await router.begin_cell(code, selected)
                 # With the visual debugger on some ranks, the others run on.
-                yield Stops(traced, set() if traced else set(router.chosen or selected))
+                chosen = selected if router.chosen is None else router.chosen
+                yield Stops(traced, set() if traced else set(chosen))
         finally:
             router.end_cell()
 
@@ -64,5 +65,5 @@ class Debugging:
             self._prompts.close()
 
     async def _put(self, text: str, password: bool) -> str:
-        with self._publisher.held():
+        with self._publisher.asking():
             return await self._ask(text, password)

@@ -24,6 +24,7 @@ from ddpkernel.rank.compat import modules
 from ddpkernel.rank.environment import Environment
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks
+from ddpkernel.rank.ipython.colab import is_in_colab
 from ddpkernel.rank.ipython.unseen import Unseen, untraced_call
 from ddpkernel.rank.loops.handlers import Loops
 from ddpkernel.rank.output.widgets import Widgets
@@ -84,6 +85,10 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
     _nodes: list[ast.stmt] | None = None  # the statements that the cell has yet to run
     _fatal: BaseException | None = None
     _script_errors: list[BaseException] | None = None  # while %run runs
+
+    def __repr__(self) -> str:
+        """Libraries look for Colab in it, as huggingface_hub does before it asks for HF_TOKEN."""
+        return f"<{type(self).__name__} of a rank{', under google.colab' * is_in_colab()}>"
 
     def init_instance_attrs(self) -> None:
         self.compiler_class = CellCompiler  # ipykernel 6 has no setting for it

@@ -74,6 +74,10 @@ class EventStream(io.TextIOBase):
         while data:
             data = data[os.write(self._fd, data) :]
 
+    @property
+    def is_read_by_the_front(self) -> bool:
+        return not self._event_writer.forked
+
     def fileno(self) -> int:
         return self._fd
 
@@ -100,6 +104,17 @@ def capture_streams(event_writer: EventWriter) -> None:
     libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
     patches.replace("sys:stdout", EventStream("stdout", 1, event_writer))
     patches.replace("sys:stderr", EventStream("stderr", 2, event_writer))
+    patches.wrap_on_import("tqdm.std:tqdm.moveto", _moving_with_escapes)
+
+
+def _moving_with_escapes(real: Any) -> Any:
+    def moveto(bar: Any, rows: int) -> None:
+        if getattr(bar.fp, "is_read_by_the_front", False):
+            bar.fp.write(f"\x1b[{abs(rows)}{'B' if rows > 0 else 'A'}")
+        else:
+            real(bar, rows)
+
+    return moveto
 
 
 def restore_streams(ours: tuple[Any, ...]) -> None:
