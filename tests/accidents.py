@@ -91,6 +91,8 @@ class Trials:
         else:
             story += cell.traceback
             is_offered = "`%ddp continue`" in cell.traceback.split("\n")[-1]
+            if kind in LIVE and cell.ename == "RankDied":
+                return Outcome("broken", story)
             if kind in LIVE:  # looking must cost nothing
                 kernel.run("strikes.disarm(); torch.rand(3, device=device); random.random();")
             if not (is_offered or re.search("stopped after|evenly|loses", cell.traceback)):

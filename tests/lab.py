@@ -61,7 +61,7 @@ def running_lab(directory):
             )
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
 
-            def open_notebook(name, cells=None, kernel="ddpkernel"):
+            def open_notebook(name, cells=None, kernel="ddpkernel", is_busy=False):
                 if cells:
                     spec = {"name": kernel, "display_name": kernel, "language": "python"}
                     made = [nbformat.v4.new_code_cell(cell) for cell in cells]
@@ -73,7 +73,7 @@ def running_lab(directory):
                 page.goto(
                     f"{json.loads(info)['url']}lab/workspaces/{Path(name).stem}/tree/{name}?token={token}"
                 )
-                return Page(page)
+                return Page(page, is_busy)
 
             yield open_notebook
         finally:
@@ -81,13 +81,14 @@ def running_lab(directory):
 
 
 class Page:
-    def __init__(self, page):
+    def __init__(self, page, is_busy):
         self.page = page
-        self.ready()
+        self.ready("busy" if is_busy else "idle")
 
-    def ready(self):
+    def ready(self, status="idle"):
         self.page.wait_for_function(
-            "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'",
+            "s => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == s",
+            arg=status,
             timeout=90_000,
         )
 
@@ -111,8 +112,29 @@ class Page:
 
     def finish(self, index):
         output = self.run(index)
-        expect(self.cell(index).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
+        self.ended(index)
         return output
+
+    def ended(self, index):
+        expect(self.cell(index).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
+
+    def put(self, index, *sources):
+        """Replaces the cells from there on."""
+        self.page.evaluate(
+            """([at, sources]) => {
+                const model = window.jupyterapp.shell.currentWidget.content.model.sharedModel;
+                model.deleteCellRange(at, model.cells.length);
+                model.insertCells(at, sources.map(source => ({cell_type: 'code', source})));
+            }""",
+            [index, sources],
+        )
+
+    def save(self):
+        self.page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
+
+    def close(self):
+        self.page.evaluate("() => window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        self.page.close()
 
     def enter_in_console(self, code):
         self.page.locator(".jp-CodeConsole-promptCell .cm-content").fill(code)

@@ -20,7 +20,8 @@ from ddpkernel.protocol.events import Relay
 Message = dict[str, Any]
 
 _QUESTIONS = tuple(
-    f"{name}_request" for name in ("complete", "inspect", "is_complete", "kernel_info", "comm_info")
+    f"{name}_request"
+    for name in ("complete", "inspect", "is_complete", "kernel_info", "comm_info", "history")
 )
 _COMMS = ("comm_open", "comm_msg", "comm_close")
 _TURN_SECONDS = 0.15  # cells that end sooner are waited for

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from ddpkernel.output.displays import Displays
 from ddpkernel.output.live import Live
-from ddpkernel.output.page import Page
+from ddpkernel.output.page import Page, joined
 from ddpkernel.output.settled import settle
 from ddpkernel.output.tail import Tail
 from ddpkernel.output.transcript import Transcript
@@ -51,7 +51,7 @@ class CellOutput:
 
     def begin(self, selected: Ranks) -> None:
         """Starts a section of code."""
-        self._page = Page(selected, self._count, self._displays)
+        self._page = Page(selected, self._count, self._displays, self._in_place)
         self.transcripts: dict[int, Transcript] = {}
         self._live = self._new_live()
 
@@ -132,7 +132,7 @@ class CellOutput:
             unfinished.note(rank, now - HOLD)
         note = [text_message("stdout", self.note + "\n")] * bool(self.note)
         body = self._settle(lambda: "[...]\n")
-        return self.settled + body + unfinished.messages(now, {}, []) + note
+        return self.settled + body + joined(unfinished.messages(now, {}, []) + note)
 
     @property
     def waiting(self) -> bool:
@@ -160,7 +160,7 @@ class CellOutput:
         ended, self._ended, self._is_stale = self._ended, [], False
         final, open_end = self._live.tick(now + HOLD * commits_all, commits_all)
         final = [message for rest in ended for message in rest()] + final
-        messages = self._tail.commit(final) if self._in_place else final
+        messages = self._tail.commit(final, is_all=not open_end) if self._in_place else final
         if not commits_all:
             messages += self._tail.show(open_end, self._note_due(now))
         # The page grows first, so that it is never shorter in between.

@@ -13,6 +13,8 @@ from ddpkernel.render.labels import alike, at_most, label, label_lines, warning_
 
 MOST_VARIANTS = 8
 MOST_OUTPUTS = 1200
+# For text that joins what is above it. One output changes at a stroke, and two a frame apart.
+ANY_STREAM = ""
 
 
 def display_message(data: Bundle) -> Message:
@@ -48,8 +50,8 @@ def at_most_outputs(messages: list[Message]) -> list[Message]:
 class Page:
     """Lays out the output of a cell that runs on the `selected` ranks."""
 
-    def __init__(self, selected: Ranks, count: int, displays: Displays) -> None:
-        self.selected = selected
+    def __init__(self, selected: Ranks, count: int, displays: Displays, in_place: bool) -> None:
+        self.selected, self._in_place = selected, in_place
         self._count = count
         self._displays = displays
         self._labels: dict[Ranks, str] = {}
@@ -80,7 +82,8 @@ class Page:
                 text = warning_text(ranks, unit.category, unit.message, unit.location)
                 streams.write("stderr", text, new_line=True)
             elif isinstance(unit, EndedBar):
-                streams.write(unit.stream, self._bar_text(ranks, unit), new_line=True)
+                stream = ANY_STREAM if self._in_place else unit.stream
+                streams.write(stream, self._bar_text(ranks, unit), new_line=True)
             else:
                 streams.write(unit.stream, self.text(entry), new_line=ranks != self.selected)
         self._show_variants(variants, streams)
@@ -117,6 +120,7 @@ class _Streams:
         self._parts: list[str] = []
 
     def write(self, name: str, text: str, new_line: bool) -> None:
+        name = name or (self._name if self._parts else "stdout")
         if name != self._name:
             self.finish()
             self._name = name

@@ -6,7 +6,7 @@ It never gets shorter by itself, since everything below it would jump.
 from dataclasses import dataclass
 
 from ddpkernel.output.displays import Displays
-from ddpkernel.output.page import joined
+from ddpkernel.output.page import ANY_STREAM, joined
 from ddpkernel.output.units import Message, text_message
 from ddpkernel.protocol.events import STANDS_FOR_STREAM, Bundle
 
@@ -40,23 +40,30 @@ class Tail:
 
     def show(self, wanted: list[Message], note: str = "") -> list[Message]:
         """Replaces all that it shows."""
-        wanted, note = joined(wanted), note and note + "\n"
+        wanted, note = self._padded(joined(wanted)), note and note + "\n"
         lines = _lines_in(wanted) + note.count("\n")
         if self._keeps_its_height:
-            self._height = max(self._height, _lines_in(wanted))
+            self._height = _lines_in(wanted)
             self._height_with_notes = max(self._height_with_notes, lines)
         if below := note + " \n" * (self._height_with_notes - lines):
-            has_room = len(wanted) < len(self._slots)  # each output has a margin, too
             wanted.append(text_message("stdout", below))
-            wanted = wanted if has_room else joined(wanted)
         messages, used = self._lay(wanted)
         messages += self._blank(self._slots[used:])
         if not wanted:
             self._slots = []
         return messages
 
-    def commit(self, final: list[Message]) -> list[Message]:
+    def _padded(self, messages: list[Message]) -> list[Message]:
+        if (missing := self._height - _lines_in(messages)) <= 0:
+            return messages
+        return [
+            *messages[:-1],
+            *joined([*messages[-1:], text_message(ANY_STREAM, " \n" * missing)]),
+        ]
+
+    def commit(self, final: list[Message], is_all: bool) -> list[Message]:
         """Puts what will not change at its top, which then is no longer part of it."""
+        final = self._padded(final) if final and is_all else final
         in_place = next((at for at, one in enumerate(final) if not _fits(one)), len(final))
         messages, used = self._lay(final[:in_place], makes_slots=False)
         for slot in self._slots[:used]:

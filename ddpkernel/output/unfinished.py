@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from ddpkernel.output.merge import Entry
-from ddpkernel.output.page import MOST_VARIANTS, Page
+from ddpkernel.output.page import ANY_STREAM, MOST_VARIANTS, Page
 from ddpkernel.output.transcript import Transcript
 from ddpkernel.output.units import EndedBar, Message, Text, text_message
 from ddpkernel.render.labels import alike
@@ -84,7 +84,7 @@ class Unfinished:
                 texts.update((rank, self._page.bars[rank, bar]) for rank in entry.ranks)
             if self._is_due((lines := self._bars[row, bar]).since, now):
                 shown = lines.text({r: _clipped(text) for r, text in texts.items()}, self._page)
-                messages.append(text_message(bar.stream, shown))
+                messages.append(text_message(ANY_STREAM, shown))
         return [message for message in messages if message.content["text"]]
 
     def _is_due(self, since: float, now: float) -> bool:

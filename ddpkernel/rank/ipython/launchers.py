@@ -195,6 +195,8 @@ class Launchers:
         self._require("notebook_launcher", count)
         before = [(state, dict(state)) for state in trainers.accelerates_states()]
         try:
+            for state, _ in before:  # as in new processes, where accelerate then makes the group
+                state.clear()
             with self._on_this_rank():
                 os.environ["ACCELERATE_MIXED_PRECISION"] = str(given["mixed_precision"]).lower()
                 given["function"](*given["args"])

@@ -1,7 +1,6 @@
 """Follows each cell's loops, and holds the position of the last training that did not finish."""
 
 import ast
-import contextlib
 import dataclasses
 import types
 from collections.abc import Callable
@@ -114,8 +113,7 @@ class Loops:
     def before_statement(self, code: types.CodeType) -> None:
         if self._is_following and not marks.entering:
             self._follow_rebinding()
-            with contextlib.suppress(Exception):  # following a run must never end it
-                self.tracker.between_statements(code, self._namespace)
+            self.tracker.between_statements(code, self._namespace)
 
     def end_cell(
         self, failed: tuple[BaseException, Failure] | None
@@ -134,9 +132,8 @@ class Loops:
             tracker.between_statements(None, self._namespace)
         elif tracker.places or tracker.has_trained:
             tracker.note_error(failed[0])
-            with contextlib.suppress(Exception):  # a broken model, which the repair will name
-                is_trained = self._recovery.steps.begun or tracker.first_layouts is None
-                self._layouts = self._ddp.layouts() if is_trained else tracker.first_layouts or {}
+            is_trained = self._recovery.steps.begun or tracker.first_layouts is None
+            self._layouts = self._ddp.layouts() if is_trained else tracker.first_layouts or {}
         return tuple(self._summary(place) for place in tracker.places)
 
     def _summary(self, place: Place) -> continuing.Place:

@@ -212,7 +212,7 @@ class Tracker:
         self._last_step = (None,)
         self.places = self.places if self.has_trained else []
         if self.has_trained and self.has_looped:
-            with contextlib.suppress(NoWay):
+            with contextlib.suppress(Exception):  # following a run must never end it
                 self._keep(self.place_before(code, namespace))
 
     def place_before(self, code: types.CodeType | None, namespace: dict[str, Any]) -> Place:
@@ -370,7 +370,7 @@ class Tracker:
         note, seen = place.note, self._training.optimizers
         note.finish()
         place.random = randomness.look_at_defaults()
-        own = [live.local_optimizer(optimizer) for _, optimizer in note.optimizers]
+        own = [layer for _, optimizer in note.optimizers for layer in live.layers(optimizer)]
         if own and not any(one is seen.last() for one in own):
             place.step = max(map(steps_of, own))  # the last step was another run's
         for name, optimizer in note.optimizers:

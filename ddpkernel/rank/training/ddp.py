@@ -118,8 +118,12 @@ class DdpHandler:
 
     def layouts(self) -> dict[str, ddp.Layout]:
         """By the models' keys. Those of new wrappers are left out."""
-        found = {record.key: self._layout(model) for model, record in list(self._records.items())}
-        return {key: layout for key, layout in found.items() if layout}
+        found = {}
+        for model, record in list(self._records.items()):
+            with suppress(Exception):  # a broken model, which a repair names, costs only itself
+                if layout := self._layout(model):
+                    found[record.key] = layout
+        return found
 
     def _layout(self, model: Any) -> ddp.Layout | None:
         record = self._records[model]

@@ -125,20 +125,20 @@ def test_every_rank_raises_after_only_some_have_stepped(kernel):
 
 def test_a_counter_that_one_ranks_logging_left_behind_is_named(kernel):
     cell = kernel.fail(
-        "run(model, optimizer, 99, lambda: rank or 1 / (7 - step))", "ZeroDivisionError"
+        "bad = 7\nrun(model, optimizer, 9, lambda: rank or 1 / (bad - step))", "ZeroDivisionError"
     )
     assert (
         "Equal before this cell, now different: `step` (7 on rank 0, 8 on rank 1)."
         in cell.traceback
     )
-    kernel.run(advice(cell) + "assert_undisturbed(10)")
+    kernel.run("bad = -1\n%ddp continue\nassert step == 9; assert_undisturbed(10)")
 
 
 def test_a_mode_that_one_ranks_evaluation_left_behind_is_named(kernel):
-    kernel.run("def evaluate():\n    if not rank: model.eval(); 1 / (3 - step); model.train()")
-    cell = kernel.fail("run(model, optimizer, 99, evaluate)", "ZeroDivisionError")
+    kernel.run("def evaluate():\n    if not rank: model.eval(); 1 / (bad - step); model.train()")
+    cell = kernel.fail("bad = 3\nrun(model, optimizer, 5, evaluate)", "ZeroDivisionError")
     assert "`model.training` (False on rank 0, True on rank 1)" in cell.traceback
-    kernel.run(advice(cell) + "assert model.training; assert_undisturbed(6)")
+    kernel.run("bad = -1\n%ddp continue\nassert model.training; assert_undisturbed(6)")
 
 
 def test_values_that_differ_by_design_are_not_named(kernel):
