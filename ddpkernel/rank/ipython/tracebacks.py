@@ -1,6 +1,7 @@
 """Describes an exception for the front, without the kernel's own frames."""
 
 import asyncio
+import bdb
 import contextlib
 import inspect
 import sys
@@ -93,6 +94,8 @@ def describe(error: BaseException, halted: bool, from_op: Callable[[str], bool])
     knock_on = (stops if halted else []) + broken
     # A library may answer an interrupt with sys.exit. The place that matters is the interrupt's.
     origin = next((e for e in reversed(chain) if e in knock_on and e.__traceback__), error)
+    if is_quit := isinstance(error, bdb.BdbQuit):  # an interrupt at a prompt ends inside pdb
+        origin = error
     stack = [
         entry
         for entry in traceback.extract_tb(error.__traceback__ if broken else origin.__traceback__)
@@ -102,7 +105,8 @@ def describe(error: BaseException, halted: bool, from_op: Callable[[str], bool])
     effects = [*knock_on, *(link for link in chain if isinstance(link, KernelError))]
     handling = chain[-1] if effects and chain[-1] not in effects else None
     library = [entry for entry in stack[-8:] if entry.filename not in frames.cell_files]
-    if halted and any(map(modules.is_start_of_training, frames.entries(origin.__traceback__))):
+    is_at_a_step = any(map(modules.is_start_of_training, frames.entries(origin.__traceback__)))
+    if is_quit or (halted and is_at_a_step):
         library = []  # the kernel chose that place, so it tells the user nothing
     return Failure(
         ename=type(error).__name__,

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 
@@ -110,3 +112,26 @@ def work(): activations = torch.ones(1); input(); return weakref.ref(activations
 gc.disable(); print(work()()); gc.enable()""")
     two.answer("")
     assert two.finish(cell).stdout == "None\n"
+
+
+def test_stop_at_a_prompt_names_its_line(two):
+    cell = two.submit("x = 1\nif rank: breakpoint()\ndist.barrier()")
+    two.prompt()
+    two.until(lambda: "[rank 0] is waiting for rank 1 in barrier" in cell.text)
+    two.interrupt()
+    said = two.failed(cell, "KeyboardInterrupt").traceback
+    assert re.search(r"\[rank 1\] was interrupted at cell \d+, line 2: .*\nThe process", said)
+
+
+def test_debug_and_tb_go_to_the_rank_that_failed_whatever_their_comment(two):
+    two.fail("1 / (1 - rank); dist.barrier()", "ZeroDivisionError")
+    again = two.run("%tb  # what was it").text
+    assert "ZeroDivisionError" in again and "[rank" not in again and "gloo" not in again
+    cell = two.submit("# look\n%debug  # why")
+    assert two.answer("q") == "[rank 1] ipdb> "
+    two.finish(cell)
+
+
+def test_after_debug_off_no_rank_stops(two):
+    assert "was passed over" in two.run("%ddp debug off\nbreakpoint()").stderr
+    two.run("%ddp debug all")

@@ -112,3 +112,11 @@ def test_a_function_that_ends_early_leaves_its_model(kernel, fault, ename):
     assert "as `_kept.model`, `_kept.opt`" in said
     assert resumed_at(kernel.run("%ddp resume")) == 5
     kernel.run(f"assert _kept.model.module.bias.item() == _kept.history[-1] == {after_five}")
+
+
+@pytest.mark.parametrize("death", ["os._exit(1)", "rank and os._exit(1)"])
+def test_a_death_never_offers_an_earlier_runs_save(kernel, death):
+    kernel.run("earlier = 1\n%ddp save")
+    kernel.run("%ddp restart\nimport os; later = 2")
+    assert "earlier run" not in kernel.fail(death, "RankDied").traceback
+    kernel.run("%ddp resume\nassert later == 2 and 'earlier' not in dir()")

@@ -1,4 +1,4 @@
-"""The commands that go to PBS and LSF. Scripts here answer as those systems' manuals say."""
+"""The commands that go to PBS, LSF and a second Slurm cluster. Scripts answer as the manuals say."""
 
 import os
 import sys
@@ -11,6 +11,15 @@ SUBMIT = """#!/bin/sh
 for last; do :; done; {{ echo "$@"; cat {source}; }} > {log}
 echo 'Welcome to cluster 7'; echo '{answer}'
 """
+
+
+def with_commands(folder, scripts, config):
+    for name, text in scripts.items():
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+    (folder / "ddpkernel_config.py").write_text(config)
+    path = os.pathsep.join([str(folder), os.path.dirname(sys.executable), os.defpath])
+    return Kernel(PATH=path, HOME=str(folder), JUPYTER_CONFIG_DIR=str(folder))
 
 
 @pytest.mark.parametrize(
@@ -37,15 +46,8 @@ def test_submitting_and_cancelling(tmp_path, launcher, nodes, version, answer, d
         submit: SUBMIT.format(version=version, source=source, log=tmp_path / "job", answer=answer),
         delete: f'#!/bin/sh\necho "$@" > {tmp_path / "deleted"}',
     }
-    for name, text in scripts.items():
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
-    (tmp_path / "ddpkernel_config.py").write_text(
-        "c.LSFLauncher.submit_command = ['bsub', '-q', 'gpu']"
-    )
-    places = {"HOME": tmp_path, "JUPYTER_CONFIG_DIR": tmp_path}
-    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.defpath])
-    with Kernel(PATH=path, **{name: str(place) for name, place in places.items()}) as kernel:
+    config = "c.LSFLauncher.submit_command = ['bsub', '-q', 'gpu']"
+    with with_commands(tmp_path, scripts, config) as kernel:
         cell = kernel.submit(
             f"%ddp start --launcher {launcher} --nodes {nodes} --address 127.0.0.1"
         )
@@ -63,3 +65,22 @@ def test_submitting_and_cancelling(tmp_path, launcher, nodes, version, answer, d
     assert launcher == "pbs" or (
         job.startswith("-q gpu\n") and job.count("#BSUB -J") == 1 and "[1-2]" in job
     )
+
+
+def test_slurm_with_cpus_per_gpu_on_another_cluster(tmp_path):
+    answer = "Submitted batch job 7 on cluster far"
+    scripts = {
+        "sbatch": SUBMIT.format(version="", source='"$last"', log=tmp_path / "job", answer=answer),
+        "squeue": '#!/bin/sh\n[ "$SLURM_CLUSTERS" = far ] && echo "CLUSTER: far\nPENDING|Priority|1|p|1:00"',
+        "scancel": f'#!/bin/sh\necho "$SLURM_CLUSTERS $@" > {tmp_path / "deleted"}',
+    }
+    config = (
+        "c.SlurmLauncher.submit_command = ['sbatch', '--clusters=near,far', '--cpus-per-gpu=4']"
+    )
+    with with_commands(tmp_path, scripts, config) as kernel:
+        cell = kernel.submit("%ddp start --launcher slurm --address 127.0.0.1")
+        kernel.until(lambda: "Slurm job 7 is PENDING" in cell.text or cell.idle)
+        kernel.interrupt()
+        kernel.failed(cell, "KeyboardInterrupt")
+        wait_for(lambda: any(file.read_text() == "far 7\n" for file in tmp_path.glob("deleted")))
+    assert "--cpus-per-task" not in (tmp_path / "job").read_text()

@@ -10,11 +10,11 @@ pytestmark = pytest.mark.core
 SITE_CONFIG = "c.IPKernelApp.kernel_class = 'ipykernel.ipkernel.IPythonKernel'"
 
 
-def plain_kernel(directory):
+def plain_kernel(directory, first=""):
     (directory / "profile_default").mkdir()
     (directory / "profile_default/ipython_config.py").write_text(SITE_CONFIG)
     kernel = Kernel(name="python3", encryption="disabled", cwd=directory, IPYTHONDIR=str(directory))
-    kernel.run("here = 'host'")
+    kernel.run(f"here = 'host'\n{first}")
     assert "run on ranks" in kernel.run("%load_ext ddpkernel").text
     return kernel
 
@@ -117,3 +117,39 @@ def test_the_ranks_end_with_their_kernel_the_extension_or_the_host(tmp_path):
 def test_on_ranks_the_extension_does_nothing(two):
     assert two.run("%load_ext ddpkernel\nworld_size").text == "2\n"
     assert two.run("%%local\nprint(rank)").text == "0\n"
+
+
+# As much of Colab's package as reaches its page, which here has one secret.
+COLAB = {
+    "__init__": "from google.colab import _message, userdata",
+    "_message": """
+import IPython
+class MessageError(Exception): pass
+def blocking_request(request_type, request='', timeout_sec=5):
+    assert 'rank' not in IPython.get_ipython().user_ns, 'a rank has no way to the page'
+    return {'exists': request['key'] == 'HF_TOKEN', 'payload': 'hf_open_sesame'}
+""",
+    "userdata": """
+from google.colab import _message
+def get(key):
+    reply = _message.blocking_request('GetSecret', request={'key': key}, timeout_sec=10)
+    return reply['payload'] if reply['exists'] else None
+""",
+    "errors": "class Error(Exception): pass",
+}
+
+
+def test_on_colab_ranks_have_its_secrets_and_its_magic(tmp_path):
+    (package := tmp_path / "google/colab").mkdir(parents=True)
+    for name, text in COLAB.items():
+        (package / f"{name}.py").write_text(text)
+    with plain_kernel(tmp_path, "import google.colab") as kernel:
+        kernel.run("from google.colab import userdata; key = userdata.get('HF_TOKEN')")
+        cell = kernel.run("import huggingface_hub; print(huggingface_hub.get_token() == key, key)")
+        assert cell.stdout == "True hf_open_sesame\n"
+        assert kernel.run("%rank 1 print(userdata.get('other'))").text == "[rank 1] None\n"
+        assert "key: it holds a password" in kernel.run("%ddp save").text
+        assert kernel.run("%%shell\necho once").text == "once\n"
+        kernel.fail("%shell exit 3", "CalledProcessError")
+        found = kernel.finish(kernel.follow(kernel.client.inspect("len"))).reply["data"]
+        assert found["application/json"]["docstring"].startswith("Return the number")
