@@ -303,6 +303,7 @@ LOOPS = {
     ),
     "comprehension": Loop("result = {rate: main(rate) for rate in (0.1, 0.01)}", MAIN, "result"),
     "timed": Loop(f"%%time\n{EPOCHS}history.append('done')"),
+    "captured": Loop(f"%%capture\n{EPOCHS}history.append('done')"),
     "module": Loop(
         "result = training.main()",
         "import training",

@@ -241,6 +241,11 @@ _ROWS = [
         "`%ddp continue` can't go on inside a module",
     ),
     *_each(
+        "torch.utils.data._utils.signal_handling:_set_worker_pids",
+        "It refuses the address of an iterator that was interrupted as it ended.",
+        "after an interrupt, a DataLoader may fail to start its workers",
+    ),
+    *_each(
         "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
         "While a loader is brought back to its place, passes over the batches that aren't needed.",
         "`%ddp continue` loads the epoch's earlier batches again",

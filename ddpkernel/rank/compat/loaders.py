@@ -5,10 +5,25 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data._utils import signal_handling
 
 from ddpkernel.rank import patches
 
 _ITERATORS = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
+
+
+def outlast_interrupts() -> None:
+    """An iterator whose end was interrupted stays listed, and the next at its address can't start."""
+
+    def wrapper(real: Any) -> Any:
+        def set_worker_pids(address: int, pids: Any) -> None:
+            with contextlib.suppress(ValueError):
+                signal_handling._remove_worker_pids(address)  # type: ignore[attr-defined]
+            real(address, pids)
+
+        return set_worker_pids
+
+    patches.wrap("torch.utils.data._utils.signal_handling:_set_worker_pids", wrapper)
 
 
 def _inner(loader: Any) -> Any:

@@ -333,6 +333,21 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
             raise errors[-1]
         return result
 
+    def init_magics(self) -> None:
+        super().init_magics()
+        real = self.find_cell_magic("capture")
+
+        @functools.wraps(real)
+        def capture(line: str, cell: str) -> None:
+            # It shows an error and returns. But training that has failed must fail its cell.
+            shown = [] if self._shown is None or frames.in_subshell() else self._shown
+            before = len(shown)
+            real(line, cell)
+            if shown[before:] and self.loops.is_training:
+                raise shown[-1][0]
+
+        self.register_magic_function(capture, "cell", "capture")
+
     def safe_execfile(self, *args: Any, **kwargs: Any) -> None:
         """So that a script goes through our compiler, which passes on no `__future__` to it."""
         super().safe_execfile(*args, **{**kwargs, "shell_futures": True})

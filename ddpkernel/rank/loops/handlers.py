@@ -12,7 +12,7 @@ from ddpkernel.protocol import continuing
 from ddpkernel.protocol.continuing import GoOn, Settle, Standing
 from ddpkernel.protocol.execute import Execute, Failure
 from ddpkernel.rank import frames
-from ddpkernel.rank.compat import modules, trainers
+from ddpkernel.rank.compat import loaders, modules, trainers
 from ddpkernel.rank.loops import placing
 from ddpkernel.rank.loops.entering import Entering
 from ddpkernel.rank.loops.gradients import GradientNote
@@ -51,6 +51,7 @@ class Loops:
             lambda: bool(marks.tracker and self.tracker.places and self.is_training),
             lambda: self.release("its trainer has been used since"),
         )
+        loaders.outlast_interrupts()
         randomness.use_device(recovery.groups.device)
         recovery.steps.listeners += [self.tracker, self]
         recovery.steps.knows_the_loop = lambda: self.tracker.knows_the_loop

@@ -25,6 +25,7 @@ from ddpkernel.rank.statements.uses import names_in
 
 # These only pass a call on, even where they do so in a loop.
 _PASSING = (
+    "/ipykernel/zmqshell.py",
     "/launchers/",
     "/IPython/",
     "/click/",
