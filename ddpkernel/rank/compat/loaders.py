@@ -13,7 +13,7 @@ _ITERATORS = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
 
 
 def outlast_interrupts() -> None:
-    """An iterator whose end was interrupted stays listed, and the next at its address can't start."""
+    """An iterator whose end was interrupted stays listed, which blocks the next at its address."""
 
     def wrapper(real: Any) -> Any:
         def set_worker_pids(address: int, pids: Any) -> None:
