@@ -317,8 +317,8 @@ _ROWS = [
         "",
     ),
     *_each(
-        "google.colab._message:blocking_request",
-        "It needs the page's sockets. A rank asks the extension's host for a secret instead.",
+        "google.colab._message:blocking_request send_request",
+        "They need the page's sockets. A rank asks the extension's host for a secret instead.",
         "",
     ),
     # Debugging

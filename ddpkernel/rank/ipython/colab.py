@@ -20,9 +20,7 @@ def is_in_colab() -> bool:
 def act_as_colab(shell: Any, ask: Callable[[str, bool], str], keep_out_of_saves: set[str]) -> None:
     def request(kind: str, request: Any = "", *_: Any, **__: Any) -> Any:
         if kind != "GetSecret":
-            raise UsageError(
-                "Only Colab's own kernel can talk to its page. Start this cell with %%local."
-            )
+            _refuse()
         try:
             reply = json.loads(ask(secret_prompt(request["key"]), True))
         except EOFError:  # outside a cell
@@ -35,7 +33,12 @@ def act_as_colab(shell: Any, ask: Callable[[str, bool], str], keep_out_of_saves:
         shell.run_cell_magic("bash", options, line if cell is None else cell)
 
     patches.wrap_on_import("google.colab._message:blocking_request", lambda _: request)
+    patches.wrap_on_import("google.colab._message:send_request", lambda _: _refuse)
     shell.register_magic_function(run_in_bash, "line_cell", "shell")
+
+
+def _refuse(*_: Any, **__: Any) -> None:
+    raise UsageError("Only Colab's own kernel can talk to its page. Start this cell with %%local.")
 
 
 def inspection(shell: Any, code: str, cursor: int) -> Any:

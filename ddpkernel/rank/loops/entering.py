@@ -25,6 +25,7 @@ from ddpkernel.rank.loops.variants import Variant, function_code
 from ddpkernel.rank.state import randomness
 from ddpkernel.rank.state.cursors import show_again
 from ddpkernel.rank.state.position import Frame, Position, Site
+from ddpkernel.rank.state.undo import Undo
 
 # These give the notebook nothing of what the function returns.
 _LAUNCHERS = ("notebook_launcher", "spawn", "start_processes")
@@ -46,6 +47,8 @@ class Entering:
         self._frame: Frame | None = None  # that is being entered
         self._results: list[Any] = []  # of a comprehension, which it is yet to be given again
         self._script_variables: dict[str, Any] = {}
+        # A `with` that is entered again must not count twice, as accelerate's accumulate() would.
+        self._counters = Undo()
         self.first_statement = self._ahead[0][0].statement if self._ahead else None
         self.prepare: Callable[[], None] = lambda: None
         self.on_arrival: Callable[[], None] = lambda: None
@@ -75,6 +78,7 @@ class Entering:
         for frame in position.frames:
             trainers.show_progress_anew(frame.locals.get("self"))
         self._script_variables = dict(scripts[0]) if scripts else {}
+        self._counters = undo.scalars_as_they_are()
 
     # For the compiler
 
@@ -111,6 +115,8 @@ class Entering:
     @untraced
     def enter(self, called: str) -> Any:
         if self._results:
+            if len(self._results) == 1 and not self._ahead:  # it was between two of them
+                self._arrive()
             return self._results.pop(0)
         function, arguments = self._next_function()
         made = arguments[:1] if function.__name__ == "__init__" != called else []
@@ -166,6 +172,8 @@ class Entering:
         self._tracker.before_statement(sys._getframe(1), site)
 
     def _arrive(self) -> None:
+        self._counters.apply()
+        self._counters = Undo()
         randomness.go_back_to_defaults(self._position.random)
         self._tracker.arrived()
         marks.entering, self._frame = None, None

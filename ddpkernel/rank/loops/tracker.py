@@ -174,6 +174,8 @@ class Tracker:
             sweep.results.append(value)
             self.places = []  # they hold a model that the next trial needs the room of
             self._parts.clear()
+            if self.has_trained:
+                self._add(owner, "result", None, thorough=True, whole=True)
 
     # Called by the kernel
 
@@ -288,7 +290,12 @@ class Tracker:
             self._window, self.places[-1].in_window = loop, True
 
     def _add(
-        self, frame: types.FrameType, kind: Kind, at: Loop | Site, thorough: bool, whole: bool
+        self,
+        frame: types.FrameType,
+        kind: Kind,
+        at: Loop | Site | None,
+        thorough: bool,
+        whole: bool,
     ) -> bool:
         site, fresh = (at.site, at.fresh) if isinstance(at, Loop) else (at, ())
         if cuda.capturing():
@@ -320,7 +327,7 @@ class Tracker:
         return Place(next(self._serials), kind, *counts, step=self._training.optimizers.last_step)
 
     def _place(
-        self, stack: Stack, kind: Kind, site: Site, fresh: Collection[str], thorough: bool
+        self, stack: Stack, kind: Kind, site: Site | None, fresh: Collection[str], thorough: bool
     ) -> Place:
         place, tops = self._new_place(kind), []
         route = place.route = self._route(stack, site)
@@ -332,7 +339,7 @@ class Tracker:
             loops = self._loops.get(id(frame), {}).values()
             tops += [one.tops for one in loops if isinstance(one, Loop)]
         is_first = kind == "top" and tops[0 : len(place.held[-1].loops)][-1:] == [0]
-        is_inside = kind == "statement" or (is_first and self._window is not None)
+        is_inside = kind != "top" or (is_first and self._window is not None)
         if is_inside and not route.needs_graphs_of.isdisjoint(note.with_graphs):
             raise NoWay("the backward that follows needs a forward from before the step")
         if is_first and libraries.is_on_the_way(route.legs[-1].scope.file):

@@ -123,7 +123,7 @@ class Variant:
                     item.context_expr = _choice(bar, item.context_expr)
 
     def _replace_call(self, statement: ast.AST) -> None:
-        if self._frame.call is not None:
+        if self._frame.call is not None or self._ends_at == "result":
             _Call(self._frame).generic_visit(statement)
 
 
@@ -143,6 +143,9 @@ class _Call(ast.NodeTransformer):
     def visit_Call(self, call: Any) -> ast.AST:
         if is_mark(call) and name_of(call) == "sweep" and call.args[0].value in self._frame.sweeps:
             return _choice(_entering("sweep", call.args[0].value), call)
+        if is_mark(call) and name_of(call) == "result" and self._frame.call is None:
+            call.args[1] = _choice(_entering("enter", ""), call.args[1])
+            return call
         if is_mark(call) or routes.end_of(call) != self._frame.call:
             return self.generic_visit(call)
         entered = ast.copy_location(_entering("enter", name_of(call)), call)

@@ -9,7 +9,7 @@ from ddpkernel.rank.state.undo import Undo
 POSITION = "<position>"  # its entry in a save
 Site = tuple[int, int]  # a line and a column
 # At the top of a loop, before a statement, or past the cell's end.
-Kind = Literal["top", "statement", "end"]
+Kind = Literal["top", "statement", "result", "end"]
 
 
 class Scope(NamedTuple):

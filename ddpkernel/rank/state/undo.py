@@ -88,6 +88,11 @@ class Undo:
         self.data[:0] = earlier.data
         self.gradients[:0] = earlier.gradients
 
+    def scalars_as_they_are(self) -> "Undo":
+        """Of the objects' attributes that it knows."""
+        inner = (b for b in self.bindings if b.key != b.name and is_scalar(b.now))
+        return Undo([b._replace(then=b.now, forced=True) for b in inner])
+
     def apply(self) -> None:
         for binding in self.bindings:
             if binding.forced or same(binding.now, binding.since):

@@ -28,3 +28,14 @@ def test_so_it_does_with_each_kind_of_model(kernel, folder, model):
 def test_three_ranks_sum_their_gradients_in_the_same_order_after_a_repair(tmp_path):
     with Kernel(3, cwd=tmp_path) as kernel:
         check(Trials(kernel, tmp_path, "accumulation", size=3), ["error"], 4)
+
+
+@pytest.mark.parametrize("kind", ["error", "errors"])
+def test_a_comprehension_goes_on_between_two_trials(kernel, folder, kind):
+    trials = Trials(kernel, folder, "comprehension")
+    for line in (
+        trials.lines // 2 - 5,
+        trials.lines // 2 + 3,
+    ):  # in one's end, and the next's start
+        outcome = trials.one(kind, line, 1)
+        assert outcome.verdict == "equal", outcome.story

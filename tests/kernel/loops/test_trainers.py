@@ -33,3 +33,8 @@ class Fail(transformers.TrainerCallback):
 trainer.add_callback(Fail)""")
     said = kernel.fail(trials.loop.train, "ValueError").traceback  # on an optimizer that has 12
     assert re.findall(r"step (\d+)", said.rpartition("ValueError")[2]) == ["5", "5"], said
+
+
+def test_accumulate_does_not_count_twice_when_its_block_is_entered_again(kernel, folder):
+    outcome = Trials(kernel, folder, "accelerate").one("errors", 82, 0)
+    assert outcome.verdict == "equal" and "line 16 in main()" in outcome.story, outcome.story
