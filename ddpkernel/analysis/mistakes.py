@@ -6,10 +6,15 @@ from typing import Any, NamedTuple
 
 from ddpkernel.protocol import evidence
 from ddpkernel.protocol.evidence import Observation
-from ddpkernel.protocol.ranksets import Ranks, name_ranks
+from ddpkernel.protocol.ranksets import Ranks, format_ranks, name_ranks
 from ddpkernel.render.labels import alike, at_most
 
 _MOST_OPEN = 2000  # observations that not all of their ranks have made
+_SEEDS = {
+    "torch": ("random_split", "generator=torch.Generator().manual_seed(0)"),
+    "datasets": ("train_test_split", "seed=0"),
+    "sklearn": ("train_test_split", "random_state=0"),
+}
 
 
 class Mistake(NamedTuple):
@@ -37,7 +42,8 @@ class Mistakes:
         """Two ranks are enough for some mistakes."""
         for _, by_rank in sorted(self._open.items()):
             if isinstance(
-                next(iter(by_rank.values())).evidence, evidence.Written | evidence.Finding
+                next(iter(by_rank.values())).evidence,
+                evidence.Written | evidence.Logged | evidence.Finding,
             ):
                 self._judge(by_rank)
 
@@ -82,6 +88,10 @@ def _drift(seen: Mapping[int, evidence.Weights]) -> str:
         cause = "Look for what changes weights, gradients or the optimizer on only some ranks."
     groups = alike(seen, lambda one: tuple(one.digests.get(name) for name in apart))
     names = ", ".join(at_most(apart, 4))
+    if first.to_copy:
+        source, *others = seen
+        targets = format_ranks(others)
+        cause += f" Then run `%ddp copy {' '.join(first.to_copy)} --from {source} --to {targets}`."
     return (
         f"The replicas of {first.model} have drifted apart ({_sets(groups)}), in {names}. {cause}"
     )
@@ -116,10 +126,19 @@ def _split(seen: Mapping[int, evidence.Split]) -> str:
     groups = alike(seen, lambda one: one.indices)
     if len(groups) < 2 or len({one.dataset for one in seen.values()}) > 1:
         return ""
+    function, seed = _SEEDS[groups[0][1].library]
     return (
-        f"random_split differs by rank ({_sets(groups)}), so one rank trains on another's "
-        "validation data. Pass it generator=torch.Generator().manual_seed(0)."
+        f"{function} differs by rank ({_sets(groups)}), so one rank trains on another's "
+        f"validation data. Pass it {seed}."
     )
+
+
+def _logged(seen: Mapping[int, evidence.Logged]) -> str:
+    first = next(iter(seen.values()))
+    return (
+        f"{name_ranks(seen).capitalize()} all log {first.tag!r} to {first.folder}, so TensorBoard "
+        "shows each step several times. Log under `if rank == 0:`, or give each rank a folder."
+    ) * (len(seen) > 1)
 
 
 def _written(seen: Mapping[int, evidence.Written]) -> str:
@@ -149,6 +168,7 @@ _JUDGES: dict[type, Any] = {
     evidence.Share: _overlap,
     evidence.Split: _split,
     evidence.Written: _written,
+    evidence.Logged: _logged,
     evidence.NotANumber: _not_a_number,
     evidence.Finding: lambda seen: next(iter(seen.values())).message,
 }

@@ -16,13 +16,15 @@ from ddpkernel.protocol.events import (
     RankEvent,
     RawWrite,
     Relay,
+    Sampled,
     Write,
 )
 from ddpkernel.protocol.evidence import Observation
 from ddpkernel.protocol.hosts import Emitted
+from ddpkernel.protocol.progress import Sample
 
 _LAST_WORDS = 4000
-_NOT_OUTPUT = frozenset([Mark, Ran, Observed, Aside, AsideEnded])
+_NOT_OUTPUT = frozenset([Mark, Ran, Observed, Sampled, Aside, AsideEnded])
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -34,6 +36,7 @@ class Feed:
         self.last_words = ""
         self.statements: list[Ran] = []  # of the last request
         self.on_observation: Callable[[Observation], None] = lambda _: None
+        self.on_sample: Callable[[Sample], None] = lambda _: None
         self.asides: dict[str, Callable[[Aside | AsideEnded], None]] = {}  # by token
         self.staged = ""  # the label of the automatic save that it holds
         self._muted = True  # start-up and repairs show only if the rank dies in them
@@ -62,12 +65,17 @@ class Feed:
         self.last_words = (self.last_words + "".join(texts))[-_LAST_WORDS:]
         return [event for event in events if type(event) is Relay] if self._muted else events
 
-    def _passed(self, mark: Mark | Ran | Observed | Aside | AsideEnded) -> list[RankEvent]:
+    def _passed(
+        self, mark: Mark | Ran | Observed | Sampled | Aside | AsideEnded
+    ) -> list[RankEvent]:
         if isinstance(mark, Aside | AsideEnded):
             self.asides.get(mark.token, lambda _: None)(mark)
             return []
         if isinstance(mark, Observed):
             self.on_observation(mark.observation)
+            return []
+        if isinstance(mark, Sampled):
+            self.on_sample(mark.sample)
             return []
         if isinstance(mark, Ran):
             self.statements.append(mark)

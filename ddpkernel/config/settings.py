@@ -152,6 +152,9 @@ class Settings:
     watch: bool = _setting(
         True, switch, "--watch", "Warn of mistakes in training that raise no error"
     )
+    panel: bool = _setting(
+        True, switch, "--panel", "Draw the loss and the ranks' pace in a cell that trains for long"
+    )
     live: bool = _setting(
         True, switch, "--live", "Show output while a cell runs. Off, it is sent once, at the end"
     )

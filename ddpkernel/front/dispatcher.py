@@ -1,6 +1,8 @@
 """The kernel's behaviour, apart from the wire: runs requests, and keeps what lasts."""
 
+import asyncio
 import contextlib
+import os
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from ddpkernel.front.context import Context
 from ddpkernel.front.magics.status import status_bundle
 from ddpkernel.front.publish.publisher import Publisher
 from ddpkernel.front.publish.recent import RecentCells
+from ddpkernel.front.saves import loads_in_loops
 from ddpkernel.front.saves.saves import Saves
 from ddpkernel.front.session.debugging import Debugging
 from ddpkernel.front.session.session import Session
@@ -157,7 +160,8 @@ class Dispatcher:
         return True
 
     async def status_text(self) -> str:
-        cells = self.recent.outcomes()
+        of = f" of {name}.ipynb" if (name := self._saves.catalogue.notebook.name) else ""
+        cells = f"The kernel{of} has pid {os.getpid()}.\n{self.recent.outcomes()}".strip()
         if not self.session.started:
             return f"{cells}\nNo ranks are running.".strip()
         bundle = await status_bundle(self.session.cluster, self.sources, False, cells)
@@ -200,7 +204,14 @@ class Dispatcher:
         self._publish(Relay(message.type, message.content, parent=parent or {}))
 
     def _from_rank(self, rank: int, event: Relay | Prompt) -> None:
-        if isinstance(event, Prompt):
+        if isinstance(event, Prompt) and event.is_a_load:
+            members = self.session.cluster.members
+            task = asyncio.ensure_future(
+                loads_in_loops.answer(self._saves, members[rank], len(members), event)
+            )
+            self._saves.in_background.add(task)
+            task.add_done_callback(self._saves.in_background.discard)
+        elif isinstance(event, Prompt):
             self.debugging.prompt(rank, event)
         elif event.msg_type.startswith("comm_"):
             self.comms.from_rank(rank, event)

@@ -20,7 +20,14 @@ _OURS = re.compile(r"(%%?rank|%%?ddp)(?![\w?.])\s*(.*)", re.DOTALL)
 _ITEM = r"[-:0-9]+"
 LINE_SPEC = re.compile(rf"(\[[^\]]*\]|all\b|{_ITEM}(?: *, *{_ITEM})*)(?:\s+|$)", re.IGNORECASE)
 HEADER_FLAGS = ("--keep-going", "--gdb", "--hits")
-LOOKING = ("status", "output", "stacks", "warnings", "help")  # commands that work beside a cell
+LOOKING = (
+    "status",
+    "output",
+    "runs",
+    "stacks",
+    "warnings",
+    "help",
+)  # commands that work beside a cell
 _LOOKS = re.compile(rf"%ddp(\s+({'|'.join(LOOKING)})\b.*|\s*(#.*)?)")
 _PYTHON_BODIED = ("%%time", "%%timeit", "%%capture", "%%prun")
 _CHANGES_MACHINE = re.compile(r"!|%(pip|conda|mamba|micromamba|uv|shell)\b")
@@ -118,6 +125,30 @@ def lone_magic(typed: str) -> str:
     """The name of the line magic that is all of the cell, such as `%debug`, or else nothing."""
     found = re.fullmatch(r"(%\w+)\s*(#.*)?", "\n".join(_uncommented(typed)))
     return found[1] if found else ""
+
+
+def load_words(words: list[str]) -> list[str]:
+    """The save's name, which may be empty, and then the variables."""
+    for word in (word for word in words if word.startswith("-")):
+        raise UsageError(f"%ddp load has no option {word!r} here. {suggest(word, ['--list'])}")
+    variables = " ".join(words[1:]).replace(",", " ").split()
+    for word in (word for word in variables if not word.isidentifier()):
+        raise UsageError(
+            f"%ddp load takes a save and then whole variables, and {word!r} is none. Put the "
+            "save's name in quotes if it has spaces."
+        )
+    return ["".join(words[:1]), *dict.fromkeys(variables)]
+
+
+def load_in_a_block(text: str) -> list[str]:
+    """Likewise, from all that follows `%ddp`."""
+    name, *variables = load_words(_words("%ddp", text, 0)[1:])
+    if not variables:
+        raise UsageError(
+            "Inside a block, %ddp load needs a save and its variables, as in `%ddp load base model "
+            "opt`. Loading all would rewind the loop itself."
+        )
+    return [name, *variables]
 
 
 def parse_cell(text: str, before_torch: bool = False) -> Cell:
@@ -236,6 +267,11 @@ class _Parser:
                     "other cell magic. For a single statement, write %rank SPEC statement."
                 )
             self._read_header(words)
+        elif (nested or self._cell_magic) and words[:1] == ["load"]:
+            if not re.search("[{$]", text):  # the ranks fill in variables, and run it
+                load_in_a_block(text)
+            self._note_code(start, stop)
+            return
         elif nested or self._cell_magic:
             raise UsageError(
                 f"%ddp on line {start + 1} can't be inside {self._cell_magic or 'a block'}: "

@@ -14,12 +14,13 @@ from ddpkernel.output.settled import settle
 from ddpkernel.output.tail import Tail
 from ddpkernel.output.transcript import Transcript
 from ddpkernel.output.unfinished import HOLD, Unfinished
-from ddpkernel.output.units import EndedBar, Message, Part, text_message, wire_size
-from ddpkernel.protocol.events import Display, Output
+from ddpkernel.output.units import EndedBar, Message, Part, Rich, text_message, wire_size
+from ddpkernel.protocol.events import Bundle, Display, Output
 from ddpkernel.protocol.ranksets import Ranks
 
 _RESENT_BYTES_PER_SECOND = 400_000
 _NOTE_SECONDS = 0.15
+_PLOT_SECONDS = 1.0
 _NO_OUTPUTS = ("update_display_data", "clear_output")
 
 
@@ -36,8 +37,8 @@ class CellOutput:
         in_place: bool = False,
     ) -> None:
         self._count, self.limit, self.live, self._displays = count, limit, live, displays
-        self._in_place = in_place
-        self._tail = Tail(name, displays, in_place)
+        self.in_place = in_place
+        self._name, self._tail = name, Tail(name, displays, in_place)
         self.settled: list[Message] = []  # of the sections that have ended
         self._ended: list[Callable[[], list[Message]]] = []  # what each has yet to show
         self._sent: list[Message] = []
@@ -45,18 +46,21 @@ class CellOutput:
         self._note_since: float | None = None
         self._clear_at: float | None = None  # the user has asked for it
         self._must_clear = self._has_echo = self._finished = self._is_stale = False
+        self._has_displays = False
+        self._pinned: Message | None = None
+        self._pin_is_due = self._pin_is_shown = False
         self._next_tick = 0.0
         self.is_asking = False  # clearing would take the prompt off the page
         self.begin(())
 
     def begin(self, selected: Ranks) -> None:
         """Starts a section of code."""
-        self._page = Page(selected, self._count, self._displays, self._in_place)
+        self._page = Page(selected, self._count, self._displays, self.in_place)
         self.transcripts: dict[int, Transcript] = {}
         self._live = self._new_live()
 
     def _new_live(self) -> Live:
-        tail = self._tail if self._in_place else None
+        tail = self._tail if self.in_place else None
         return Live(self._page, self.transcripts, tail, self.limit, self._used)
 
     @property
@@ -71,7 +75,12 @@ class CellOutput:
         self._note_bars(rank, parts)
         if self.transcripts[rank].clears != clears and not self._finished:
             self.settled, self._ended, self._must_clear = [], [], self.live
-            self._clear_at = self._clear_at or now + HOLD
+            # A plot takes a while to draw, and the page would be short until then.
+            wait, self._has_displays = _PLOT_SECONDS if self._has_displays else HOLD, False
+            self._clear_at = self._clear_at or now + wait
+        if any(type(part) is Rich for part in parts):
+            self._has_displays = True
+            self._clear_at = self._clear_at and min(self._clear_at, now + HOLD)
         if self.live and live and self._clear_at is None:
             self._live.add(rank, parts, now)
 
@@ -113,16 +122,38 @@ class CellOutput:
 
     def echo(self, rank: int, events: Iterable[Output], now: float) -> None:
         """Adds to the settled form what the front end has shown by itself."""
-        if not self._in_place:
-            self.add(rank, events, now, live=False)
-            self._has_echo = True
+        self.add(rank, events, now, live=False)
+        self._has_echo = True
+
+    def pin(self, data: Bundle, metadata: Bundle) -> None:
+        """Shows or updates a display that keeps its place, and is no part of the settled form."""
+        transient = {"display_id": f"{self._name}-pinned"}
+        self._pinned = Message(
+            "display_data", {"data": data, "metadata": metadata, "transient": transient}
+        )
+        self._pin_is_due = self._is_stale = True
+
+    @property
+    def pinned(self) -> list[Message]:
+        return [self._pinned] if self._pinned else []
+
+    def _show_pinned(self, now: float) -> list[Message]:
+        is_due, self._pin_is_due = self._pin_is_due, False
+        if not (self._pinned and (is_due or not self._pin_is_shown)):
+            return []
+        if self._pin_is_shown:
+            return [self._pinned._replace(type="update_display_data")]
+        self._pin_is_shown = True
+        return self._cut(now) + self.pinned
+
+    def _cut(self, now: float) -> list[Message]:
+        return self._tick(now, commits_all=True) + self._tail.cut()
 
     def answered(self, now: float) -> list[Message]:
         """The front end has added an answer to the page, and what follows belongs below it."""
         if not self.live or self._must_clear:
             return []
-        messages = self._tick(now, commits_all=True) + self._tail.cut()
-        self._is_stale = True
+        messages, self._is_stale = self._cut(now), True
         return self._track(messages)
 
     def so_far(self, now: float) -> list[Message]:
@@ -132,7 +163,7 @@ class CellOutput:
             unfinished.note(rank, now - HOLD)
         note = [text_message("stdout", self.note + "\n")] * bool(self.note)
         body = self._settle(lambda: "[...]\n")
-        return self.settled + body + joined(unfinished.messages(now, {}, []) + note)
+        return self.pinned + self.settled + body + joined(unfinished.messages(now, {}, []) + note)
 
     @property
     def waiting(self) -> bool:
@@ -147,10 +178,13 @@ class CellOutput:
         if self._clear_at is not None:
             self._clear_at, self._live = None, self._new_live()
             for rank, transcript in self.transcripts.items():
-                self._live.catch_up(rank, transcript.parts(), transcript.record.is_flood)
+                self._live.catch_up(rank, transcript.parts(), transcript.record.is_flood, now)
         if clears := self._must_clear:
             self._tail.forget()
-        messages = self._tick(now + HOLD * at_once)
+        # After a clearing it goes first, where it stays put.
+        messages = self.pinned if clears else self._show_pinned(now)
+        self._pin_is_shown |= clears and bool(messages)
+        messages += self._tick(now + HOLD * at_once)
         # Those send again what has been sent, so they are paced.
         resent = [m for m in messages if clears or m.type == "update_display_data"]
         self._next_tick = now + sum(map(_size, resent)) / _RESENT_BYTES_PER_SECOND
@@ -160,7 +194,7 @@ class CellOutput:
         ended, self._ended, self._is_stale = self._ended, [], False
         final, open_end = self._live.tick(now + HOLD * commits_all, commits_all)
         final = [message for rest in ended for message in rest()] + final
-        messages = self._tail.commit(final, is_all=not open_end) if self._in_place else final
+        messages = self._tail.commit(final) if self.in_place else final
         if not commits_all:
             messages += self._tail.show(open_end, self._note_due(now))
         # The page grows first, so that it is never shorter in between.
@@ -177,7 +211,7 @@ class CellOutput:
     def finish(self) -> list[Message]:
         """Later output, from threads, is only appended."""
         self.note, self._finished, self.is_asking = "", True, False
-        if self._in_place and self.live:
+        if self.in_place and self.live:
             messages = self.tick(0.0, at_once=True)
             self._tail.give_up_the_notes_room()  # at the next tick, when any error has filled it
             self._is_stale = self._tail.is_open
@@ -185,6 +219,7 @@ class CellOutput:
             # Messages are compared, not their text: runners save each as an output of its own.
             self._must_clear |= self._has_echo or self.settled[: len(self._sent)] != self._sent
             rest = self.settled[0 if self._must_clear else len(self._sent) :]
+            rest, self._pin_is_due, self._pin_is_shown = rest + self.pinned, False, True
             messages = self._cleared(rest) + self._displays.take_updates()
             self._ended, self._is_stale, self.live = [], False, True
             self._tail.forget()
@@ -208,7 +243,7 @@ class CellOutput:
         return settle(parts, self._page, is_flood, left, left // 2, explain_gap)
 
     def _track(self, messages: list[Message]) -> list[Message]:
-        if not (self._finished or self._in_place):
+        if not (self._finished or self.in_place):
             self._sent += [m for m in messages if m.type not in _NO_OUTPUTS]
         return messages
 

@@ -15,16 +15,15 @@ from ddpkernel.output.clipping import ClippedUnits
 from ddpkernel.output.merge import Entry, merge
 from ddpkernel.output.page import Page, at_most_outputs
 from ddpkernel.output.settled import settle, size_of, take, warn_once
-from ddpkernel.output.tail import MOST_TEXT, Tail
+from ddpkernel.output.tail import Tail
 from ddpkernel.output.transcript import Transcript
 from ddpkernel.output.unfinished import HOLD, Unfinished
 from ddpkernel.output.units import EndedBar, Lines, Message, Part, Rich, Text, Unit, units_of
 
 _FLOOD_LINES = 500  # from one rank, between two ticks
 _CALM_SECONDS = 1.0
-_MOST_ENTRIES = 1000  # in the tail
-_PATIENCE_SECONDS = 5.0  # for a match, once the tail is full
-_LONG_AGO = float("-inf")
+_MOST_ENTRIES = 1000  # that wait for a match for any length of time
+_PATIENCE_SECONDS = 5.0  # of those before them
 
 
 class Live:
@@ -70,11 +69,11 @@ class Live:
         # What was on the page while it was unfinished must not vanish for a moment.
         self._queue(rank, parts, began - HOLD * any(type(part) is EndedBar for part in parts))
 
-    def catch_up(self, rank: int, parts: list[Part], has_gap: bool) -> None:
+    def catch_up(self, rank: int, parts: list[Part], has_gap: bool, now: float) -> None:
         """With output that has waited long enough."""
         self._has_gap |= has_gap
-        self._unfinished.note(rank, _LONG_AGO)
-        self._queue(rank, parts, _LONG_AGO)
+        self._unfinished.note(rank, now - HOLD)
+        self._queue(rank, parts, now - HOLD)
 
     def refresh(self) -> None:
         self._is_stale = True
@@ -106,7 +105,7 @@ class Live:
         if self._calm_at is not None and self._calm_at <= now:
             backlog, self._backlog, self._latest, self._calm_at = self._backlog, {}, {}, None
             for rank, record in backlog.items():
-                self.catch_up(rank, record.parts(), record.dropped)
+                self.catch_up(rank, record.parts(), record.dropped, now)
         if self._calm_at is not None:
             self._is_stale = False
         is_due = any(min(times, default=now) <= now - HOLD for times in self._arrivals.values())
@@ -138,13 +137,9 @@ class Live:
         agreed = [entry.ranks == self._page.selected for entry in due]
         if not self._tail.is_open:
             return [*agreed, False].index(False)
-        if len(due) > _MOST_ENTRIES or size_of(due, self._page) > MOST_TEXT:
-            last_agreed = max((at for at, one in enumerate(agreed, 1) if one), default=0)
-            return max(last_agreed, self._count_older(due, now - _PATIENCE_SECONDS))
-        results = (
-            at for at, entry in enumerate(due, 1) if agreed[at - 1] and _is_result(entry.unit)
-        )
-        return max(results, default=0)
+        last_agreed = max((at for at, one in enumerate(agreed, 1) if one), default=0)
+        given_up = self._count_older(due[:-_MOST_ENTRIES], now - _PATIENCE_SECONDS)
+        return max(last_agreed, given_up)
 
     def _count_older(self, entries: list[Entry], time: float) -> int:
         """Up to the last that some rank had emitted by then."""

@@ -3,6 +3,7 @@
 It never gets shorter by itself, since everything below it would jump.
 """
 
+import re
 from dataclasses import dataclass
 
 from ddpkernel.output.displays import Displays
@@ -12,7 +13,9 @@ from ddpkernel.protocol.events import STANDS_FOR_STREAM, Bundle
 
 _STDERR = "application/vnd.jupyter.stderr"  # JupyterLab shows it as it does that stream
 _BLANK = Message("display_data", {"data": {}, "metadata": {}})
-MOST_TEXT = 100_000  # in a display, since each change sends all of it
+# In a display, since each change sends all of it. JupyterLab hides a cell's outputs past the 50th.
+_PIECE = re.compile(r"(?:[^\n]*\n){1,500}|[^\n]+")
+_MOST_TEXT = 200_000
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Tail:
     def __init__(self, name: str, displays: Displays, keeps_its_height: bool) -> None:
         self._name, self._displays, self._keeps_its_height = name, displays, keeps_its_height
         self._slots: list[_Slot] = []
+        self._final: list[Message] = []  # the text at its top that will not change
         self._made = 0
         self._height = self._height_with_notes = 0  # the most lines that it has had
 
@@ -40,11 +44,12 @@ class Tail:
 
     def show(self, wanted: list[Message], note: str = "") -> list[Message]:
         """Replaces all that it shows."""
-        wanted, note = self._padded(joined(wanted)), note and note + "\n"
+        wanted, note = self._padded(joined(self._final + wanted)), note and note + "\n"
         lines = _lines_in(wanted) + note.count("\n")
         if self._keeps_its_height:
             self._height = _lines_in(wanted)
             self._height_with_notes = max(self._height_with_notes, lines)
+        wanted = _in_pieces(wanted)
         if below := note + " \n" * (self._height_with_notes - lines):
             wanted.append(text_message("stdout", below))
         messages, used = self._lay(wanted)
@@ -56,37 +61,48 @@ class Tail:
     def _padded(self, messages: list[Message]) -> list[Message]:
         if (missing := self._height - _lines_in(messages)) <= 0:
             return messages
-        return [
-            *messages[:-1],
-            *joined([*messages[-1:], text_message(ANY_STREAM, " \n" * missing)]),
-        ]
+        blank = text_message(ANY_STREAM, " \n" * missing)
+        return [*messages[:-1], *joined([*messages[-1:], blank])]
 
-    def commit(self, final: list[Message], is_all: bool) -> list[Message]:
-        """Puts what will not change at its top, which then is no longer part of it."""
-        final = self._padded(final) if final and is_all else final
-        in_place = next((at for at, one in enumerate(final) if not _fits(one)), len(final))
-        messages, used = self._lay(final[:in_place], makes_slots=False)
+    def commit(self, final: list[Message]) -> list[Message]:
+        """Takes what will not change. Any display that this fills is no longer part of the tail."""
+        if not (final and self._slots):
+            self._shorten(final)
+            return final
+        pieces, self._final = _in_pieces(joined(self._final + final)), []
+        fitting = next((at for at, one in enumerate(pieces) if not _fits(one)), len(pieces))
+        if min(fitting, len(self._slots)) == len(pieces) and pieces[-1].type == "stream":
+            self._final = [pieces.pop()]  # so what follows it stays in the display that it is in
+        messages, used = self._lay(pieces[:fitting], makes_slots=False)
         for slot in self._slots[:used]:
             if transient := slot.shows.content.get("transient"):
                 self._displays.move(transient["display_id"], slot.display_id)
-        placed = sum(slot.shows is not _BLANK for slot in self._slots[:used])
+        rest = pieces[sum(slot.shows is not _BLANK for slot in self._slots[:used]) :]
         del self._slots[:used]
-        lines = _lines_in(final)
+        self._shorten(pieces)
+        if rest:
+            messages += self._close() + joined(rest + self._final)
+            self._shorten(self._final)
+            self._final = []
+        return messages
+
+    def _shorten(self, gone: list[Message]) -> None:
+        lines = _lines_in(gone)
         self._height = max(self._height - lines, 0)
         self._height_with_notes = max(self._height_with_notes - lines, 0)
-        return messages + (self._close() + final[placed:] if final[placed:] else [])
 
     def cut(self) -> list[Message]:
-        """The front end has added an output of its own, and whatever follows belongs below it."""
+        """Ends it with what is final, so that what follows goes below the page's last output."""
         self._height = self._height_with_notes = 0
-        return self._close()
+        messages = self.show([])
+        self.forget()
+        return messages
 
     def give_up_the_notes_room(self) -> None:
         self._height_with_notes = self._height
 
     def forget(self) -> None:
-        """The page was cleared."""
-        self._slots, self._height, self._height_with_notes = [], 0, 0
+        self._slots, self._final, self._height, self._height_with_notes = [], [], 0, 0
 
     def _close(self) -> list[Message]:
         messages, self._slots = self._blank(self._slots), []
@@ -120,8 +136,19 @@ class Tail:
         return [] if is_same else [_as_display("update_display_data", slot)]
 
 
+def _in_pieces(messages: list[Message]) -> list[Message]:
+    pieces = []
+    for message in messages:
+        if message.type == "stream":
+            name, text = message.content["name"], message.content["text"]
+            pieces += [text_message(name, piece) for piece in _PIECE.findall(text)]
+        else:
+            pieces.append(message)
+    return pieces
+
+
 def _fits(message: Message) -> bool:
-    return message.type != "execute_result" and len(message.content.get("text", "")) <= MOST_TEXT
+    return message.type != "execute_result" and len(message.content.get("text", "")) <= _MOST_TEXT
 
 
 def _lines_in(messages: list[Message]) -> int:

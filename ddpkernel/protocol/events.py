@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ddpkernel.protocol.evidence import Observation
 from ddpkernel.protocol.journal import Facts, Position, RandomStates, Role
+from ddpkernel.protocol.progress import Sample
 from ddpkernel.protocol.snapshots import Site
 
 Bundle = dict[str, Any]
@@ -16,6 +17,8 @@ Bundle = dict[str, Any]
 SUMMARY_STREAM = "metadata"
 # In the metadata of a display that shows text, the name of that text's stream.
 STANDS_FOR_STREAM = "ddpkernel_stream"
+# In the metadata of the panel, which no baseline compares.
+IS_THE_PANEL = "ddpkernel_panel"
 # How a rank's nested progress bars go from row to row: up is A, and down is B.
 CURSOR_MOVE = re.compile(r"\x1b\[(\d{1,3})([AB])")
 # Refused, so that a reloaded page asks each widget for its state, and not one rank for all.
@@ -97,6 +100,7 @@ class Prompt(_Event, frozen=True, tag=7):
     password: bool
     debugger: bool
     site: Site | None
+    is_a_load: bool = False  # the text is that of a `%ddp load`, and the front finds its save
 
 
 class Ran(_Event, frozen=True, tag=8):
@@ -116,6 +120,10 @@ class Observed(_Event, frozen=True, tag=10):
     observation: Observation
 
 
+class Sampled(_Event, frozen=True, tag=14):
+    sample: Sample
+
+
 Output = Write | Printed | Logged | RawWrite | Display | Clear | Warned
 
 
@@ -131,7 +139,7 @@ class AsideEnded(_Event, frozen=True, tag=12):
     outcome: Bundle
 
 
-RankEvent = Output | Mark | Relay | Prompt | Ran | Observed | Aside | AsideEnded
+RankEvent = Output | Mark | Relay | Prompt | Ran | Observed | Sampled | Aside | AsideEnded
 
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 

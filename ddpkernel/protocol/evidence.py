@@ -19,6 +19,7 @@ class Weights(_Evidence, frozen=True):
     unreduced: bool  # it did, and DDP saw no backward
     unfinished: bool  # it saw one, which some parameter took no part in
     unknown: tuple[str, ...]  # parameters that DDP was not built over
+    to_copy: tuple[str, ...]  # the variables that hold it and its optimizer
 
 
 class Batches(_Evidence, frozen=True):
@@ -40,10 +41,18 @@ class Share(_Evidence, frozen=True):
 class Split(_Evidence, frozen=True):
     dataset: int  # digests, of what can be told without reading it, and of the result
     indices: int
+    library: str
 
 
 class Written(_Evidence, frozen=True):
     path: str
+
+
+class Logged(_Evidence, frozen=True):
+    """A curve that a SummaryWriter has added to."""
+
+    folder: str
+    tag: str
 
 
 class NotANumber(_Evidence, frozen=True):
@@ -64,7 +73,7 @@ class Finding(_Evidence, frozen=True):
     message: str
 
 
-Evidence = Weights | Batches | Share | Split | Written | NotANumber | Finding
+Evidence = Weights | Batches | Share | Split | Written | Logged | NotANumber | Finding
 
 
 class Observation(Struct, frozen=True):

@@ -42,6 +42,7 @@ class Execute(Struct, frozen=True):
     save_every: int | None = None  # steps. With 0, only when the front says
     save_first: bool = False  # also before the first step
     watch: bool = False  # for mistakes that raise nothing
+    reports_progress: bool = False
     replay: Replay | None = None
     go_on: GoOn | None = None  # from the rank's position in this cell
     hidden: bool = False  # it is the front end's own, so its output is neither merged nor a cell's
@@ -58,6 +59,7 @@ class Failure(Struct, frozen=True):
     halted: bool = False  # the kernel or the user stopped it
     op_failed: bool = False  # it is, or wraps, the error of one of the rank's operations
     handling: str = ""  # the exception that was on its way out when it was halted
+    evaluates: bool = False  # it was in the forward of a parallel model that is in eval mode
     kept: tuple[str, ...] = ()  # the names in `_kept`: see rank/ipython/last_error.py
 
     @property
@@ -86,6 +88,7 @@ class Executed(Struct, frozen=True):
     places: tuple[Place, ...] = ()  # from which it could go on
     is_training: bool = False  # or had come to a loop that would
     layouts: dict[str, list[list[int]]] = {}  # of DDP's buckets, before a repair resets them
+    survived: tuple[Failure, ...] = ()  # the last errors that its training loops have caught
 
 
 class RunStartup(Struct, frozen=True):

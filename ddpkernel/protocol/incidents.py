@@ -90,6 +90,7 @@ class Incident:
     activity: dict[int, Activity] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
     deaths: dict[int, Death] = field(default_factory=dict)
+    survived: dict[int, tuple[Failure, ...]] = field(default_factory=dict)  # as in Executed
     verdict: Verdict | None = None
     waits: tuple[Wait, ...] = ()  # operations left without a partner
     held_up: set[int] = field(default_factory=set)  # ranks whose GPUs waited for one of those

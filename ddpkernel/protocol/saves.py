@@ -221,6 +221,7 @@ class DropSave(Struct, frozen=True):
 class PrepareLoad(Struct, frozen=True):
     directory: str
     manifest: Manifest
+    only: tuple[str, ...] = ()  # these variables, if any are named
 
 
 class CommitLoad(Struct, frozen=True):
@@ -253,6 +254,7 @@ class Restored(Struct, frozen=True):
     present: tuple[str, ...] = ()  # though the save lacks them
     computed: tuple[str, ...] = ()  # again, for this rank and size
     left: tuple[str, ...] = ()  # by a load, as the user has set them since
+    loaded: tuple[str, ...] = ()  # the variables that a load has changed
     changed_modules: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()  # the names in `_kept` of a function's models and optimizers
 

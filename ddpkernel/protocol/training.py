@@ -56,6 +56,7 @@ class Counter(Struct, frozen=True):
     value: str
     before: str | None = None  # the cell
     at_steps: dict[str, str] = {}  # by number, as the cell's last few steps began
+    at_first_step: str | None = None
 
 
 class MemoryUse(Struct, frozen=True):

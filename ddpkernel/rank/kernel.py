@@ -91,7 +91,13 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         )
         self._environment = self.shell.environment = Environment(spec)
         reporter = Reporter(spec, self._event_writer.emit, self._describe_file)
-        self._watcher = Watcher(self.shell.user_ns, self._recovery, reporter)
+        self._watcher = Watcher(
+            self.shell.user_ns,
+            self._recovery,
+            reporter,
+            self._loops.tracker,
+            self._saves.no_settings,
+        )
         capture_streams(self._event_writer)
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts
@@ -102,7 +108,9 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._debugger = Debugger(self._interrupts, self._push)
         self._prompts = RankPrompts(self._event_writer, self._debugger)
         self.shell.InteractiveTB.debugger_cls = RankPdb
-        register_magics(self.shell)
+        register_magics(
+            self.shell, lambda line: self._saves.load_now(self._prompts.ask(line, False, True))
+        )
         self._running_file = ""
         self._last_error = LastError(
             self.shell, self._recovery.groups.device, self._warn, self._loops.release
@@ -244,7 +252,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._prompts.begin(request)
             self._loops.begin_cell(request)
             self._saves.begin_cell(request)
-            self._watcher.begin_cell(request.watch)
+            self._watcher.begin_cell(request.watch, request.reports_progress)
             if not gpu_error:  # freeing a tensor there could end the process
                 self._last_error.begin_cell(request)
             failed = None
@@ -302,6 +310,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             places,
             self._loops.is_training,
             self._loops.layouts,
+            tuple(self._loops.tracker.caught),
         )
 
     @contextlib.contextmanager

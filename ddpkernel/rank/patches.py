@@ -139,6 +139,22 @@ _ROWS = [
         "an interrupt can tear an optimizer step",
     ),
     *_each(
+        "torch.autograd:backward",
+        "The scalar that it is called on is the loss.",
+        "the panel and `%ddp runs` show no loss",
+    ),
+    *_each(
+        "datasets.arrow_dataset:Dataset.train_test_split",
+        "Sees whether ranks cut one dataset differently.",
+        "",
+    ),
+    *_each("sklearn.model_selection:train_test_split", "Likewise.", ""),
+    *_each(
+        "torch.utils.tensorboard.writer:SummaryWriter.add_scalar",
+        "Sees whether ranks log one curve to one folder.",
+        "",
+    ),
+    *_each(
         "torch.amp:GradScaler.step",
         "A step that the scaler skips is a step too.",
         "an interrupt can leave a GradScaler uneven",

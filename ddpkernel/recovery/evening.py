@@ -1,5 +1,6 @@
 """Finds what a failed cell has left uneven between ranks, and how to make it equal again."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from ddpkernel.protocol.incidents import Evening, UnevenCounter
@@ -12,6 +13,9 @@ States = Mapping[int, TrainingState]
 Optimizer = Mapping[int, OptimizerState]  # by rank
 
 _MOST_MISSED_STEPS = 3  # of a scheduler, that are written out
+_NAMES_A_RANK = re.compile(
+    r"(?i)(\b|_)(rank|process_(zero|index)|(main|master)_process|is_(main|master))(\b|_)"
+)
 
 
 def plan_evening(
@@ -92,6 +96,7 @@ def _uneven_counters(
         path: by_rank
         for path, by_rank in found.items()
         if path not in ignored
+        and not _NAMES_A_RANK.search(path)
         and len({(one.kind, one.variable) for one in by_rank.values()}) == 1
         and len({one.value for one in by_rank.values()}) > 1
         and _should_be_equal(list(by_rank.values()), stepped)
@@ -106,6 +111,8 @@ def _uneven_counters(
 
 def _should_be_equal(counters: list[Counter], stepped: bool) -> bool:
     befores = {one.before for one in counters}
+    if len({one.at_first_step for one in counters} - {None}) > 1:  # as a rank's own flags do
+        return False
     if counters[0].kind != "number":
         return len(befores) == 1 and (befores != {None} or stepped or counters[0].kind == "scaler")
     if steps := set.intersection(*(set(one.at_steps) for one in counters)):
@@ -176,8 +183,9 @@ def _statements(path: str, by_rank: Mapping[int, Counter], wanted: Counter) -> l
     """Python that gives the other ranks the wanted value. Nothing, if there is none."""
     others = alike({rank: one.value for rank, one in by_rank.items() if one.value != wanted.value})
     prefix = f"%rank {format_ranks(rank for ranks, _ in others for rank in ranks)}"
-    if wanted.kind == "mode":
-        method = "train" if wanted.value == "True" else "eval"
+    if wanted.kind == "mode":  # back to how the cell began, and not on to one rank's evaluation
+        method, mode = ("eval", "False") if wanted.before == "False" else ("train", "True")
+        prefix = f"%rank {format_ranks(r for r, one in by_rank.items() if one.value != mode)}"
         return [f"{prefix} {path.removesuffix('training')}{method}();"]
     if wanted.kind in ("number", "rate"):
         return [f"{prefix} {path} = {wanted.value}"]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ddpkernel.protocol.errors import SaveError
 from ddpkernel.protocol.ranksets import Ranks, name_ranks
-from ddpkernel.protocol.saves import Contents, Inventory, Item, variant_key
+from ddpkernel.protocol.saves import Contents, Inventory, Item, Manifest, variant_key
 
 Inventories = Mapping[int, Inventory]
 _Copy = dict[int, Item]  # one value of a key, by the ranks that have a part of it
@@ -156,3 +156,11 @@ def own_values(inventories: Inventories, remade: Collection[str]) -> dict[int, t
         if names := tuple(name for name in differing if name not in remade):
             own[rank] = names
     return own
+
+
+def refuse_other_size(name: str, manifest: Manifest, size: int) -> None:
+    if manifest.by_rank and size != manifest.world_size:
+        raise SaveError(
+            f"In `{name}`, the ranks have different weights, such as `{manifest.by_rank[0]}`. "
+            f"That is so in a pipeline or an ensemble, and it needs -n {manifest.world_size}."
+        )

@@ -49,6 +49,8 @@ def cause(incident: Incident, sources: Sources) -> Error:
         return _mismatch(incident, sources, over_sizes, died, own)
     if isinstance(verdict, Deadlock):
         summary, lines = verdicts.explain_deadlock(verdict, incident.activity, sources)
+        if reasons := _why_they_parted(incident, sources):
+            lines[-1:] = reasons  # in place of the general remedy
         first = kernel_error("CollectiveDeadlock", summary, lines)
         return _join(first, died, raised)
     if incident.stalled_by:
@@ -65,6 +67,27 @@ def cause(incident: Incident, sources: Sources) -> Error:
     return died or kernel_error("CollectiveDeadlock", "the process group could not be repaired")
 
 
+def _why_they_parted(incident: Incident, sources: Sources) -> list[str]:
+    lines = []
+    evaluating = tuple(sorted(r for r, failure in incident.failures.items() if failure.evaluates))
+    if 0 < len(evaluating) < len(incident.activity):
+        lines.append(
+            f"{label(evaluating)} evaluated through the DDP wrapper, whose forward needs every "
+            "rank. Call the model inside it, as in `model.module(x)`."
+        )
+    caught = {rank: [f.ename for f in own] for rank, own in incident.survived.items()}
+    if len(set(map(tuple, caught.values()))) > 1:
+        last = {rank: own[-1] for rank, own in incident.survived.items() if own}
+        for ranks, failure in alike(last, lambda one: (one.ename, one.where))[:_MOST_TRACEBACKS]:
+            told = _one_line((), failure, sources)
+            lines.append(f"{label(ranks)} had caught an error, and gone on: {told}")
+        lines.append(
+            "If that skipped a batch on only some ranks, let the error end the cell instead. "
+            "`%ddp continue --skip` then leaves the batch out on all."
+        )
+    return lines
+
+
 def _join(first: Error, *others: Error | None) -> Error:
     lines = [line for other in others if other for line in other.traceback]
     return first._replace(traceback=first.traceback + lines)
@@ -76,6 +99,13 @@ def _own_failures(incident: Incident) -> dict[int, Failure]:
     if own or incident.deaths or incident.verdict or incident.stalled_by or incident.interrupted:
         return own
     return {rank: f for rank, f in failures.items() if not f.halted} or failures
+
+
+def how_it_ended(incident: Incident, sources: Sources) -> str:
+    if not incident.failed:
+        return "stopped" if incident.interrupted else "finished"
+    name = cause(incident, sources).ename
+    return "stopped" if name == "KeyboardInterrupt" else f"failed with {name}"
 
 
 def culprits(incident: Incident) -> Ranks:
@@ -137,6 +167,7 @@ def _mismatch(
         summary, lines = verdicts.explain_mismatch(
             incident.verdict, len(incident.activity), sources
         )
+        lines += _why_they_parted(incident, sources)
     if over_sizes:
         victims = name_ranks(r for r, d in incident.deaths.items() if deaths.killed_over_sizes(d))
         lines.append(

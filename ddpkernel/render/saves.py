@@ -149,6 +149,17 @@ def outcome(
     return lines + [text.format(_names(names)) for text, names in sentences if names]
 
 
+def loaded(name: str, manifest: Manifest, only: Sequence[str]) -> str:
+    if only:
+        return f"Loaded {_names(only)} from `{name}`, which is of step {manifest.step}."
+    return f"Loaded step {manifest.step} from `{name}`."
+
+
+def changed_by_a_load(restored: Mapping[int, Restored]) -> str:
+    names = [*dict.fromkeys(f"`{name}`" for one in restored.values() for name in one.loaded)]
+    return f"It has put back {', '.join(at_most(names, 60)) or 'no variable'}."
+
+
 def borrowed(borrowing: Borrowing | None) -> list[str]:
     if borrowing is None:
         return []

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ddpkernel.protocol.errors import ADVICE, UsageError
-from ddpkernel.protocol.events import STANDS_FOR_STREAM, SUMMARY_STREAM
+from ddpkernel.protocol.events import IS_THE_PANEL, STANDS_FOR_STREAM, SUMMARY_STREAM
 from ddpkernel.protocol.ranksets import Ranks, name_ranks, parse_ranks
 from ddpkernel.render.ansi import ANSI
 from ddpkernel.render.labels import alike, at_most
@@ -172,6 +172,8 @@ def _texts(outputs: Sequence[Any]) -> list[tuple[str, str]]:
     texts: list[tuple[str, str]] = []
     for output in map(_as_stream, outputs):
         if output.get("name") == SUMMARY_STREAM or output.get("data") == {}:
+            continue
+        if IS_THE_PANEL in output.get("metadata", {}):
             continue
         if output["output_type"] == "stream":
             joins = bool(texts) and texts[-1][0] == output["name"]

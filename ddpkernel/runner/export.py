@@ -9,7 +9,7 @@ from typing import Any
 from ddpkernel.protocol.environment import is_read_at_start
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.runner.files import name_cell, read_notebook, write_atomically
-from ddpkernel.runner.translate import WAIT, remarks_on, translate
+from ddpkernel.runner.translate import WAIT, named_loads, remarks_on, saved_by, translate
 
 _SETUP = """\
 import datetime
@@ -67,6 +67,40 @@ def run_script(argv, module=False, shared=False):
     finally:
         sys.argv, sys.path[:] = before
 """,
+    r"\bsave_variables\(": """\
+
+_saves = {}
+
+
+def save_variables(save, *names):
+    \"""Copies this rank's part of each: its state dict and gradients, or else its value.\"""
+    import copy
+
+    def state(value):
+        if not hasattr(value, "load_state_dict"):
+            return value
+        own = value.optim if hasattr(value, "consolidate_state_dict") else value
+        return own.state_dict(), [p.grad for p in getattr(value, "parameters", tuple)()]
+
+    _saves[save] = {name: copy.deepcopy(state(globals()[name])) for name in names}
+
+
+def load_variables(save, *names):
+    import copy
+
+    for name in names:
+        value, saved = globals().get(name), copy.deepcopy(_saves[save][name])
+        if not hasattr(value, "load_state_dict"):
+            globals()[name] = saved
+            continue
+        if hasattr(value, "consolidate_state_dict"):  # ZeRO, which wraps this rank's optimizer
+            for group, options in zip(value.param_groups, saved[0]["param_groups"]):
+                group.update({key: one for key, one in options.items() if key != "params"})
+            value = value.optim
+        value.load_state_dict(saved[0])
+        for parameter, gradient in zip(getattr(value, "parameters", tuple)(), saved[1]):
+            parameter.grad = gradient
+""",
     r"\bread_flags\(": """\
 
 def read_flags(*names):
@@ -122,6 +156,8 @@ multiprocessing.set_start_method("fork")"""
 def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
     """The script, and remarks on what was left out. Raises UsageError with all that can't be."""
     parts, remarks, problems, has_code = [], [], [], False
+    sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    branches = _branches(sources)
     for index, cell in enumerate(notebook.cells):
         if cell.cell_type != "code":
             parts.append(_comment(cell.source))
@@ -134,10 +170,12 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
             )
         else:
             try:
-                code = translate(cell.source, is_first=not has_code)
+                code = translate(cell.source, not has_code, branches)
                 tagged = "parameters" in cell.metadata.get("tags", ())
                 parts.append(_then_wait(_with_flags(code) if tagged else code))
-                remarks += [f"{name_cell(index, cell)}: {one}" for one in remarks_on(cell.source)]
+                remarks += [
+                    f"{name_cell(index, cell)}: {one}" for one in remarks_on(cell.source, branches)
+                ]
                 has_code |= bool(parts[-1])
             except UsageError as error:
                 problems.append(f"\n  {name_cell(index, cell)}: {error}")
@@ -147,7 +185,7 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
         )
     futures, body = _hoist_futures("\n\n".join(filter(None, parts)))
     code = re.sub(r"(?m)^#.*", "", body)
-    typed = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    typed = "\n".join(sources)
     starts = " ".join(re.findall(r"(?m)^\s*%ddp +(?:re)?start[^#\n]*", typed))
     size = (re.findall(r"(?:-n|--ranks)[ =]*(\d+)", starts) or ["N"])[-1]
     backend = re.findall(r"--backend[ =]+(gloo|nccl)", starts)
@@ -166,6 +204,16 @@ def to_script(notebook: Any, name: str) -> tuple[str, list[str]]:
         "final_teardown()" if own_teardown else "torch.distributed.destroy_process_group()"
     )
     return "\n\n".join(filter(None, blocks)) + "\n", remarks
+
+
+def _branches(sources: list[str]) -> dict[str, dict[str, None]]:
+    """The saves that the notebook makes and then loads variables from, each with those."""
+    made = {saved_by(line) for source in sources for line in source.splitlines()}
+    found: dict[str, dict[str, None]] = {}
+    for name, *variables in (load for source in sources for load in named_loads(source)):
+        if name in made:
+            found.setdefault(name, {}).update(dict.fromkeys(variables))
+    return found
 
 
 def _with_flags(code: str) -> str:

@@ -1,19 +1,23 @@
 """Turns one cell into plain Python, or says why it can't. No I/O."""
 
 import ast
+import contextlib
 import io
 import re
 import shlex
 import textwrap
 import tokenize
+from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise, takewhile
 
-from ddpkernel.front.syntax import Code, Command, normalise, parse_cell, statements
+from ddpkernel.front.syntax import Code, Command, load_in_a_block, normalise, parse_cell, statements
 from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.ranksets import condition_for
 
 WAIT = "wait_for_all_ranks()"
 _MAGIC = re.compile(r"(\s*)(%%?\w+|!)\s*(.*)", re.DOTALL)
+_LOAD = re.compile(r"(\s*)%ddp\s+(load\b.*)")
+_ONLY_BRANCHES = ", unless it names its variables and a save that this notebook makes"
 _SAVES = re.compile("--save[-_]every")
 _HELP = re.compile(r"\s*(\?\??\s*[%\w.*]+|[%\w.*]+\?\??)\s*$")
 # They show something, or set up the notebook, and compute nothing.
@@ -23,8 +27,40 @@ _DROPPED = frozenset({
 })  # fmt: skip
 
 
-def translate(source: str, is_first: bool) -> str:
-    cell = parse_cell(normalise(source))
+def named_loads(source: str) -> Iterator[list[str]]:
+    """Each `%ddp load` that names variables, as its save and those."""
+    lines = normalise(source).split("\n")
+    for start, _ in statements("\n".join(lines)):
+        if (found := _LOAD.match(lines[start])) and not re.search("[{$]", found[2]):
+            with contextlib.suppress(UsageError):
+                yield load_in_a_block(found[2])
+
+
+def _branching(source: str, branches: Mapping[str, Collection[str]]) -> str:
+    """With a save that is loaded by its variables, and each such load, as a call."""
+    lines = source.split("\n")
+    for start, _ in statements(source):
+        line = lines[start]
+        for name, *variables in named_loads(line):
+            if name in branches:
+                indent = line[: len(line) - len(line.lstrip())]
+                lines[start] = f"{indent}load_variables({', '.join(map(repr, (name, *variables)))})"
+        if (name := saved_by(line)) in branches:
+            lines[start] = f"save_variables({', '.join(map(repr, (name, *branches[name])))})"
+    return "\n".join(lines)
+
+
+def saved_by(line: str) -> str:
+    with contextlib.suppress(UsageError):
+        for step in parse_cell(line).steps if line.startswith("%ddp") else ():
+            if isinstance(step, Command) and step.name == "save":
+                return " ".join(step.words)
+    return ""
+
+
+def translate(source: str, is_first: bool, branches: Mapping[str, Collection[str]] = {}) -> str:
+    """`branches` are the saves that the script keeps in memory, with their variables."""
+    cell = parse_cell(_branching(normalise(source), branches))
     for at, step in enumerate(cell.steps):
         loses_state = isinstance(step, Command) and step.name == "restart" and (at or not is_first)
         only_shows = isinstance(step, Command) and {"--list", "--dry-run"} & set(step.words)
@@ -35,7 +71,8 @@ def translate(source: str, is_first: bool) -> str:
             "continue",
         )
         if isinstance(step, Command) and (loses_state or (moves_state and not only_shows)):
-            raise UsageError(f"%ddp {step.name} has no counterpart under torchrun")
+            unless = _ONLY_BRANCHES * (step.name == "load")
+            raise UsageError(f"%ddp {step.name} has no counterpart under torchrun{unless}")
     chosen = {line.start: line for line in cell.rank_lines}
     # Ranks meet at a %ddp line in the middle of a cell.
     meetings = {
@@ -59,13 +96,19 @@ def translate(source: str, is_first: bool) -> str:
     return _under(cell.spec, code, "") if cell.spec is not None and has_statements else code
 
 
-def remarks_on(source: str) -> list[str]:
+def remarks_on(source: str, branches: Collection[str]) -> list[str]:
     # On the commands that are left out, though they do more than show something.
     remarks = []
     for step in parse_cell(normalise(source)).steps:
         if isinstance(step, Command) and step.name == "compare" and "--assert" in step.text:
             remarks.append(
                 f"`%ddp compare {step.text.strip()}` is left out, so nothing checks that."
+            )
+        elif isinstance(step, Command) and step.name == "runs":
+            remarks.append("`%ddp runs` is left out. The script keeps no record of its losses.")
+        elif isinstance(step, Command) and step.name == "save" and " ".join(step.words) in branches:
+            remarks.append(
+                "The script keeps only what is loaded from this save, and only in memory."
             )
         elif isinstance(step, Command) and (
             step.name == "save" or any(map(_SAVES.match, step.words))
@@ -102,6 +145,8 @@ def _statement(text: str, each: bool) -> str:
         name in ("%load_ext", "%reload_ext") and rest in ("autoreload", "ddpkernel")
     ):
         return dropped
+    if _LOAD.match(text):
+        raise UsageError(f"%ddp load has no counterpart under torchrun{_ONLY_BRANCHES}")
     if name == "%time" and not rest.startswith("-"):
         return indent + rest
     if re.search(r"[{$]", rest):

@@ -103,7 +103,14 @@ def test_a_long_log_takes_few_outputs():
         run.add(0, printed(*map(str, range(at, at + 50))))
         run.wait(1)
     page = held_still(run)
-    assert lines_of(page) == [f"[rank 0] {n}" for n in range(5000)] and len(page.outputs) < 10
+    assert lines_of(page) == [f"[rank 0] {n}" for n in range(5000)] and len(page.outputs) <= 11
+    heights = {}  # a page draws each output by itself, so none may shrink
+    for content in (
+        message["content"] for message in page.messages if "data" in message["content"]
+    ):
+        name, lines = content["transient"]["display_id"], content["data"]["text/plain"].count("\n")
+        assert lines >= heights.get(name, 0)
+        heights[name] = lines
 
 
 @pytest.mark.parametrize("lines", [2000, 50_000])

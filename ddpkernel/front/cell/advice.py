@@ -24,6 +24,10 @@ class Advice:
         for member in job.members:
             member.feed.on_observation = partial(self._mistakes.add, member.rank)
 
+    @property
+    def count(self) -> int:
+        return len(self._mistakes.found)
+
     def note(self, text: str) -> None:
         new = (one for one in self._mistakes.found if one.message not in self._shown)
         lines = [warning_text(one.ranks, _CATEGORY, one.message, one.location) for one in new]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ddpkernel.debug.native import NativeBreakpoint
 from ddpkernel.front.cell.advice import Advice
 from ddpkernel.front.cell.environment import heed_changes
+from ddpkernel.front.cell.following import Following
 from ddpkernel.front.cell.rank_requests import Request, request_for_comm, requests_for
 from ddpkernel.front.cell.recording import Recording
 from ddpkernel.front.context import Context, Interrupted, Run
@@ -29,7 +30,7 @@ from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.ranksets import Ranks, format_ranks
 from ddpkernel.render import continuing as render
 from ddpkernel.render.aftermath import about_models, model_errors
-from ddpkernel.render.report import Error, culprits, kernel_error, report
+from ddpkernel.render.report import Error, culprits, how_it_ended, kernel_error, report
 
 T = TypeVar("T")
 
@@ -311,13 +312,20 @@ class Execution:
         if request.unseen or code.once_per_host or cell.changes_the_machine:
             return await self.supervise(job, keep_going)
         entry = Entry(request.count, self._typed, size, (code.start, code.stop))
-        recording = Recording(self._context, job, entry)
+        following = Following(self._context, request, job, self._count_warnings)
+        recording, outcome = Recording(self._context, job, entry, following), "failed"
         try:
             incident = await self.supervise(job, keep_going)
+            outcome = how_it_ended(incident, self._sources)
         finally:
             recording.end()
+            following.end(outcome)
+        following.store()
         await recording.finish(incident)
         return incident
+
+    def _count_warnings(self) -> int:
+        return len(self._publisher.warnings.of_cell(self._context.count)) + self._advice.count
 
     async def _attach_gdb(
         self, cell: Cell, rank: int, debuggers: contextlib.AsyncExitStack

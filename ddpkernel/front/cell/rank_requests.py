@@ -76,6 +76,7 @@ def requests_for(
             show_result=code == cell.steps[-1],
             check=check,
             watch=session.settings().watch and not request.unseen,
+            reports_progress=not request.unseen,
             save_every=every.steps if every and not request.unseen else None,
             save_first=bool(every and not (every.is_default or request.unseen)),
             allow_stdin=request.allow_stdin,

@@ -1,5 +1,6 @@
 """Enters a running part of a cell in the journal, and has it saved meanwhile if that is on."""
 
+from ddpkernel.front.cell.following import Following
 from ddpkernel.front.context import Context, Interrupted
 from ddpkernel.front.saves import unfinished
 from ddpkernel.front.saves.automatic import AutomaticSaves
@@ -11,15 +12,15 @@ from ddpkernel.recovery.journal import with_statements
 
 
 class Recording:
-    def __init__(self, context: Context, job: Job, entry: Entry) -> None:
-        self._context, self._job, self._entry = context, job, entry
+    def __init__(self, context: Context, job: Job, entry: Entry, following: Following) -> None:
+        self._context, self._job, self._entry, self._following = context, job, entry, following
         self._journal, every = context.session.journal, context.session.settings().save_every
         self._before = len(self._journal.entries)
         self._is_unasked = bool(every and every.is_default)
         self._noted_training = False
         self._unsaid: list[str] = []
         self._automatic = every and AutomaticSaves(
-            context.session, context.saves, job, every, self._cells, self._say
+            context.session, context.saves, job, every, self._cells, self._say, self._on_save
         )
 
     def end(self) -> None:
@@ -50,6 +51,10 @@ class Recording:
             for text in self._unsaid:
                 context.publisher.end()
                 context.publisher.print(text, SUMMARY_STREAM)
+
+    def _on_save(self, step: int) -> None:
+        self._following.mark("save", step)
+        self._following.store()
 
     def _note_training(self) -> bool:
         ran = self._job.statements

@@ -12,6 +12,7 @@ from ddpkernel.front.magics.copy import copy_variables, parse_copy
 from ddpkernel.front.magics.debug import prepare_debug, prepare_stacks
 from ddpkernel.front.magics.going_on import prepare_continue
 from ddpkernel.front.magics.resume import parse_resume, prepare_resume
+from ddpkernel.front.magics.runs import prepare_runs
 from ddpkernel.front.magics.saves import prepare_load, prepare_save
 from ddpkernel.front.magics.status import status_bundle
 from ddpkernel.front.syntax import Command
@@ -163,7 +164,7 @@ COMMANDS = {
     ),
     "save": Definition("[NAME] | --every N|10m|auto|off", "Save the variables", prepare_save),
     "load": Definition(
-        "[NAME] | --list",
+        "[NAME [VARIABLES]] | --list",
         "Put a save back into the live objects",
         prepare_load,
         interruptible=False,
@@ -182,6 +183,9 @@ COMMANDS = {
     ),
     "status": Definition("[--collectives]", "Show the ranks and the process groups", _status),
     "output": Definition("[CELL]", "Show a recent cell's output and error again", _output),
+    "runs": Definition(
+        "[RUNS] [--csv FILE]", "List the training runs, and plot their losses", prepare_runs
+    ),
     "warnings": Definition("", "List every warning so far", _warnings),
     "copy": Definition(
         "NAMES --from R --to SPEC [--replace|--in-place]",

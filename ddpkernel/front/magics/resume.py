@@ -13,7 +13,7 @@ from ddpkernel import config
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.context import Context, Interrupted, Run
 from ddpkernel.front.magics.replay import Replayer
-from ddpkernel.front.magics.saves import load, newest, refuse_other_size
+from ddpkernel.front.magics.saves import load, newest
 from ddpkernel.front.saves.directory import Save, SaveDirectory, remove, verify
 from ddpkernel.front.saves.writing import NotWhole, refuse_unshared
 from ddpkernel.front.supervise.watch import take_snapshots
@@ -24,6 +24,7 @@ from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.saves import LiveState
 from ddpkernel.recovery.rebuilding import completed
 from ddpkernel.recovery.resuming import Resuming, set_up_of
+from ddpkernel.recovery.saves import refuse_other_size
 from ddpkernel.render import saves as render
 from ddpkernel.render.labels import at_most
 
@@ -120,7 +121,7 @@ class Resume:
         size = size or (source.world_size if source else 0)
         if source and source.version > 1:
             if save:
-                refuse_other_size(save, size)
+                refuse_other_size(save.name, save.manifest, size)
             resuming = Resuming(source, entries, size)
             steps = [next(iter(by_rank.values()))[:2] for by_rank in resuming.steps()]
             lines = render.incomplete(source.contents) + render.borrowed(resuming.borrowing())
@@ -232,7 +233,7 @@ async def _start(
 ) -> None:
     async def check(cluster: Cluster, size: int) -> None:
         if save:
-            refuse_other_size(save, size)
+            refuse_other_size(save.name, save.manifest, size)
             await refuse_unshared(cluster, save.path)
 
     context.publisher.note("Starting ranks...")
@@ -260,7 +261,7 @@ async def _bring_back(
         else:
             await replayer.set_up_again(entries)
     if save and save.manifest.version == 1:
-        lines = await load(context, save, replayed=True)
+        lines = render.outcome(None, await load(context, save, replayed=True), {}, ())
     if files := [os.path.relpath(path) for path in sorted(replayer.kept_files)]:
         lines.append(f"The replay left these files as they were: {', '.join(at_most(files, 8))}.")
     return lines

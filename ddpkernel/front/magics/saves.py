@@ -11,9 +11,11 @@ from ddpkernel.front.saves.catalogue import sources_of
 from ddpkernel.front.saves.directory import Save, check_name, verify
 from ddpkernel.front.saves.writing import refuse_unshared
 from ddpkernel.front.supervise.watch import take_snapshots
-from ddpkernel.front.syntax import Command
+from ddpkernel.front.syntax import Command, load_words
 from ddpkernel.protocol.errors import SaveError, UsageError, suggest
+from ddpkernel.protocol.events import SUMMARY_STREAM
 from ddpkernel.protocol.saves import CommitLoad, DropSave, PrepareLoad, Restored
+from ddpkernel.recovery.saves import refuse_other_size
 from ddpkernel.render import saves as render
 
 
@@ -35,6 +37,7 @@ async def prepare_save(context: Context, command: Command) -> Run:
         try:
             save = await context.saves.save_now("manual", name)
             await context.saves.prune()
+            context.saves.history.store()
         except SaveError as error:
             raise SaveError(f"nothing was saved: {error}") from None
         finally:
@@ -85,16 +88,19 @@ async def prepare_load(context: Context, command: Command) -> Run:
             return
         try:
             await context.cell.interruptible(asyncio.to_thread(verify, save))
-            lines = await load(context, save, replayed=False)
+            restored = await load(context, save, replayed=False, only=tuple(variables))
         except SaveError as error:
             raise SaveError(f"{error}\nNothing was changed.") from None
+        lines = render.outcome(None, restored, {}, ())
         context.publisher.print(
-            "\n".join([f"Loaded step {save.manifest.step} from `{save.name}`.", *lines])
+            "\n".join([render.loaded(save.name, save.manifest, variables), *lines])
         )
+        if not variables:  # in the stream that no baseline compares
+            context.publisher.print(render.changed_by_a_load(restored), SUMMARY_STREAM)
 
     if command.words == ["--list"]:
         return show_list
-    name = _only_name(command, "--list")
+    name, *variables = load_words(command.words)
     return run
 
 
@@ -138,19 +144,11 @@ def _candidates(context: Context, others: list[Save]) -> list[str]:
     ]
 
 
-def refuse_other_size(save: Save, size: int) -> None:
-    manifest = save.manifest
-    if manifest.by_rank and size != manifest.world_size:
-        raise SaveError(
-            f"In `{save.name}`, the ranks have different weights, such as `{manifest.by_rank[0]}`. "
-            f"That is so in a pipeline or an ensemble, and it needs -n {manifest.world_size}."
-        )
-
-
-async def load(context: Context, save: Save, replayed: bool) -> list[str]:
-    """Returns lines on what did not come back."""
-    cluster, request = context.session.cluster, PrepareLoad(str(save.path), save.manifest)
-    refuse_other_size(save, len(cluster.members))
+async def load(
+    context: Context, save: Save, replayed: bool, only: tuple[str, ...] = ()
+) -> dict[int, Restored]:
+    cluster, request = context.session.cluster, PrepareLoad(str(save.path), save.manifest, only)
+    refuse_other_size(save.name, save.manifest, len(cluster.members))
     await refuse_unshared(cluster, save.path)
     context.publisher.note("Loading...")
     try:
@@ -171,5 +169,6 @@ async def load(context: Context, save: Save, replayed: bool) -> list[str]:
         for member in cluster.members:
             member.post(DropSave())
     await take_snapshots(cluster)  # or a rank that dies would be remembered at its old step
-    context.session.journal.go_on_from(save.manifest, str(save.path), branches=True)
-    return render.outcome(None, restored, {}, ())
+    if not only:
+        context.session.journal.go_on_from(save.manifest, str(save.path), branches=True)
+    return restored

@@ -121,6 +121,10 @@ class Publisher:
         self._cell.show(message)
         self._schedule()
 
+    def pin(self, data: Bundle, metadata: Bundle) -> None:
+        self._cell.pin(data, metadata)
+        self._schedule()
+
     def note(self, text: str) -> None:
         if text != self._cell.note:
             self._cell.set_note(text)
@@ -140,6 +144,8 @@ class Publisher:
 
     def echo(self, rank: int, text: str) -> None:
         # For the settled form. While the cell runs, the front end shows its own echo.
+        if self._cell.in_place:
+            return
         if rank != self._echoed:
             self.end()  # a conversation reads in the order that it took place
         self._echoed = rank

@@ -53,7 +53,10 @@ class RecentCells:
 
     def end(self, error: Error | None) -> None:
         cell = self._cells[-1]
-        outputs, cell.running = cell.running.settled if cell.running else [], None
+        outputs, cell.running = (
+            cell.running.pinned + cell.running.settled if cell.running else [],
+            None,
+        )
         cell.error, cell.ended = error, time.monotonic()
         cell.outputs, cell.size = _within_the_limit(outputs)
         self._unseen = cell if error else None

@@ -35,10 +35,11 @@ class AutomaticSaves:
         every: Interval,
         cells: Callable[[], list[Entry]],
         say: Callable[[str, str], None],
+        on_save: Callable[[int], None],
     ) -> None:
-        """`say` takes a warning's category and its text."""
+        """`say` takes a warning's category and its text, and `on_save` a step."""
         self._session, self._saves, self._job, self._every = session, saves, job, every
-        self._cells, self._say = cells, say
+        self._cells, self._say, self._on_save = cells, say, on_save
         self._kind: Kind = "default" if every.is_default else "periodic"
         self._seconds = DEFAULT_SECONDS if every.is_default else every.seconds or math.inf
         self._next_time = time.monotonic() + self._seconds
@@ -153,6 +154,7 @@ class AutomaticSaves:
         return writing.stall
 
     async def _written(self, save: Save) -> None:
+        self._on_save(save.manifest.step)
         if self._every.is_default:
             self._once("Note", "first", render.first_default_save(str(save.path)))
         contents, said = save.manifest.contents, self._saves.said

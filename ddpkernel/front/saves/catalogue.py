@@ -16,10 +16,13 @@ class Catalogue:
         self.runs: set[str] = set()  # that this kernel has saved
 
     @property
+    def root(self) -> Path:
+        return self.notebook.directory / Path(self._session.settings().save_dir).expanduser()
+
+    @property
     def directory(self) -> SaveDirectory:
         """Where new saves go."""
-        root = self.notebook.directory / Path(self._session.settings().save_dir).expanduser()
-        return SaveDirectory(root / (self.notebook.name or "unnamed"))
+        return SaveDirectory(self.root / (self.notebook.name or "unnamed"))
 
     def sorted(self) -> tuple[list[Save], list[Save]]:
         """Ours, and others that might be: those of this name, or of a notebook that is gone."""

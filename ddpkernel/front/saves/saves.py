@@ -8,6 +8,7 @@ from pathlib import Path
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.saves.catalogue import Catalogue
 from ddpkernel.front.saves.directory import Save, SaveDirectory, read_save
+from ddpkernel.front.saves.history import History
 from ddpkernel.front.saves.retention import prune
 from ddpkernel.front.saves.writing import Writing, those_that_succeed, whole_ranks
 from ddpkernel.front.session.session import Session
@@ -24,6 +25,7 @@ _TIDYING_SECONDS = 3.0
 class Saves:
     def __init__(self, session: Session) -> None:
         self._session, self.catalogue = session, Catalogue(session)
+        self.history = History(self.catalogue)
         self.in_background: set[asyncio.Future[None]] = set()
         self.said: set[str] = set()  # of what is said only once
 

@@ -29,6 +29,7 @@ class Job:
         self.issued_before = {member.rank: member.snapshot.issued for member in self.members}
         self.results: dict[int, Executed] = {}
         self.failures: dict[int, Failure] = {}
+        self.survived: dict[int, tuple[Failure, ...]] = {}
         self.signalled: set[int] = set()  # by the kernel, which may overtake its own Halt
         self.halted = False  # so any operation that fails from now on may be one that we aborted
         self.on_failure: Callable[[], None] = lambda: None
@@ -46,6 +47,7 @@ class Job:
             result = Executed(member.snapshot, 0.0, Failure("RuntimeError", str(error)))
             member.feed.ended = self.token
         self.results[member.rank], member.seconds = result, result.seconds
+        self.survived[member.rank] = result.survived
         if result.failure:
             # By our own clock, since hosts' clocks may differ.
             when = result.failure.time + (time.time() - result.sent) * bool(member.spec.store)

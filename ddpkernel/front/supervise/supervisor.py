@@ -64,7 +64,7 @@ class Supervisor:
     def __init__(self, cluster: Cluster, job: Job, user: UserHooks, keep_going: bool) -> None:
         self._cluster, self._job, self._user = cluster, job, user
         self._keep_going = keep_going
-        self._incident = Incident(failures=job.failures)
+        self._incident = Incident(failures=job.failures, survived=job.survived)
         self._watch = Watch(cluster, job.activity, drops=not job.check)
         self._phase = Phase.RUNNING
         self._deadline: float | None = None

@@ -1,6 +1,7 @@
 """The record of every operation that this rank has issued on a process group."""
 
 import contextlib
+import itertools
 import mmap
 import threading
 import time
@@ -294,6 +295,17 @@ class OpLog:
 
     def _logs(self) -> list[ChannelLog]:
         return list(self.channel_logs.values())
+
+    def issued_after(self, serial: int, most: int) -> list[tuple[int, float]]:
+        """When each operation was, with a key that its other ranks give it too."""
+        found = []
+        with self._lock:
+            for log in self.channel_logs.values():
+                recent = itertools.takewhile(lambda e: e.serial > serial, reversed(log.entries))
+                found += [
+                    (hash((log.salt, e.seq)), e.issued) for e in itertools.islice(recent, most)
+                ]
+        return found[:most]
 
     def logs_of(self, group: str) -> list[ChannelLog]:
         return list(self._by_group.get(group, {}).values())

@@ -93,6 +93,12 @@ def set_flags(loader: Any, flags: Any) -> None:
         loader.gradient_state.dataloader_references = others + [loader] * is_active
 
 
+def first_rows(dataset: Any) -> Any:
+    """Of a `datasets.Dataset`, as they are stored, so that nothing is decoded or transformed."""
+    order = dataset._indices and dataset._indices.column(0)[:64].to_pylist()
+    return order, repr(dataset.data.slice(0, 2).to_pydict())[:1000]
+
+
 def batch_size(loader: Any) -> Any:
     return vars(_inner(loader)).get("batch_size")
 

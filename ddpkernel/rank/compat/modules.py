@@ -135,6 +135,12 @@ def is_parallel_forward(code: CodeType) -> bool:
     )
 
 
+def is_evaluating_in_parallel(entry: TracebackType) -> bool:
+    frame = entry.tb_frame
+    wrapper = frame.f_locals.get("self") if is_parallel_forward(frame.f_code) else None
+    return hasattr(wrapper, "reducer") and not getattr(wrapper, "module").training  # noqa: B009
+
+
 def outermost_module_on(passed: Sequence[FrameType]) -> Any:
     forwards = (frame for frame in passed if frame.f_code is _FORWARD)
     return next((frame.f_locals.get("self") for frame in forwards), None)
@@ -155,6 +161,11 @@ def is_shard(parameter: Any) -> bool:
 
 def has_scaled_step(scaler: Any) -> bool:
     return bool(getattr(scaler, "_per_optimizer_states", None))
+
+
+def scale_of(scaler: Any) -> Any:
+    """As a tensor. get_scale() would wait for the device."""
+    return scaler._scale
 
 
 def between_steps(scaler: Any) -> dict[str, Any]:

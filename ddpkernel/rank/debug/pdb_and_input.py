@@ -94,13 +94,13 @@ class RankPrompts:
     def answer(self, answer: Answer) -> None:
         self._answers.put(answer)
 
-    def ask(self, text: str, password: bool) -> str:
+    def ask(self, text: str, password: bool, is_a_load: bool = False) -> str:
         if self._event_writer.forked or self._request is None or frames.in_subshell():
             raise EOFError("Only a running cell can ask for input.")
         debugging = any(frame.f_code.co_name == "cmdloop" for frame in frames.walk(sys._getframe()))
         self._count += 1
         number, site = self._count, frames.site_of(frames.cell_frame(sys._getframe()))
-        self._event_writer.emit(Prompt(number, text, password, debugging, site))
+        self._event_writer.emit(Prompt(number, text, password, debugging, site, is_a_load))
         while (answer := self._answers.get()).number != number:
             pass
         if answer.text == "\x04":

@@ -117,5 +117,6 @@ def describe(error: BaseException, halted: bool, from_op: Callable[[str], bool])
         time=time.time(),
         halted=halted and bool(knock_on),
         op_failed=bool(broken),
+        evaluates=any(map(modules.is_evaluating_in_parallel, frames.entries(error.__traceback__))),
         handling=f"{type(handling).__name__}: {_text(handling)}" if handling else "",
     )

@@ -106,6 +106,7 @@ def mark_function(function: Any, callees: Callees) -> None:
 class _Marker:
     def __init__(self, callees: Callees, loops: Collection[Site]) -> None:
         self._callees, self._loops = callees, loops
+        self._depth = 0  # of marked loops
 
     def is_needed(self, tree: ast.AST) -> bool:
         return bool(self._loops) or any(
@@ -141,6 +142,9 @@ class _Marker:
             is_followed = is_branch or (trains and not isinstance(node, LOOPS))
             ends = [self._inner_block(one, flow, is_followed) for one in blocks_of(node)]
             self.mark_expressions(node)
+            for handler in getattr(node, "handlers", ()) if trains or self._depth else ():
+                first = handler.body[0]
+                handler.body.insert(0, placed(ast.Expr(mark("caught", first, 0)), first))
             yield node
             if ends and is_followed:
                 flow.follows_step = any(end.follows_step for end in ends)
@@ -160,10 +164,10 @@ class _Marker:
 
     def _loop(self, loop: ast.For | ast.While) -> ast.stmt:
         about = site_of(loop), tuple(sorted(set(bound_first(loop))))
-        loop.body, loop.orelse = (
-            self.block(loop.body, _Flow()),
-            self.block(loop.orelse, _Flow(True)),
-        )
+        self._depth += 1
+        loop.body = self.block(loop.body, _Flow())
+        self._depth -= 1
+        loop.orelse = self.block(loop.orelse, _Flow(True))
         if isinstance(loop, ast.For):
             loop.iter = mark("loop", loop.iter, about, self._recorded(loop.iter, any_call=True))
         else:

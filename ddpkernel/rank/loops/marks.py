@@ -46,7 +46,7 @@ class Marks:
     def __reduce__(self) -> Any:
         second = dict[Any, Any]().get
         passing = dict.fromkeys(("loop", "recorded", "recorded_if_data", "sweep", "result"), second)
-        others = {"top": bool, "note": bool, "around": contextlib.nullcontext}
+        others = {"top": bool, "note": bool, "caught": bool, "around": contextlib.nullcontext}
         return types.SimpleNamespace, (), passing | others
 
     def _here(self) -> "Tracker | None":
@@ -76,6 +76,11 @@ class Marks:
     def note(self, site: Any) -> None:
         if not is_compiling() and (tracker := self._here()):
             tracker.before_statement(sys._getframe(1), site)
+
+    @untraced
+    def caught(self, _: int) -> None:
+        if not is_compiling() and (tracker := self._here()):
+            tracker.note_caught(sys.exc_info()[1])
 
     @untraced
     def recorded(self, _: int, function: Any) -> Any:

@@ -11,6 +11,8 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
+from ddpkernel.protocol.execute import Failure
+from ddpkernel.protocol.snapshots import Site as FileSite
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.op_log import OpLog
 from ddpkernel.rank.compat import cuda
@@ -88,6 +90,7 @@ class Tracker:
         self._last_step: tuple[Any, ...] = (None,)  # its loop, the iteration, and its optimizer
         self._just_stepped: set[int] = set()  # the optimizers, until an iteration begins
         self._issued_at_step = self._op_log.issued
+        self.caught: list[Failure] = []  # the last few errors that the loops have gone on from
         self.has_looped = False
         self.has_trained = False  # in this cell, or before the accident that it goes on from
         forget_kinds()
@@ -162,6 +165,24 @@ class Tracker:
             is_frequent = bool(self._running) and self._running[-1].site in self._trained
             self._add(frame, "statement", site, thorough=not is_frequent, whole=True)
 
+    def note_caught(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            with contextlib.suppress(Exception):  # its text is the user's code
+                own = [
+                    e
+                    for e in frames.entries(error.__traceback__)
+                    if e.tb_frame.f_code.co_filename in frames.cell_files
+                ]
+                where = (
+                    FileSite(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno)
+                    if own
+                    else None
+                )
+                self.caught = [
+                    *self.caught[-7:],
+                    Failure(type(error).__name__, str(error)[:300], where=where),
+                ]
+
     def begin_sweep(self, frame: types.FrameType, site: Site, items: Any) -> Any:
         if not isinstance(items, types.GeneratorType):
             items = list(items) if hasattr(items, "__next__") else items
@@ -198,6 +219,16 @@ class Tracker:
     @property
     def outermost_cursor(self) -> Cursor | None:
         return self._running[0].cursor if self._running else None
+
+    def share_done(self) -> float | None:
+        """Of the running loops, if the outermost has a length."""
+        done, weight = 0.0, 1.0
+        for loop in self._running:
+            if not (loop.cursor and (length := loop.cursor.total)):
+                return None if loop is self._running[0] else done
+            weight /= length
+            done += weight * (loop.cursor.count - 1)
+        return done + weight if self._running else None
 
     def drawn(self) -> tuple[str, ...]:
         """The default generators that have moved since the cell's first note."""

@@ -12,7 +12,7 @@ import ast
 import copy
 import types
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 from ddpkernel.rank.loops import calls, routes
 from ddpkernel.rank.loops.calls import LOOPS, Callees, name_of
@@ -145,7 +145,7 @@ class _Call(ast.NodeTransformer):
             return _choice(_entering("sweep", call.args[0].value), call)
         if is_mark(call) and name_of(call) == "result" and self._frame.call is None:
             call.args[1] = _choice(_entering("enter", ""), call.args[1])
-            return call
+            return cast(ast.AST, call)
         if is_mark(call) or routes.end_of(call) != self._frame.call:
             return self.generic_visit(call)
         entered = ast.copy_location(_entering("enter", name_of(call)), call)

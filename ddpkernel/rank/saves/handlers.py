@@ -9,9 +9,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import msgspec
 from msgspec.structs import replace
 
 from ddpkernel.protocol import saves
+from ddpkernel.protocol.errors import SaveError
 from ddpkernel.protocol.events import Ran, RankEvent
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import RankSpec
@@ -105,6 +107,10 @@ class SaveHandlers:
         if replay and restore and not running.failed:
             restore.after_statement(replay)
 
+    def no_settings(self) -> tuple[set[str], list[str]]:
+        """The variables that training has computed, and the texts that are secret."""
+        return self._statements.origins.results, self.stager.process.secrets()
+
     def prompted(self, answer: str, is_password: bool) -> None:
         self._statements.effects.note(effects.PROMPT)
         if is_password:
@@ -150,6 +156,8 @@ class SaveHandlers:
         )
         own = storage.own(self._spec.rank)
         if request.manifest.version == 1:
+            if request.only:
+                raise SaveError("it is from ddpkernel 0.2.0, and can only be loaded whole.")
             load = imported("format1", self.stager.device).Format1(
                 self._namespace, own, self.stager.device
             )
@@ -161,17 +169,26 @@ class SaveHandlers:
             load = rewinding.Rewind(
                 self._namespace, self.stager, storage, self._new_load(storage, own), origins
             )
-            load.prepare()
-        self._load, self._loaded = load, (storage, own)
+            load.prepare(request.only)
+        self._load, self._loaded = load, (storage, own, request.only)
+
+    def load_now(self, answer: str) -> None:
+        """In the middle of a cell, with the front's answer on where the save is."""
+        request = msgspec.json.decode(answer, type=saves.PrepareLoad | str)
+        if isinstance(request, str):
+            raise SaveError(request)
+        self.prepare_load(request)
+        for name, why in self.commit_load(saves.CommitLoad(False)).missing.items():
+            raise SaveError(f"`{name}` was not loaded: {why}")
 
     def commit_load(self, request: saves.CommitLoad) -> saves.Restored:
-        load, self._load, (storage, own) = self._load, None, self._loaded
+        load, self._load, (storage, own, only) = self._load, None, self._loaded
         assert load is not None
         self._recovery.training.before_load(untrained=not storage.manifest.step)
         self._loops.release(f"`{storage.directory.name}` has been loaded since")
         restored = load.commit(request.replayed)
         self._recovery.training.optimizers.last_step = storage.manifest.step
-        if not storage.restore_random_states(self._spec.rank, own, self.stager.device):
+        if not only and not storage.restore_random_states(self._spec.rank, own, self.stager.device):
             restored.missing["its random states"] = "they were lost with it"
         del load
         gc.collect()  # what was unpickled is in cycles, and may be on the GPU

@@ -33,7 +33,11 @@ class Load:
         self.missing: list[str] = []
 
     def prepare(
-        self, objects: live.Objects, details: Callable[[str], Any], weights: Weights
+        self,
+        objects: live.Objects,
+        details: Callable[[str], Any],
+        weights: Weights,
+        is_wanted: Callable[[Any], bool] = lambda _: True,
     ) -> None:
         own, self._objects = self.own, objects
         models = self._found(own["models"], lambda one: is_a(one, torch.nn.Module))
@@ -49,18 +53,26 @@ class Load:
         self.missing += [
             path for path in own["schedules"] if path not in {*schedules, *self.missing}
         ]
+        tensors = live.Tensors(weights, models, loose)  # all of them name an optimizer's parameters
+        others = tuple(f"{path}." for path, one in (models | loose).items() if not is_wanted(one))
+        models, found, schedules, self.filled, self._objects = (
+            {path: one for path, one in some.items() if is_wanted(one)}
+            for some in (models, found, schedules, self.filled, objects)
+        )
         self.details = {path: details(path) for path in (*models, *found, *schedules)}
-        tensors = live.Tensors(weights, models, loose)
         for path, model in models.items():
             self._prepare_model(path, model, tensors.by_model[path])
         for path, optimizer in found.items():
             self._prepare_optimizer(path, optimizer, tensors.trained_by(path, optimizer), weights)
-        for key, shard in tensors.shards.items():
+        shards = {
+            key: one for key, one in tensors.shards.items() if not f"{key}.".startswith(others)
+        }
+        for key, shard in shards.items():
             self._later(self._filler(key, shard), shard.tensor)
             if shard.parameter is not None:
                 self._later(setattr, shard.parameter, "grad", None)
                 self._later(optimizers.mend, shard.parameter)
-        for key, shard in tensors.shards.items():
+        for key, shard in shards.items():
             self._prepare_gradient(key, shard)
         for path, schedule in schedules.items():
             self._later(_load_schedule, schedule, self.details[path])

@@ -6,10 +6,12 @@ these in another way since. So a new learning rate or batch size stays.
 
 import contextlib
 import types
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from ddpkernel.protocol.errors import SaveError, suggest
 from ddpkernel.protocol.saves import Restored
 from ddpkernel.rank.saves import rebuilt
 from ddpkernel.rank.saves.loading import Load
@@ -31,6 +33,10 @@ def _is_filled_in_place(key: str) -> bool:
     return ".param_groups." not in key and not key.startswith((gradient_of(""), "dtensors/"))
 
 
+def _contains(model: Any, part: Any) -> bool:
+    return is_a(model, torch.nn.Module) and any(one is part for one in model.modules())
+
+
 class Rewind:
     def __init__(
         self, namespace: dict[str, Any], stager: Stager, storage: Storage, load: Load, now: Origins
@@ -41,6 +47,7 @@ class Rewind:
         self._objects = rebuilt.candidates(self._live)
         self._missing: dict[str, str] = {}
         self._left: list[str] = []
+        self._only: Collection[str] = ()
         self._saved: dict[str, Any] = {}
         self._in_modules: dict[str, Any] = {}
         present = stager.gather()
@@ -65,9 +72,28 @@ class Rewind:
             raise Lost(f"there is no `{path}` to load into")
         return rebuilt.parts(self._objects[path], self._stager.weights())[name]
 
-    def prepare(self) -> None:
-        generators = by_path(self._live, randomness.is_generator)
-        self._load.prepare(self._objects | generators, self._details, self._stager.weights())
+    def prepare(self, only: Collection[str]) -> None:
+        """With `only`, those variables go back whatever has become of them, and no others do."""
+        self._only, generators = only, by_path(self._live, randomness.is_generator)
+        for name in (name for name in only if name not in self._own["variables"]):
+            raise SaveError(f"it has no `{name}`. {suggest(name, self._own['variables'])}".strip())
+        objects = self._objects | generators
+        named = {id(one) for path, one in objects.items() if variable_of(path) in only}
+        is_wanted = (lambda one: id(one) in named) if only else lambda _: True
+        self._load.prepare(objects, self._details, self._stager.weights(), is_wanted)
+        filled = set(map(id, self._load.filled.values()))
+        for name in (
+            n for n in only if is_held(self._live.get(n)) and id(self._live[n]) not in filled
+        ):
+            holders = (
+                p for p in self._own["models"] if _contains(objects.get(p), self._live[name])
+            )
+            holder = next(map(variable_of, holders), None)
+            raise SaveError(
+                f"`{name}` was saved as a part of `{holder}`, so name that."
+                if holder
+                else f"`{name}` is not what was saved under that name."
+            )
         for name in filter(self._is_rewound, self._own["variables"]):
             for needed in self._values.with_needs(name) & {*self._own["variables"]}:
                 try:
@@ -75,7 +101,7 @@ class Rewind:
                 except Lost as error:
                     self._missing.setdefault(name, str(error))
         self._rewound = [name for name in self._saved if self._is_rewound(name)]
-        for name in self._state_of_modules():
+        for name in () if only else self._state_of_modules():
             with contextlib.suppress(Lost):
                 self._in_modules[name] = self._values.get(name)
 
@@ -115,6 +141,8 @@ class Rewind:
         ):
             return False
         value, involved = self._live.get(name), self._values.with_needs(name)
+        if self._only:
+            return name in self._only and not is_held(value)
         if (is_held(value) and name not in self._own["schedules"]) or involved <= self._same:
             return False
         if self._is_result(name):
@@ -155,9 +183,14 @@ class Rewind:
                 self._refill_attributes(refill, self._objects[path], details["attributes"])
         self._now.results |= self._then.results
         self._now.used |= self._then.used
-        unfilled = (path for path in self._load.missing if variable_of(path) not in self._rewound)
+        unfilled = [path for path in self._load.missing if variable_of(path) not in self._rewound]
+        unfilled = [path for path in unfilled if variable_of(path) in self._only or not self._only]
         missing = dict.fromkeys(unfilled, "there is none to load it into") | self._missing
-        return Restored(missing, left=tuple(self._left))
+        filled = (variable_of(path) for path in self._load.filled)
+        loaded = dict.fromkeys((*filled, *self._rewound, *self._in_modules))
+        return Restored(
+            missing, left=tuple(self._left), loaded=tuple(n for n in loaded if n not in missing)
+        )
 
     def _refill_attributes(self, refill: Refill, owner: Any, attributes: Any) -> None:
         if is_a(owner, torch.optim.Optimizer):

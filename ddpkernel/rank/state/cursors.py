@@ -10,6 +10,7 @@ import copy
 import dis
 import inspect
 import itertools
+import time
 import types
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
@@ -43,6 +44,8 @@ class _Kept(NamedTuple):
 
 
 class Cursor(Place):
+    seconds_loading = 0.0  # that all of them have taken
+
     def __init__(self, make: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.count = 0  # of the draws that the user's code has made
         self.skipped: set[int] = set()
@@ -152,6 +155,7 @@ class Cursor(Place):
             return next(self._items)
         before = self._recent[at] = self._states()
         self._recent.pop(at - _MOST_KEPT - 2, None)
+        began, loaded = time.perf_counter(), Cursor.seconds_loading  # which an inner one adds to
         try:
             item = self._draw()
         except StopIteration:
@@ -160,6 +164,7 @@ class Cursor(Place):
         except BaseException:
             self.failed_at, self._is_broken = at, True
             raise
+        Cursor.seconds_loading = loaded + time.perf_counter() - began
         self._keep(at, item, before)
         return item
 
@@ -291,6 +296,17 @@ class Cursor(Place):
             return count
         self._recent, self.skipped = {}, set()
         return count * now // was
+
+    @property
+    def total(self) -> int | None:
+        """As far as its sources' lengths can tell."""
+        if not any(self._call[0] is one for one in (iter, enumerate, zip)):
+            return None
+        lengths = [inner.total for inner in self._inner]
+        for source in (one for one in self._sources if not is_a(one, Cursor)):
+            with contextlib.suppress(TypeError, OverflowError):
+                lengths.append(len(source))
+        return min((one for one in lengths if one is not None), default=None)
 
     def is_at_its_end(self) -> bool:
         """As far as lengths can tell."""

@@ -28,15 +28,18 @@ class Counters:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._namespace = namespace
         self._before: dict[str, _Reading] = {}
+        self._at_first_step: dict[str, _Reading] = {}
         self._names: list[str] = []
         self._at_steps: deque[tuple[int, list[str], list[Any]]] = deque(maxlen=_NOTED_STEPS)
 
     def begin_cell(self) -> None:
-        self._before, self._names = self._read(), []
+        self._before, self._at_first_step, self._names = self._read(), {}, []
         self._at_steps.clear()
 
     def note(self, step: int) -> None:
         # As a step begins. What differs between ranks even then, differs by design.
+        if not self._at_steps:
+            self._at_first_step = self._read()
         if len(self._at_steps) < 2:  # by the second, the loop has bound all its names
             whole = (name for name, value in variables(self._namespace).items() if _is_whole(value))
             self._names = list(whole)[-_MOST_NOTED:]
@@ -44,14 +47,17 @@ class Counters:
 
     def states(self, in_cell: bool) -> dict[str, Counter]:
         now = self._read(scalers=True)
-        before = self._before if in_cell else now
+        before, first = (self._before, self._at_first_step) if in_cell else (now, {})
         at_steps: dict[str, dict[str, str]] = {}
         for step, names, values in self._at_steps if in_cell else ():
             for name, value in zip(names, values, strict=True):
                 at_steps.setdefault(name, {})[str(step)] = repr(value) if _is_whole(value) else ""
         return {
             path: Counter(
-                *reading, before[path][2] if path in before else None, at_steps.get(path, {})
+                *reading,
+                before[path][2] if path in before else None,
+                at_steps.get(path, {}),
+                first[path][2] if path in first else None,
             )
             for path, reading in now.items()
         }
@@ -70,7 +76,7 @@ class Counters:
                     with contextlib.suppress(Exception):
                         for step, kind, reading in _readings(value, scalers):
                             found[path + step] = kind, name, repr(reading)
-                        level += [(name, path + step, part) for step, part in _fields(value)]
+                        level += [(name, path + step, part) for step, part in fields_of(value)]
             del level[_MOST_PARTS:]
         return found
 
@@ -100,7 +106,7 @@ def _readings(value: Any, scalers: bool) -> Iterator[tuple[str, CounterKind, obj
         yield "", "scaler", (state["scale"], state["_growth_tracker"])
 
 
-def _fields(value: Any) -> list[tuple[str, Any]]:
+def fields_of(value: Any) -> list[tuple[str, Any]]:
     # Of a small container, a simple object or a trainer, as in `state.step`.
     kind, own = type(value), attributes(value)
     if kind is dict and len(value) <= _MOST_FIELDS:

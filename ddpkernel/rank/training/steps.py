@@ -70,6 +70,7 @@ class Steps:
         self._gate = gate
         self.captured: MutableMapping[Any, None] = {}  # by the latest CUDA graph
         self.listeners: list[Listener] = []
+        self.scaler: Any = None  # that the step under way goes through
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._order: MeetAt | None = None
@@ -163,6 +164,15 @@ class Steps:
     def seconds(self) -> float:
         """From the beginning of the cell's first step to the end of its last."""
         return max(self._ended - self._first, 0.0)
+
+    @property
+    def began(self) -> float:
+        """When the last iteration's first step did, which is about alike on all ranks."""
+        return self._beginnings[-1]
+
+    @property
+    def is_between_steps(self) -> bool:
+        return not (self._in_step or frames.in_user_thread() or cuda.capturing())
 
     @property
     def per_second(self) -> float:
@@ -313,8 +323,12 @@ def _around_a_scaled_step(real: Any) -> Any:
 
     @functools.wraps(real)
     def step(scaler: torch.amp.GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not scaler.is_enabled():
+        if _counter is None or not scaler.is_enabled():
             return real(scaler, optimizer, *args, **kwargs)
-        return _step(real, optimizer, (scaler, optimizer, *args), kwargs)
+        _counter.scaler = scaler
+        try:
+            return _step(real, optimizer, (scaler, optimizer, *args), kwargs)
+        finally:
+            _counter.scaler = None
 
     return step

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ddpkernel.protocol.evidence import Written
+from ddpkernel.protocol.evidence import Logged, Written
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.compat.c10d import untraced
+from ddpkernel.rank.watch.boundary import observer
 from ddpkernel.rank.watch.reporter import Reporter
 
 _MOST_PATHS = 500
@@ -25,6 +26,26 @@ class Files:
         patches.wrap_on_import(
             "safetensors.torch:serialize_file", functools.partial(self._saving, 1)
         )
+        patches.wrap_on_import(
+            "torch.utils.tensorboard.writer:SummaryWriter.add_scalar", self._logging
+        )
+
+    def _logging(self, real: Any) -> Any:
+        @functools.wraps(real)
+        def add_scalar(writer: Any, tag: Any, *args: Any, **kwargs: Any) -> Any:
+            self._logged(writer, tag)
+            return real(writer, tag, *args, **kwargs)
+
+        return add_scalar
+
+    @observer
+    def _logged(self, writer: Any, tag: str) -> None:
+        key, reporter = f"curve {os.path.abspath(writer.log_dir)} {tag}", self._reporter
+        if reporter.on and key not in self.seen and len(self.seen) < _MOST_PATHS:
+            self.seen.add(key)
+            reporter.report(
+                key, reporter.on_this_host, lambda: Logged(str(writer.log_dir), str(tag))
+            )
 
     def _saving(self, at: int, real: Any) -> Any:
         def save(*args: Any, **kwargs: Any) -> Any:
@@ -34,6 +55,7 @@ class Files:
 
         return save
 
+    @observer
     def _opened(self, file: Any) -> None:
         """A library's own files count only beside the notebook, since its caches see to races."""
         if self._reporter.on and isinstance(file, str | os.PathLike):
@@ -45,6 +67,7 @@ class Files:
             if beside or (caller and caller.f_code.co_filename in frames.cell_files):
                 self._written(file)
 
+    @observer
     def _written(self, file: Any) -> None:
         if not isinstance(file, str | os.PathLike) or len(self.seen) > _MOST_PATHS:
             return
@@ -75,11 +98,9 @@ class _Open:
     @untraced
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         handle = self._real(file, mode, *args, **kwargs)
-        if "w" in mode:
-            try:
-                self._opened(file)
-            except (OSError, TypeError, ValueError):  # an odd path, or no working directory
-                return handle
+        # An opener chooses the file by itself, as tempfile's does.
+        if "w" in mode and not kwargs.get("opener"):
+            self._opened(file)
         return handle
 
     def __reduce__(self) -> str:

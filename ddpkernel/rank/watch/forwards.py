@@ -16,8 +16,9 @@ from ddpkernel.protocol.evidence import Batches
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.rank import patches
 from ddpkernel.rank.compat import c10d, cuda, fsdp
-from ddpkernel.rank.compat.c10d import not_inlined, untraced
+from ddpkernel.rank.compat.c10d import not_inlined
 from ddpkernel.rank.state.digest import sample
+from ddpkernel.rank.watch.boundary import observer
 from ddpkernel.rank.watch.reporter import Reporter
 
 _REMEMBERED, _COMPARED_STEPS, _MOST_TENSORS, _SAMPLED = 2048, 4, 4, 64
@@ -81,31 +82,28 @@ class Forwards:
 
         return _post_forward
 
-    @untraced
+    @observer
     def _note(self, model: Any, inputs: Any, output: Any) -> None:
         """It runs at each forward, so it makes as few calls as it can."""
         sums = self._sums
         if not torch.is_grad_enabled() or len(sums) > _MOST_SUMS or cuda.capturing():
             return
-        try:
-            if (record := self.models.get(key := weakref.ref(model))) is None:
-                record = self.models[key] = _Model(_data_parallel_ranks(model))
-                self._hook_a_gradient(model)
-            record.synced = vars(model).get("require_backward_grad_sync", True)
-            given, made = _tensors(inputs), _tensors(output)[:1]
-            if given and record.pending is None and len(record.batches) < _COMPARED_STEPS:
-                parts = [sample(tensor, _SAMPLED).to(given[0].device) for tensor in given]
-                record.pending = torch.cat(parts)
-            if record.pending is not None or not record.synced:
-                self._unsettled[key] = record
-            for stage, tensors in ((_INPUT, given), (_OUTPUT, made)):
-                for tensor in tensors:
-                    if tensor.dtype.is_floating_point:
-                        sums.append((stage, _sum(tensor)))
-            if "reducer" not in vars(model) and made and made[0].requires_grad:
-                made[0].register_hook(self._note_gradient())
-        except Exception:  # of some unusual kind of tensor
-            return
+        if (record := self.models.get(key := weakref.ref(model))) is None:
+            record = self.models[key] = _Model(_data_parallel_ranks(model))
+            self._hook_a_gradient(model)
+        record.synced = vars(model).get("require_backward_grad_sync", True)
+        given, made = _tensors(inputs), _tensors(output)[:1]
+        if given and record.pending is None and len(record.batches) < _COMPARED_STEPS:
+            parts = [sample(tensor, _SAMPLED).to(given[0].device) for tensor in given]
+            record.pending = torch.cat(parts)
+        if record.pending is not None or not record.synced:
+            self._unsettled[key] = record
+        for stage, tensors in ((_INPUT, given), (_OUTPUT, made)):
+            for tensor in tensors:
+                if tensor.dtype.is_floating_point:
+                    sums.append((stage, _sum(tensor)))
+        if "reducer" not in vars(model) and made and made[0].requires_grad:
+            made[0].register_hook(self._note_gradient())
 
     def _hook_a_gradient(self, model: Any) -> None:
         """A NaN anywhere in the backward reaches the first layer, before DDP spreads it."""
@@ -114,7 +112,7 @@ class Forwards:
             self._hooks.append(min(first, key=torch.numel).register_hook(self._note_gradient()))
 
     def _note_gradient(self) -> Any:
-        @untraced
+        @observer
         def hook(gradient: Any) -> None:
             dense = gradient is not None and gradient.layout is torch.strided
             if dense and len(self._sums) < _MOST_SUMS:

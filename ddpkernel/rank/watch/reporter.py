@@ -6,14 +6,16 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
 
 from ddpkernel import TrainingWarning
-from ddpkernel.protocol.events import Observed
+from ddpkernel.protocol.events import Observed, Sampled
 from ddpkernel.protocol.evidence import Evidence, Observation
 from ddpkernel.protocol.hosts import RankSpec
+from ddpkernel.protocol.progress import Sample
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda
@@ -23,7 +25,10 @@ Make = Callable[..., Evidence | None]  # from the tensors, once they are on the 
 
 class Reporter:
     def __init__(
-        self, spec: RankSpec, emit: Callable[[Observed], None], describe_file: Callable[[str], str]
+        self,
+        spec: RankSpec,
+        emit: Callable[[Observed | Sampled], None],
+        describe_file: Callable[[str], str],
     ) -> None:
         self._emit, self._describe_file, self._pid = emit, describe_file, os.getpid()
         self.everyone = tuple(range(spec.world_size))
@@ -35,9 +40,9 @@ class Reporter:
     def on(self) -> bool:
         return self.watching and os.getpid() == self._pid
 
-    def place(self) -> tuple[str, tuple[tuple[str, str], ...]]:
+    def place(self, top: FrameType | None = None) -> tuple[str, tuple[tuple[str, str], ...]]:
         """The user's line, and the filters in force there."""
-        frame = frames.cell_frame(sys._getframe())
+        frame = frames.cell_frame(top or sys._getframe())
         file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
         location = (
             f"{self._describe_file(file)}line {line}: {linecache.getline(file, line).strip()}"
@@ -53,6 +58,14 @@ class Reporter:
             if (evidence := make(*on_host)) is not None:
                 self._emit(Observed(Observation(key, ranks, evidence, *place)))
 
+        self._once_on_the_host(tensors, send)
+
+    def sample(self, make: Callable[..., Sample], *tensors: torch.Tensor) -> None:
+        self._once_on_the_host(tensors, lambda on_host: self._emit(Sampled(make(*on_host))))
+
+    def _once_on_the_host(
+        self, tensors: tuple[torch.Tensor, ...], send: Callable[[Any], None]
+    ) -> None:
         if any(tensor.is_cuda for tensor in tensors):
             self._waiting.append((cuda.Download(tensors), send))
         else:

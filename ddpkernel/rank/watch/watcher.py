@@ -1,24 +1,31 @@
 """Observes optimizer steps: whether replicas stay equal, weights finite, and parameters in use."""
 
-import contextlib
+import sys
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
 
 from ddpkernel.protocol.evidence import Finding, NotANumber, Weights
+from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda, ddp, modules
+from ddpkernel.rank.loops import routes
+from ddpkernel.rank.loops.tracker import Tracker
 from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.state import live
 from ddpkernel.rank.state.digest import sample
-from ddpkernel.rank.state.find import is_a, parameter_groups
+from ddpkernel.rank.state.find import is_a, parameter_groups, variable_of, variables
 from ddpkernel.rank.training.optimizers import steps_of
+from ddpkernel.rank.watch import settings
+from ddpkernel.rank.watch.boundary import observer
 from ddpkernel.rank.watch.data import Data
 from ddpkernel.rank.watch.files import Files
 from ddpkernel.rank.watch.forwards import Forwards
+from ddpkernel.rank.watch.progress import Progress
 from ddpkernel.rank.watch.reporter import Reporter
 
 _SECONDS_BETWEEN, _MOST_STEPS_BETWEEN = 2.0, 1024
@@ -28,17 +35,30 @@ _END_SECONDS = 0.05
 
 class Watcher:
     def __init__(
-        self, namespace: Mapping[str, Any], recovery: RankRecovery, reporter: Reporter
+        self,
+        namespace: Mapping[str, Any],
+        recovery: RankRecovery,
+        reporter: Reporter,
+        tracker: Tracker,
+        no_settings: Callable[[], tuple[Collection[str], Collection[str]]],
     ) -> None:
         self._namespace, self._recovery, self._reporter = namespace, recovery, reporter
-        self._files, self._data = Files(reporter), Data(reporter)
+        self._files, self._data = Files(reporter), Data(reporter, namespace)
         self._forwards = Forwards(reporter, lambda model: self._name(model, "the model"))
+        self._progress = Progress(
+            recovery,
+            tracker,
+            reporter,
+            lambda optimizer: _plain_name(optimizer, namespace),
+            lambda: settings.of_variables(namespace, *no_settings()),
+        )
         self._counts: dict[weakref.ref[Any], int] = {}  # of each optimizer's steps in this cell
-        self.begin_cell(False)
+        self.begin_cell(False, False)
         recovery.steps.listeners.append(self)
 
-    def begin_cell(self, watch: bool) -> None:
+    def begin_cell(self, watch: bool, reports_progress: bool) -> None:
         self._reporter.watching = watch
+        self._progress.begin(reports_progress)
         self._counts.clear()
         self._names: dict[int, str] | None = None
         self._at_the_end: Callable[[], None] | None = None
@@ -46,44 +66,50 @@ class Watcher:
         self._told_of_nan = False
 
     def end_cell(self, finished: bool) -> None:
-        with contextlib.suppress(Exception):
-            if self._at_the_end and finished:
-                self._at_the_end()
-            deadline = time.monotonic() + _END_SECONDS
-            while not self._reporter.send_ready() and time.monotonic() < deadline:
-                time.sleep(0.001)
+        self._send_the_rest(finished)
         self._at_the_end = None
         self._reporter.end()
+        self._progress.begin(False)
         self._files.seen.clear()
         self._data.begin()
         self._forwards.begin()
 
+    @observer
+    def _send_the_rest(self, finished: bool) -> None:
+        self._progress.end()
+        if self._at_the_end and finished:
+            self._at_the_end()
+        deadline = time.monotonic() + _END_SECONDS
+        while not self._reporter.send_ready() and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    @observer
     def step_begins(self, optimizer: Any) -> None:
         if self._reporter.watching and (key := weakref.ref(optimizer)) not in self._counts:
             self._counts[key] = 0
-            with contextlib.suppress(Exception):  # watching must never end the training
-                self._check_parameters_are_used(optimizer)
+            self._check_parameters_are_used(optimizer)
 
+    @observer
     def step_ends(self, optimizer: Any) -> None:
-        if not self._reporter.watching or cuda.capturing():
+        if cuda.capturing():
             return
-        try:
+        self._reporter.send_ready()
+        self._progress.step_ends(optimizer)
+        if self._reporter.watching:
             key = weakref.ref(optimizer)
             count = self._counts[key] = self._counts.get(key, 0) + 1
             self._data.step_ends(optimizer)
             self._forwards.step_ends(steps_of(optimizer))
             if self._is_sampled(count):
-                self._sample(optimizer, f"{self._recovery.steps.begun}", self._reporter.place())
-            self._reporter.send_ready()
-        except Exception:  # not `suppress`, whose three calls show in a step of a few ms
-            return
+                self._sample(optimizer, f"{self._recovery.steps.begun}")
 
     def _is_sampled(self, count: int) -> bool:
         # Always at a power of two, so that ranks which judge their pace differently still meet.
         between = min(self._recovery.steps.per_second * _SECONDS_BETWEEN, _MOST_STEPS_BETWEEN)
         return count & (count - 1) == 0 or count % (1 << max(int(between).bit_length() - 1, 0)) == 0
 
-    def _sample(self, optimizer: Any, when: str, place: Any) -> None:
+    def _sample(self, optimizer: Any, when: str) -> None:
+        place = self._reporter.place()
         trained = [p for group in parameter_groups(optimizer) for p in group["params"]]
         own = set(map(id, trained))
         models = [
@@ -91,10 +117,15 @@ class Watcher:
         ]
         makers = [self._describe(model, optimizer) for model in models]
 
+        bypassed = (m for m in models if weakref.ref(m) not in self._forwards.models)
+        caller = next(filter(None, (_caller_that_passed(m.module) for m in bypassed)), None)
+        of_weights = self._reporter.place(caller) if caller else place
+        del caller
+
         def observe(when: str) -> None:
             for model, make in zip(models, makers, strict=True):
                 if make:
-                    self._report_weights(model, make, when, place)
+                    self._report_weights(model, make, when, of_weights)
             ends = [sample(p, _SAMPLED) for p in (*trained[:2], *trained[-2:]) if p.numel()]
             self._reporter.report(
                 "nan",
@@ -123,7 +154,9 @@ class Watcher:
         )
         unknown = self._recovery.training.ddp.unsynced_names(model)
         flags = (record is None, mark == before or not any(mark), not all(mark))
-        return lambda digests: Weights(name, digests, rates, *flags, unknown)
+        paths = [self._name(one, "").strip("`") for one in (model, optimizer)]
+        to_copy = tuple(dict.fromkeys(map(variable_of, paths))) if all(paths) else ()
+        return lambda digests: Weights(name, digests, rates, *flags, unknown, to_copy)
 
     def _report_weights(self, model: Any, make: Any, when: str, place: Any) -> None:
         named = [
@@ -183,3 +216,29 @@ class Watcher:
         if self._names is None:
             self._names = {id(one): f"`{p}`" for p, one in live.find(self._namespace).items()}
         return self._names.get(id(value), otherwise)
+
+
+def _plain_name(optimizer: Any, namespace: Mapping[str, Any]) -> str:
+    """The variable that has it, if any does."""
+    stack = frames.users_stack(sys._getframe())
+    own = (
+        frames.take_locals(f, ())
+        for f in stack
+        if f.f_code.co_filename in frames.cell_files and routes.is_function(f.f_code)
+    )
+    for scope in (namespace, *own):
+        for name, value in variables(scope).items():
+            if value is optimizer:
+                return name
+    return "optimizer"
+
+
+def _caller_that_passed(module: Any) -> FrameType | None:
+    """The frame that gave it to one of the user's functions, which is then not to blame."""
+    for frame in reversed(frames.users_stack(sys._getframe())):
+        code = frame.f_code
+        if code.co_filename in frames.cell_files and routes.is_function(code):
+            given = frames.take_locals(frame, ())
+            if any(given.get(name) is module for name in code.co_varnames[: code.co_argcount]):
+                return frame.f_back
+    return None

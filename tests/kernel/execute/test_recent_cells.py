@@ -47,9 +47,10 @@ def test_another_client_can_look_at_a_running_cell_and_is_told_of_its_failure(tw
             r"Cell \d+ has been running for .*\nbegun\n", two.run("%ddp output").text
         )
     status, said = attempt("ddpkernel", "status", str(two.processes()[0].pid), cwd=tmp_path)
-    assert re.match(r"Cell \d+ finished .*\nCell \d+ has been running for .*\n\n2 ranks", said), (
-        status
-    )
+    assert re.match(
+        r"The kernel has pid .*\nCell \d+ finished .*\nCell \d+ has been running for .*\n\n2 ranks",
+        said,
+    ), status
     (tmp_path / "end").touch()
     assert re.match(r"Cell \d+ failed after .*KeyError: 'k'", two.finish(own).text)
     with as_another_client(two):

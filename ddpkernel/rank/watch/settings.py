@@ -1,0 +1,67 @@
+"""What may tell one training run from another: its optimizer's options, and small variables."""
+
+import ast
+import linecache
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from ddpkernel.rank import frames
+from ddpkernel.rank.loops import routes
+from ddpkernel.rank.state import live
+from ddpkernel.rank.state.find import parameter_groups, variables
+from ddpkernel.rank.training.counters import fields_of
+
+_LONGEST, _MOST = 40, 200
+_OURS = ("rank", "local_rank", "world_size")
+
+
+def of_optimizer(name: str, optimizer: Any) -> dict[str, str]:
+    """As it takes its first step. A scheduler has changed the rate by then."""
+    found, groups = (
+        {name: type(live.local_optimizer(optimizer)).__name__},
+        parameter_groups(optimizer),
+    )
+    for at, group in enumerate(groups[:8]):
+        options = {**group, "lr": group.get("initial_lr", group.get("lr")), "initial_lr": []}
+        prefix = f"{name}[{at}]" if groups[1:] else name
+        found |= {f"{prefix}.{key}": repr(one) for key, one in options.items() if _is_small(one)}
+    return found
+
+
+def of_variables(
+    namespace: Mapping[str, Any], results: Collection[str], secrets: Collection[str]
+) -> dict[str, str]:
+    """`results` came from earlier training, unless a loop around this one has bound them."""
+    stack = frames.users_stack(sys._getframe())[::-1]
+    swept = {name for frame in stack[:1] for name in _targets_around(frame)}
+    named = {n: v for n, v in variables(namespace).items() if n in swept or n not in results}
+    for frame in stack:
+        if routes.is_function(frame.f_code) and frame.f_code.co_filename in frames.cell_files:
+            named |= frames.take_locals(frame, ())
+    small = (
+        (path, repr(value))
+        for name, whole in named.items()
+        if name.isidentifier() and name[0] != "_" and name not in _OURS
+        for path, value in ((name, whole), *((name + s, one) for s, one in fields_of(whole)))
+        if _is_small(value) and not any(secret in repr(value) for secret in secrets)
+    )
+    return dict(list(small)[-_MOST:])
+
+
+def _targets_around(frame: Any) -> Iterator[str]:
+    """Of the `for` loops of a cell that its line is in."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except SyntaxError:
+        return
+    for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For)):
+        if loop.lineno <= frame.f_lineno <= (loop.end_lineno or 0):
+            yield from (node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name))
+
+
+def _is_small(value: Any) -> bool:
+    parts = value if type(value) is tuple and 0 < len(value) <= 4 else (value,)
+    if not all(type(part) in (bool, int, float, str, type(None)) for part in parts):
+        return False
+    return all(len(p) < _LONGEST for p in parts if type(p) is str) and len(repr(value)) <= _LONGEST
