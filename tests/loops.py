@@ -145,6 +145,17 @@ LOOPS = {
             return score.item()
         """,
     ),
+    "one call": loop(
+        """
+        for epoch in range(3):
+            for x in loader:
+                step(x)
+        """,
+        """
+        def step(x):
+            STEP
+        """,
+    ),
     "range from a counter": loop("""
         for step in tqdm(range(step, 12)):
             x = torch.randn(4, 4)

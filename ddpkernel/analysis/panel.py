@@ -17,7 +17,7 @@ _WORKS, _DATA = COLOURS[0], COLOURS[1]
 _MARKS = {"save": COLOURS[2], "warning": COLOURS[5], "failure": COLOURS[7], "continue": COLOURS[4]}
 _TITLE_STYLE = (
     "font:13px/22px sans-serif;font-variant-numeric:tabular-nums;"
-    "height:22px;white-space:nowrap;overflow:hidden"
+    "height:22px;padding-left:8px;white-space:nowrap;overflow:hidden"
 )
 _MOST_POINTS, _MOST_RANKS = 360, 16
 
@@ -87,8 +87,8 @@ def _curves(
     faint = [[point for point in line if point[0] >= steps[0]] for line in faint]
     steps = steps[0], max([steps[1], *(int(line[-1][0]) for line in faint if line)])
     means = [*map(line_of, drawn), *faint]
-    highs = [line_of(points, "high") for points in drawn]
-    plot = Plot(_LOSS, steps, means + highs)
+    edges = [line_of(points, edge) for points in drawn for edge in ("low", "high")]
+    plot = Plot(_LOSS, steps, means + edges)
     yield plot.values_axis(4)
     yield from (plot.line(line, GREY, 0.45) for line in faint)
     for points, colour in zip(drawn, COLOURS, strict=False):

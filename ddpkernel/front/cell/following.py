@@ -66,8 +66,7 @@ class Following:
         run = next(
             (one for one in reversed(runs) if (one.code, one.lineage) == (code, lineage)), None
         )
-        # In a sweep, the next one may be the first to step.
-        if self._request.go_on and run and not self._runs and first.step > run.main.first_step:
+        if self._request.go_on and run and not self._runs and _is_part_of(run, first):
             run.outcome, run.ranks, self._seconds_before = (
                 "running",
                 self._size,
@@ -115,3 +114,10 @@ class Following:
         if self._runs:
             self._draw()
             self._history.store()
+
+
+def _is_part_of(run: Run, first: Sample) -> bool:
+    """A sweep may go on with its next trial."""
+    return (
+        first.step > run.main.first_step or run.settings.items() <= (first.settings or {}).items()
+    )

@@ -227,10 +227,14 @@ def _steps_its_target(loop: ast.For | ast.While) -> bool:
     """As `for opt in optimizers: opt.step()` does, which is one step of the loop around it."""
     targets = set(names_in(getattr(loop, "target", ast.Pass()), ast.Store))
     steps = (call for call in calls.calls_in(loop) if name_of(call) == "step")
-    stepped = {name for call in steps for name in names_in(call, ast.Load)}
-    return not calls.has_backward(loop) and any(
-        "opt" in n or "sched" in n or len(n) == 1 for n in stepped & targets
+    stepped = (
+        # An argument may be a batch, as in `step(x)`.
+        "opt" in name or "sched" in name or (len(name) == 1 and part is call.func)
+        for call in steps
+        for part in (call.func, *call.args)
+        for name in targets.intersection(names_in(part, ast.Load))
     )
+    return not calls.has_backward(loop) and any(stepped)
 
 
 def blocks_of(node: ast.AST) -> Iterator[list[ast.stmt]]:

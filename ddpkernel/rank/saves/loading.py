@@ -231,6 +231,9 @@ def _set_state(optimizer: Any, parameter: Any, makers: Mapping[str, Callable[[An
 
 def _set_options(optimizer: Any, settings: list[dict[str, Any]]) -> None:
     for group, saved in zip(optimizer.param_groups, settings, strict=True):
+        # Such as `initial_lr`, which the next scheduler would take in place of the rate.
+        for added in group.keys() - saved.keys() - {"params", *getattr(optimizer, "defaults", ())}:
+            del group[added]
         for option, value in saved.items():
             if is_a(group.get(option), torch.Tensor):  # a compiled step or a CUDA graph holds it
                 group[option][...] = value
