@@ -20,6 +20,8 @@ def timed(real, part):
         try: return real(*args)
         finally: spent[part] += time.perf_counter() - start
     return call
+from ddpkernel.rank.watch.progress import Progress
+Progress._note_loss = timed(Progress._note_loss, "step")
 Forwards._note = timed(Forwards._note, "step")
 for name, part in (("step_begins", "step"), ("step_ends", "step"), ("end_cell", "end")):
     setattr(Watcher, name, timed(getattr(Watcher, name), part))
@@ -44,6 +46,22 @@ def watch():
                 rounds.append([1000 * float(word) for word in said.stdout.split()[-3:]])
         step, own, end = map(statistics.median, zip(*rounds, strict=True))
         print(f"{layers} layers: {own:.2f} ms of a {step:.0f} ms step, and {end:.1f} ms at the end")
+
+
+def million_steps():
+    """Memory, while the panel and the watcher follow a long run."""
+    with Kernel(1) as kernel:
+        kernel.run(f"{IMPORTS}\nw = torch.ones(1, requires_grad=True); opt = torch.optim.SGD([w])")
+        code = (
+            "for i in range(10**6):\n    w.sum().backward(); opt.step()\n    i % 10**5 or print(i)"
+        )
+        cell = kernel.send(
+            "execute_request", {"code": code, "silent": False}, metadata={"cellId": "c"}
+        )
+        for step in (100_000, 900_000):
+            kernel.until(lambda step=step: f"{step}\n" in cell.stdout, 1000)
+            size = sum(process.memory_full_info().pss for process in kernel.processes())
+            print(f"At step {step:,}, all processes hold {size / 1e6:.1f} MB")
 
 
 TRAIN = "\nepoch(model, loader)"
@@ -127,4 +145,4 @@ def reports():
     print(caught)
 
 
-BENCHMARKS = (watch, reports)
+BENCHMARKS = (watch, million_steps, reports)

@@ -1,28 +1,37 @@
 """The private names of torch's and accelerate's data loaders that the kernel uses."""
 
 import contextlib
+import os
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 from torch.utils.data._utils import signal_handling
 
-from ddpkernel.rank import patches
+from ddpkernel.rank import frames, patches
 
 _ITERATORS = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
+_STARTS_WORKERS = dataloader._MultiProcessingDataLoaderIter.__init__.__code__
 
 
 def outlast_interrupts() -> None:
-    """An iterator whose end was interrupted stays listed, which blocks the next at its address."""
+    def in_child() -> None:
+        # A rank that is slow to stop is signalled with its children, and its loop needs these.
+        if any(f.f_code is _STARTS_WORKERS for f in frames.walk(sys._getframe())):
+            signal.signal(signal.SIGINT, lambda *_: None)
 
     def wrapper(real: Any) -> Any:
         def set_worker_pids(address: int, pids: Any) -> None:
+            # An iterator whose end was interrupted stays listed, and would block this one.
             with contextlib.suppress(ValueError):
                 signal_handling._remove_worker_pids(address)  # type: ignore[attr-defined]
             real(address, pids)
 
         return set_worker_pids
 
+    os.register_at_fork(after_in_child=in_child)
     patches.wrap("torch.utils.data._utils.signal_handling:_set_worker_pids", wrapper)
 
 

@@ -14,7 +14,7 @@ from ddpkernel.rank.saves.checkpoint import Reader
 from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.saves.training_state import gradient_of
 from ddpkernel.rank.state import live, randomness
-from ddpkernel.rank.state.find import is_a, is_schedule, once_each
+from ddpkernel.rank.state.find import is_a, is_schedule, once_each, plainness
 from ddpkernel.rank.state.shards import Pieces, Shard, Weights, named_modules
 from ddpkernel.rank.training import optimizers
 from ddpkernel.rank.training.ddp import DdpHandler
@@ -89,7 +89,10 @@ class Load:
     def _found(self, wanted: Iterable[str], fits: Callable[[Any], bool]) -> live.Objects:
         objects = {path: self._objects.get(path) for path in wanted}
         # Two that were saved apart may be one object by now, which can't take both.
-        found = once_each({path: one for path, one in objects.items() if fits(one)})
+        kept = once_each(
+            {p: objects[p] for p in sorted(objects, key=plainness) if fits(objects[p])}
+        )
+        found = {path: one for path, one in objects.items() if path in kept}
         self.missing += [path for path in objects if path not in found]
         self.filled |= found
         return found

@@ -164,3 +164,10 @@ it = iter(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=list))
 it._worker_pids_set = False; it._shutdown_workers()  # so it stays listed
 it.__init__(torch.utils.data.DataLoader([2], num_workers=1, collate_fn=list))
 assert list(it) == [[2]]""")
+
+
+def test_a_loaders_workers_outlast_the_signal_that_a_slow_rank_gets(two):
+    two.run("""
+it = iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=list)); next(it)
+os.kill(it._workers[0].pid, signal.SIGINT)
+assert len(list(it)) == 8""")
