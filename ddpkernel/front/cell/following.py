@@ -52,7 +52,8 @@ class Following:
         if run.curves[first.optimizer] is run.main:
             self._speed.add(by_rank, now)
         self._first_time = self._first_time or now
-        if not self._has_panel and now - self._first_time >= _PANEL_AFTER_SECONDS:
+        trained = self._seconds_before + now - self._first_time
+        if not self._has_panel and trained >= _PANEL_AFTER_SECONDS:
             self._has_panel = (
                 self._request.is_from_a_page and self._context.session.settings().panel
             )
