@@ -92,12 +92,6 @@ _ROWS = [
         "a direct call of it on only some ranks may be taken for a deadlock",
     ),
     *_each(
-        "torch.distributed:ProcessGroup.allreduce broadcast barrier _allgather_base "
-        "all_gather_single _reduce_scatter_base reduce_scatter_single",
-        "Records a plain call on gloo without the dispatcher's slow call into Python.",
-        "",
-    ),
-    *_each(
         "torch.distributed:Work.is_completed",
         "A rank that polls an operation needs it.",
         "a deadlock in a polling loop gets no verdict",

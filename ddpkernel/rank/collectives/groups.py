@@ -54,10 +54,6 @@ class Group:
             p.endswith(("gloo", "nccl")) for p in self.backend.split(",")
         )
 
-    @property
-    def only_gloo(self) -> bool:
-        return self.backend == "gloo" and not self.nccl
-
     def refusal(self) -> Exception:
         if self.discarded:
             remedy = (

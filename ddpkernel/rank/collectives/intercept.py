@@ -1,8 +1,7 @@
 """Sees every collective, send and recv in torch's dispatcher, whether Python or C++ issued it.
 
 That one place serves both backends. It records the operation, refuses it on a halted rank or an
-aborted group, and redirects it to the group's substitute after a repair. The commonest calls from
-Python take a shortcut to the same code.
+aborted group, and redirects it to the group's substitute after a repair.
 """
 
 import contextlib
@@ -31,8 +30,6 @@ from ddpkernel.rank.collectives.pending_ops import PendingOps
 from ddpkernel.rank.collectives.rendezvous import Rendezvous
 from ddpkernel.rank.collectives.signatures import (
     OPERATORS,
-    SHORTCUTS,
-    MethodSchema,
     Schema,
     describe,
     has_gaps,
@@ -75,11 +72,6 @@ class Intercept:
             patches.wrap(
                 f"torch.distributed:ProcessGroup.{method}", partial(self._redirect, method)
             )
-        for name, (operator, of_backend) in SHORTCUTS.items():
-            issue = c10d.backend_method(of_backend)  # before it is wrapped below
-            if issue and not gloo_average.is_needed(OPERATORS[operator]):
-                shortcut = partial(self._shortcut, MethodSchema(OPERATORS[operator]), issue)
-                patches.wrap(f"torch.distributed:ProcessGroup.{name}", shortcut)
         for target in (t for t in patches.PATCHES if ":Backend." in t):
             patches.wrap(target, self._noting_bypass)
 
@@ -147,32 +139,6 @@ class Intercept:
 
         return kernel
 
-    def _shortcut(self, schema: MethodSchema, issue: Any, real: Any) -> Any:
-        """Wraps a method of ProcessGroup, so that a plain call goes straight to gloo.
-
-        The dispatcher's way into Python and back costs more than all that is done here.
-        """
-        by_handle, op_log = self._groups.by_handle, self._op_log
-
-        @untraced
-        def method(handle: Any, *args: Any, **kwargs: Any) -> Any:
-            group, given = by_handle.get(id(handle)), (*args, *kwargs.values()) if kwargs else args
-            if not (group and group.only_gloo and schema.is_plain(given) and c10d.nobody_listens()):
-                return real(handle, *args, **kwargs)
-            entry = self._begin(schema, group, given)
-            assert entry is not None
-            try:
-                work = issue(c10d.gloo_backend(group.substitute or handle), *given)
-                op_log.attach(entry, work)
-                entry.blocking = False
-                return work
-            except BaseException as error:
-                self._failed(entry, group, error)
-                raise
-
-        method.__name__, method.__doc__ = real.__name__, real.__doc__
-        return method
-
     def _failed(self, entry: OpRecord, group: Group, error: BaseException) -> None:
         group.faulted = True
         self._op_log.note_error(error)
@@ -196,8 +162,7 @@ class Intercept:
             raise group.refusal()
         try:
             facts = schema.facts(args, len(group.members))
-            known = schema.direct and group.channel_logs.get(False)
-            log = known or self._channel_log(schema, group, args)
+            log = self._channel_log(schema, group, args)
         except IndexError:  # an empty list, or a peer out of range: torch has the words for it
             if group.boxed_substitute is not None:
                 raise ValueError(f"{schema.operator.name} got no tensor, or no such rank") from None
@@ -266,14 +231,12 @@ class Intercept:
         return hash((log.salt, entry.seq, log.withdrawn, self._rendezvous.epoch, renumbered))
 
     def _channel_log(self, schema: Schema, group: Group, args: Sequence[Any]) -> ChannelLog | None:
-        on_nccl = False
-        if not schema.direct:
-            tensor: Any = args[0] if isinstance(args[0], torch.Tensor) else args[0] or args[1]
-            while type(tensor) in (list, tuple):
-                tensor = tensor[0]
-            if tensor.is_meta:
-                return None
-            on_nccl = bool(group.nccl) and cuda.holds(tensor)
+        tensor: Any = args[0] if isinstance(args[0], torch.Tensor) else args[0] or args[1]
+        while type(tensor) in (list, tuple):
+            tensor = tensor[0]
+        if tensor.is_meta:
+            return None
+        on_nccl = bool(group.nccl) and cuda.holds(tensor)
         if schema.tag is None and (log := group.channel_logs.get(on_nccl)):
             return log
         members, tag = group.members, None

@@ -9,7 +9,7 @@ import torch
 
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.snapshots import Call
-from ddpkernel.rank.compat import c10d, reductions
+from ddpkernel.rank.compat import reductions
 
 _REDUCTIONS = {
     op.value: name for name, op in torch.distributed.ReduceOp.RedOpType.__members__.items()
@@ -82,8 +82,6 @@ OPERATORS = {
 class Schema:
     """Where an operator keeps each argument."""
 
-    direct = False
-
     def __init__(self, operator: Operator, names: list[str]) -> None:
         def position(*choices: str) -> int | None:
             return next((names.index(name) for name in choices if name in names), None)
@@ -110,53 +108,6 @@ class Schema:
             self.reduction_of(args),
             None if self.root is None else args[self.root],
             operator.exchange and operator.exchange(args, size),
-        )
-
-
-# ProcessGroup's methods that Python calls most, each with its operator and its backend's method.
-SHORTCUTS = {
-    "allreduce": ("allreduce_", "allreduce"),
-    "broadcast": ("broadcast_", "broadcast"),
-    "barrier": ("barrier", "barrier"),
-    "_allgather_base": ("_allgather_base_", "_allgather_base"),
-    "all_gather_single": ("_allgather_base_", "_allgather_base"),
-    "_reduce_scatter_base": ("_reduce_scatter_base_", "_reduce_scatter_base"),
-    "reduce_scatter_single": ("_reduce_scatter_base_", "_reduce_scatter_base"),
-}
-
-
-class MethodSchema(Schema):
-    """Of one of those, as torch.distributed calls it: the operator's tensors, and then options."""
-
-    direct = True
-
-    def __init__(self, operator: Operator) -> None:
-        self.operator, self.peer, self.tag = operator, None, None
-        self._options, self._count = c10d.OPTIONS[operator.name]
-        self._reduces, self._rooted = "reduce" in operator.name, operator.name == "broadcast"
-
-    def is_plain(self, args: Sequence[Any]) -> bool:
-        """Whether the dispatcher would do nothing for these but call the backend."""
-        if len(args) != self._count + 1 or type(args[-1]) is not self._options:
-            return False
-        tensors = args[0] if self._count == 1 else args[:-1]
-        if self._count == 1 and (type(tensors) is not list or len(tensors) != 1):
-            return False
-        for t in tensors:
-            if type(t) is not torch.Tensor or t.requires_grad or not t.is_cpu or t.is_conj():
-                return False
-        return True
-
-    def facts(self, args: Sequence[Any], size: int) -> Facts:
-        operator, options = self.operator, args[-1]
-        tensor = operator.tensors(args)[0] if self._count else None
-        return (
-            ()
-            if tensor is None
-            else ((tensor.dtype, tensor.shape, _strides(tensor) if operator.by_memory else None),),
-            int(options.reduceOp.op) if self._reduces and reductions.reader() else None,
-            options.rootRank if self._rooted else None,
-            None,
         )
 
 

@@ -89,34 +89,11 @@ def operator(name: str) -> tuple[list[str], Callable[..., Any]] | None:
     return names, packet.default._handle.redispatch_boxed
 
 
-# For the methods that have a shortcut: their options, and how many arguments come before those.
-OPTIONS = {
-    "all_reduce": (_C._distributed_c10d.AllreduceOptions, 1),
-    "broadcast": (_C._distributed_c10d.BroadcastOptions, 1),
-    "barrier": (_C._distributed_c10d.BarrierOptions, 0),
-    "all_gather_into_tensor": (_C._distributed_c10d.AllgatherOptions, 2),
-    "reduce_scatter_tensor": (_C._distributed_c10d.ReduceScatterOptions, 2),
-}
-_get_backend, _CPU = dist.ProcessGroup._get_backend, torch.device("cpu")
-_registers_work = _C._distributed_c10d._allow_inflight_collective_as_graph_input
-_profiling, _dispatch_modes = _C._autograd._profiler_enabled, _C._len_torch_dispatch_stack
-
-
-def gloo_backend(group: Any) -> Any:
-    return _get_backend(group, _CPU)
+_get_backend = dist.ProcessGroup._get_backend  # before it is patched
 
 
 def backend_name(group: Any, device: torch.device) -> str:
     return str(_get_backend(group, device).name())
-
-
-def backend_method(name: str) -> Any:
-    return getattr(_C._distributed_c10d.Backend, name, None)
-
-
-def nobody_listens() -> bool:
-    """Whether no profiler, dispatch mode or compiled graph would miss an operator's call."""
-    return not (_profiling() or _dispatch_modes() or _registers_work())
 
 
 def in_backward() -> bool:
