@@ -103,5 +103,8 @@ def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
     """The settings that differ among the runs that have them, each with its values."""
     settings = [{"ranks": str(run.ranks), **run.settings} for run in runs]
     names = dict.fromkeys(name for one in settings for name in one)
-    columns = {name: [one.get(name, "") for one in settings] for name in names}
-    return {name: values for name, values in columns.items() if len({*values} - {""}) > 1}
+    alike: dict[tuple[str, ...], list[str]] = {}  # names that go together share a column
+    for name in sorted(names, key=lambda name: name not in ("ranks", "optimizer")):
+        if len({*(values := tuple(one.get(name, "") for one in settings))} - {""}) > 1:
+            alike.setdefault(values, []).append(name)
+    return {", ".join(names): list(values) for values, names in alike.items()}

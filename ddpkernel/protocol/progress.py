@@ -27,3 +27,4 @@ class Sample(Struct, frozen=True, array_like=True):
     rate: float | None
     pace: Pace | None
     settings: dict[str, str] | None  # when they are news
+    ends_the_run: bool = False  # and stands for no step

@@ -108,9 +108,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._debugger = Debugger(self._interrupts, self._push)
         self._prompts = RankPrompts(self._event_writer, self._debugger)
         self.shell.InteractiveTB.debugger_cls = RankPdb
-        register_magics(
-            self.shell, lambda line: self._saves.load_now(self._prompts.ask(line, False, True))
-        )
+        register_magics(self.shell, self._load_in_a_block)
         self._running_file = ""
         self._last_error = LastError(
             self.shell, self._recovery.groups.device, self._warn, self._loops.release
@@ -374,6 +372,10 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         if colab.is_in_colab() and reply["found"]:
             reply["data"]["application/json"] = colab.inspection(self.shell, code, cursor_pos)
         return reply
+
+    def _load_in_a_block(self, line: str) -> None:
+        self._watcher.note_load()
+        self._saves.load_now(self._prompts.ask(line, False, is_a_load=True))
 
     def _input_request(self, prompt: str, ident: Any, parent: Any, password: bool = False) -> str:
         answer = self._prompts.ask(prompt, password)

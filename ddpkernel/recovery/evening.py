@@ -55,9 +55,11 @@ def _optimizers(states: States) -> list[Optimizer]:
     for rank in sorted(states):
         unnamed = [one for one in states[rank].optimizers if not one.name]
         named = {one.name: one for one in states[rank].optimizers if one.name}
-        for key, one in (*named.items(), *enumerate(unnamed)):
+        # From the last, since some ranks may have freed an earlier trial's.
+        for key, one in (*named.items(), *enumerate(unnamed, -len(unnamed))):
             found.setdefault(key, {})[rank] = one
-    return list(found.values())
+    ranks = len(found.get(-1, ()))
+    return [one for key, one in found.items() if type(key) is str or len(one) >= ranks]
 
 
 def _is_uneven(optimizer: Optimizer) -> bool:

@@ -1,6 +1,7 @@
 """`ddpkernel export`: a notebook as a script for torchrun, which needs no ddpkernel."""
 
 import ast
+import importlib.resources
 import re
 import sys
 from pathlib import Path
@@ -32,6 +33,7 @@ def wait_for_all_ranks():
     \"""In the notebook, no rank starts a cell before all have finished the one before.\"""
     torch.distributed.barrier(_between_cells)
 """
+_BRANCHING = (importlib.resources.files(__package__) / "branching.py.txt").read_text()
 _AUTO = '"nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo"'
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # What the script needs only if the notebook matches the pattern.
@@ -67,40 +69,7 @@ def run_script(argv, module=False, shared=False):
     finally:
         sys.argv, sys.path[:] = before
 """,
-    r"\bsave_variables\(": """\
-
-_saves = {}
-
-
-def save_variables(save, *names):
-    \"""Copies this rank's part of each: its state dict and gradients, or else its value.\"""
-    import copy
-
-    def state(value):
-        if not hasattr(value, "load_state_dict"):
-            return value
-        own = value.optim if hasattr(value, "consolidate_state_dict") else value
-        return own.state_dict(), [p.grad for p in getattr(value, "parameters", tuple)()]
-
-    _saves[save] = {name: copy.deepcopy(state(globals()[name])) for name in names}
-
-
-def load_variables(save, *names):
-    import copy
-
-    for name in names:
-        value, saved = globals().get(name), copy.deepcopy(_saves[save][name])
-        if not hasattr(value, "load_state_dict"):
-            globals()[name] = saved
-            continue
-        if hasattr(value, "consolidate_state_dict"):  # ZeRO, which wraps this rank's optimizer
-            for group, options in zip(value.param_groups, saved[0]["param_groups"]):
-                group.update({key: one for key, one in options.items() if key != "params"})
-            value = value.optim
-        value.load_state_dict(saved[0])
-        for parameter, gradient in zip(getattr(value, "parameters", tuple)(), saved[1]):
-            parameter.grad = gradient
-""",
+    r"\bsave_variables\(": _BRANCHING,
     r"\bread_flags\(": """\
 
 def read_flags(*names):

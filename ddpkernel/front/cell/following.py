@@ -40,6 +40,10 @@ class Following:
 
     def _add(self, by_rank: ByRank) -> None:
         first, now = next(iter(by_rank.values())), time.monotonic()
+        if first.ends_the_run:
+            for run in self._runs[-1:]:
+                run.outcome = "finished"
+            return
         if first.run > self._number:
             self._begin_run(first)
         elif first.run < self._number:
@@ -105,11 +109,10 @@ class Following:
             self._add(by_rank)
         if self._timer:
             self._timer.cancel()
-        if self._runs:
+        if self._runs and self._runs[-1].outcome == "running":
             self._runs[-1].outcome = outcome
             if outcome.startswith("failed"):
                 self.mark("failure")
-            self._draw()
 
     def store(self) -> None:
         if self._runs:
@@ -119,6 +122,6 @@ class Following:
 
 def _is_part_of(run: Run, first: Sample) -> bool:
     """A sweep may go on with its next trial."""
-    return (
+    return run.outcome != "finished" and (
         first.step > run.main.first_step or run.settings.items() <= (first.settings or {}).items()
     )

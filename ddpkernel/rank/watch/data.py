@@ -57,6 +57,10 @@ class Data:
         self._trained: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
         self._shares = self._splits = 0
 
+    def forget_orders(self) -> None:
+        """Training that starts over may well repeat one."""
+        self._trained.clear()
+
     def _noting_passes(self, real: Any) -> Any:
         @functools.wraps(real)
         def __iter__(sampler: Any) -> Any:

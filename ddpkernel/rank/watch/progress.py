@@ -50,6 +50,7 @@ class _Run:
     all: list[_Stepper] = field(default_factory=list)  # also of optimizers that are gone
     variables: dict[str, str] | None = None  # that have stayed the same
     options: dict[str, str] = field(default_factory=dict)
+    is_over: bool = False
 
 
 class Progress:
@@ -123,6 +124,16 @@ class Progress:
         if self._run:
             self._end_run(self._run)
 
+    def note_load(self) -> None:
+        """What trains from here on is another run, even if its steps don't go back."""
+        if (run := self._run) and not run.is_over:
+            self._end_run(run)
+            run.is_over, main = True, run.all[0]
+            end = Sample(
+                run.number, main.name, main.last + 1, 0.0, "", 0, False, None, None, None, True
+            )
+            self._reporter.sample(lambda: end)
+
     def _end_run(self, run: _Run) -> None:
         for stepper in (one for one in run.all if one.unreported):
             self._report(stepper, None, None)
@@ -130,10 +141,15 @@ class Progress:
     def _stepper_of(self, optimizer: Any, step: int, now: float) -> tuple[_Run, _Stepper] | None:
         """A run ends when its steps go back, or another optimizer takes the place of one."""
         run = self._run
-        if run and (known := run.steppers.get(optimizer)) and step > known.last:
+        if run and (known := run.steppers.get(optimizer)) and step > known.last and not run.is_over:
             return run, known
         site = frames.site_of(frames.cell_frame(sys._getframe()))
-        if run is None or known or any(one.site == site and one.taken > 1 for one in run.all):
+        if (
+            run is None
+            or known
+            or run.is_over
+            or any(one.site == site and one.taken > 1 for one in run.all)
+        ):
             if run:
                 self._end_run(run)
             if (number := run.number + 1 if run else 0) >= _MOST_RUNS:
@@ -145,7 +161,7 @@ class Progress:
         name = self._name(optimizer)
         name += f" {len(run.all) + 1}" * any(one.name == name for one in run.all)
         run.all.append(run.steppers.setdefault(optimizer, _Stepper(name, site, step)))
-        run.options |= settings.of_optimizer(name, optimizer)
+        run.options |= settings.of_optimizer(len(run.all), optimizer)
         return run, run.all[-1]
 
     def _settings(self, run: _Run) -> dict[str, str]:

@@ -66,7 +66,7 @@ class Reporter:
     def _once_on_the_host(
         self, tensors: tuple[torch.Tensor, ...], send: Callable[[Any], None]
     ) -> None:
-        if any(tensor.is_cuda for tensor in tensors):
+        if self._waiting or any(tensor.is_cuda for tensor in tensors):  # which keeps their order
             self._waiting.append((cuda.Download(tensors), send))
         else:
             send(tensor.cpu() for tensor in tensors)

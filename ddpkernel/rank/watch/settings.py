@@ -16,15 +16,14 @@ _LONGEST, _MOST = 40, 200
 _OURS = ("rank", "local_rank", "world_size")
 
 
-def of_optimizer(name: str, optimizer: Any) -> dict[str, str]:
-    """As it takes its first step. A scheduler has changed the rate by then."""
-    found, groups = (
-        {name: type(live.local_optimizer(optimizer)).__name__},
-        parameter_groups(optimizer),
-    )
-    for at, group in enumerate(groups[:8]):
+def of_optimizer(number: int, optimizer: Any) -> dict[str, str]:
+    """As it takes its first step. They go by no variable's name, which may differ between runs."""
+    name = "optimizer" + f" {number}" * (number > 1)
+    found = {name: type(live.local_optimizer(optimizer)).__name__}
+    for at, group in enumerate(parameter_groups(optimizer)[:8]):
+        # A scheduler may have changed the rate already.
         options = {**group, "lr": group.get("initial_lr", group.get("lr")), "initial_lr": []}
-        prefix = f"{name}[{at}]" if groups[1:] else name
+        prefix = name + f"[{at}]" * (at > 0)
         found |= {f"{prefix}.{key}": repr(one) for key, one in options.items() if _is_small(one)}
     return found
 

@@ -84,6 +84,11 @@ class Watcher:
             time.sleep(0.001)
 
     @observer
+    def note_load(self) -> None:
+        self._progress.note_load()
+        self._data.forget_orders()
+
+    @observer
     def step_begins(self, optimizer: Any) -> None:
         if self._reporter.watching and (key := weakref.ref(optimizer)) not in self._counts:
             self._counts[key] = 0

@@ -27,6 +27,26 @@ for lr in (0.01, 0.02, 0.01):
         step(); schedule.step()
     results[len(results)] = net.bias.item()
 """
+HELD = """
+from torch.distributed.fsdp import fully_shard
+torch.manual_seed(0); mesh = dist.device_mesh.init_device_mesh(device.type, (world_size,))
+class Holder: pass
+own, scale, seen = Holder(), nn.Parameter(torch.ones(1, device=device)), []
+own.net = inner = fully_shard(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to(device), mesh=mesh)
+state = {'opt': torch.optim.Adam(inner.parameters(), 0.1), 'other': torch.optim.SGD([scale], 0.1)}
+alias, other = [seen], state['other']
+def fit():
+    loss = (inner(torch.stack([x, 2 * x])) * scale).exp().sum(); loss.backward()
+    state['opt'].step(); other.step(); seen.append(loss.item())
+fit()
+"""
+TRIALS = """
+for trial in range(2):
+    %ddp load base own state scale seen
+    fit(); fit(); inner.eval(); scale.requires_grad_(False)
+    results['trial', trial] = list(alias[0]), scale.item()
+assert results['trial', 0] == results['trial', 1], results
+"""
 
 
 @pytest.fixture(scope="module")
@@ -108,12 +128,12 @@ def test_a_sweep_starts_each_trial_from_one_point_and_the_runs_outlast_the_kerne
     kernel.run("%ddp save base")
     kernel.run(SWEEP + "assert results[0] == results[2] != results[1], results\n%ddp save end")
     runs, _ = last_runs(kernel, 3)
-    assert [(run["steps"], run["lr"], run["opt.lr"], run["last save"]) for run in runs] == [
-        ("5", "0.01", "0.01", ""),
-        ("5", "0.02", "0.02", ""),
-        ("5", "0.01", "0.01", "end"),
+    assert [(run["steps"], run["optimizer.lr, lr"], run["last save"]) for run in runs] == [
+        ("5", "0.01", ""),
+        ("5", "0.02", ""),
+        ("5", "0.01", "end"),
     ]
-    assert list(runs[0])[6:] == ["opt.lr", "lr"]
+    assert list(runs[0])[6:] == ["optimizer.lr, lr"]
     kernel.run(f"%ddp runs {runs[1]['run']} --csv out.csv")
     rows = list(csv.DictReader((folder / "out.csv").read_text().splitlines()))
     assert {row["run"] for row in rows} == {runs[1]["run"]} and rows[-1]["step"] == "6"
@@ -136,7 +156,13 @@ def test_a_load_changes_what_is_named_and_otherwise_says_what_it_changed(kernel)
 
 
 def test_an_exported_sweep_gives_what_the_notebook_does(kernel, tmp_path):
-    cells = [IMPORTS + BUILD, "step()", "%ddp save base", SWEEP, "%rank 0 print(results)"]
+    cells = [
+        IMPORTS + BUILD + HELD,
+        "step()",
+        "%ddp save base",
+        SWEEP + TRIALS,
+        "%rank 0 print(results)",
+    ]
     expected = [kernel.run(cell) for cell in cells][-1].stdout.removeprefix("[rank 0] ")
     write(tmp_path / "n.ipynb", *cells, "%ddp runs")
     status, said = attempt("ddpkernel", "export", "n.ipynb", "-o", "n.py", cwd=tmp_path)
@@ -165,3 +191,14 @@ for i, _ in zip(range(9999), batches()):
     assert "finished after" in panel["data"]["text/plain"] and len(json.dumps(panel)) < 50_000
     again = kernel.run("%ddp output").outputs
     assert not differences([panel], [], (0, 1), Tolerance()) and again[1]["data"] == panel["data"]
+
+
+def test_each_load_begins_a_run_and_an_error_after_it_is_not_the_last_ones(kernel):
+    kernel.run("rows = torch.utils.data.DistributedSampler(range(8))\n%ddp save zero")
+    code = "for trial in (2, 1, 0):\n    %ddp load zero model\n    1 / trial\n    for i in rows: step()"
+    assert not kernel.fail(code, "ZeroDivisionError").stderr
+    runs, _ = last_runs(kernel, 2)
+    assert [(run["steps"], run["ended"], run["trial"]) for run in runs] == [
+        ("4", "finished", "2"),
+        ("4", "finished", "1"),
+    ]
