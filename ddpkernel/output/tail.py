@@ -51,7 +51,7 @@ class Tail:
             self._height_with_notes = max(self._height_with_notes, lines)
         wanted = _in_pieces(wanted)
         if below := note + " \n" * (self._height_with_notes - lines):
-            wanted.append(text_message("stdout", below))
+            wanted.append(text_message(ANY_STREAM, below))
         messages, used = self._lay(wanted)
         messages += self._blank(self._slots[used:])
         if not wanted:

@@ -114,6 +114,11 @@ def users_stack(frame: FrameType | None) -> list[FrameType]:
     return stack
 
 
+def callers() -> list[FrameType]:
+    """Of the function that asks. Its own frame would make a cycle, which keeps all their locals."""
+    return users_stack(sys._getframe(2))
+
+
 def take_locals(frame: FrameType, without: Iterable[str]) -> dict[str, Any]:
     """Until Python 3.13 the frame keeps the dictionary that it gives, and so all the values."""
     shown = frame.f_locals

@@ -108,8 +108,8 @@ def remarks_on(source: str, branches: Collection[str]) -> list[str]:
             remarks.append("`%ddp runs` is left out. The script keeps no record of its losses.")
         elif isinstance(step, Command) and step.name == "save" and " ".join(step.words) in branches:
             remarks.append(
-                "The script keeps only what is loaded from this save, and only in memory. It "
-                "doesn't rewind the objects of libraries other than torch and NumPy, such as a Trainer."
+                "The script keeps only what is loaded from this save, and only in memory. Of "
+                "libraries' objects it rewinds torch's and NumPy's, so not a Trainer."
             )
         elif isinstance(step, Command) and (
             step.name == "save" or any(map(_SAVES.match, step.words))

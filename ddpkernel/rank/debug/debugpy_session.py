@@ -120,7 +120,7 @@ class Debugger:
             thread: threading.Thread, frame: Any, event: str, *args: Any, **kwargs: Any
         ) -> None:
             # IPython raises and catches plenty while it formats a traceback.
-            ipythons = event == "exception" and not frames.users_stack(sys._getframe())
+            ipythons = event == "exception" and not frames.callers()
             if self._interrupts.halted or (ipythons and thread is threading.main_thread()):
                 self.resume()
             else:

@@ -76,7 +76,7 @@ class Sources:
             return tree
         if code.co_name == "<module>":
             return tree and Scope(tree, code.co_filename)
-        for node, name in functions_in(tree or _parsed(code.co_filename)):
+        for node, name in functions_in(tree or syntax_of(code.co_filename)):
             first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
             if (getattr(node, "name", "<lambda>"), first) == (code.co_name, code.co_firstlineno):
                 return Scope(node, code.co_filename, name)
@@ -87,7 +87,7 @@ class Sources:
         self._learnt.add(running)
         for file in frames.cell_files.keys() - self._learnt:
             self._learnt.add(file)
-            self.callees.learn(_parsed(file))
+            self.callees.learn(syntax_of(file))
 
     def _marking_own_modules(self, real: Any) -> Any:
         @functools.wraps(real)
@@ -121,7 +121,7 @@ def _all_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _all_code(inner)
 
 
-def _parsed(file: str) -> ast.AST:
+def syntax_of(file: str) -> ast.AST:
     return _parse("".join(linecache.getlines(file)), file in frames.cell_files)
 
 

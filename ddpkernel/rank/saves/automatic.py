@@ -121,4 +121,4 @@ class Automatic:
 
 
 def _stack() -> list[types.FrameType]:
-    return frames.users_stack(sys._getframe(1))[::-1]
+    return frames.callers()[::-1]

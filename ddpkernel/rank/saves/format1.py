@@ -108,7 +108,7 @@ class Format1:
 def in_format_2(own: Mapping[str, Any]) -> dict[str, Any]:
     found = {part: {_text(path): one for path, one in own[part].items()} for part in _BY_PATH}
     found["schedules"] = dict.fromkeys(found["schedules"], "")
-    return {**own, **found, "loose": [*map(_text, own["loose"])], "gradients": []}
+    return {**own, **found, "loose": [*map(_text, own["loose"])], "gradients": [], "frozen": []}
 
 
 def _key(part: Any) -> Any:

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import gc
 import pathlib
-import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -132,7 +131,7 @@ class SaveHandlers:
     def _cut(self) -> NoReturn:
         self.reached_first_step = True
         if self._restore:
-            stack = frames.users_stack(sys._getframe(1))[::-1]
+            stack = frames.callers()[::-1]
             found = function_locals.flattened({}, function_locals.of_functions(stack))
             self._restore.keep_locals(found)
         raise FirstStep

@@ -74,6 +74,8 @@ class Load:
                 self._later(optimizers.mend, shard.parameter)
         for key, shard in shards.items():
             self._prepare_gradient(key, shard)
+            if key in loose and shard.parameter is not None:
+                self._later(shard.parameter.requires_grad_, key not in own["frozen"])
         for path, schedule in schedules.items():
             self._later(_load_schedule, schedule, self.details[path])
         self._prepare_generators()

@@ -65,6 +65,7 @@ class TrainingState:
             },
             "models": {p: self._add_model(p, m, tensors) for p, m in self.models.items()},
             "loose": tensors.loose,
+            "frozen": [path for path in tensors.loose if not loose[path].requires_grad],
             "gradients": self._add_weights(tensors),
             "schedules": {p: type(one).__name__ for p, one in live.schedules(objects).items()},
         }

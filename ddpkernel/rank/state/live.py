@@ -97,7 +97,7 @@ class Tensors:
         self.loose: list[str] = []
         held = {id(shard.tensor) for shard in self.shards.values()} | self._by_parameter.keys()
         for path, tensor in loose.items():
-            shard = weights.of_tensor(tensor, tensor.requires_grad)
+            shard = weights.of_tensor(tensor, tensor.is_leaf)
             if id(shard.tensor) not in held:
                 self.loose.append(path)
                 self._add(path, shard)

@@ -76,7 +76,7 @@ class Effects:
                 event == "os.mkdir" and os.path.isdir(path)
             ):
                 return
-        stack = frames.users_stack(sys._getframe(1))  # our own frame would make a cycle
+        stack = frames.callers()
         if not any("importlib._bootstrap" in frame.f_code.co_filename for frame in stack):
             # A library asks a program about the machine, or keeps files of its own.
             caller = next((f for f in stack if not frames.is_plumbing(f)), None)

@@ -107,7 +107,7 @@ class Statements:
             where = (running.node.lineno, running.node.col_offset)
             about = (self._drawn_from(running), sample_of(optimizer), steps_of(optimizer))
             running.first_step = Ran(where, "training", facts, *about)
-            stack = [f for f in frames.users_stack(sys._getframe()) if frames.is_users(f)]
+            stack = [f for f in frames.callers() if frames.is_users(f)]
             self.origins.passing = uses.bound_by_each_step(running.node, stack)
             self._note_results(binds, running)
             self._emit(running.first_step)

@@ -1,13 +1,11 @@
 """What may tell one training run from another: its optimizer's options, and small variables."""
 
 import ast
-import linecache
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ddpkernel.rank import frames
-from ddpkernel.rank.loops import routes
+from ddpkernel.rank.loops import routes, sources
 from ddpkernel.rank.state import live
 from ddpkernel.rank.state.find import parameter_groups, variables
 from ddpkernel.rank.training.counters import fields_of
@@ -32,7 +30,7 @@ def of_variables(
     namespace: Mapping[str, Any], results: Collection[str], secrets: Collection[str]
 ) -> dict[str, str]:
     """`results` came from earlier training, unless a loop around this one has bound them."""
-    stack = frames.users_stack(sys._getframe())[::-1]
+    stack = frames.callers()[::-1]
     swept = {name for frame in stack[:1] for name in _targets_around(frame)}
     named = {n: v for n, v in variables(namespace).items() if n in swept or n not in results}
     for frame in stack:
@@ -50,10 +48,7 @@ def of_variables(
 
 def _targets_around(frame: Any) -> Iterator[str]:
     """Of the `for` loops of a cell that its line is in."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except SyntaxError:
-        return
+    tree = sources.syntax_of(frame.f_code.co_filename)
     for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For)):
         if loop.lineno <= frame.f_lineno <= (loop.end_lineno or 0):
             yield from (node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name))

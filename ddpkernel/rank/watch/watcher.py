@@ -1,6 +1,5 @@
 """Observes optimizer steps: whether replicas stay equal, weights finite, and parameters in use."""
 
-import sys
 import time
 import weakref
 import zlib
@@ -225,7 +224,7 @@ class Watcher:
 
 def _plain_name(optimizer: Any, namespace: Mapping[str, Any]) -> str:
     """The variable that has it, if any does."""
-    stack = frames.users_stack(sys._getframe())
+    stack = frames.callers()
     own = (
         frames.take_locals(f, ())
         for f in stack
@@ -240,7 +239,7 @@ def _plain_name(optimizer: Any, namespace: Mapping[str, Any]) -> str:
 
 def _caller_that_passed(module: Any) -> FrameType | None:
     """The frame that gave it to one of the user's functions, which is then not to blame."""
-    for frame in reversed(frames.users_stack(sys._getframe())):
+    for frame in reversed(frames.callers()):
         code = frame.f_code
         if code.co_filename in frames.cell_files and routes.is_function(code):
             given = frames.take_locals(frame, ())

@@ -106,7 +106,9 @@ def test_bad_input_runs_nothing(two, header, cause):
 def test_commands_and_code_take_turns(two):
     cell = two.run("print('before')\n%ddp status\nprint('after')\n5")
     assert re.fullmatch(
-        r"before\n2 ranks on gloo.\n.*gdb -p \d+ or lldb.*\nafter\n5\n", cell.text, re.DOTALL
+        r"before\n(Cell \d+ finished [^\n]*\n\n)?2 ranks on gloo.\n.*gdb -p \d+ or lldb.*\nafter\n5\n",
+        cell.text,
+        re.DOTALL,
     )
 
 

@@ -36,5 +36,7 @@ trainer.add_callback(Fail)""")
 
 
 def test_accumulate_does_not_count_twice_when_its_block_is_entered_again(kernel, folder):
-    outcome = Trials(kernel, folder, "accelerate").one("errors", 82, 0)
-    assert outcome.verdict == "equal" and "line 16 in main()" in outcome.story, outcome.story
+    trials = Trials(kernel, folder, "accelerate")
+    outcomes = [trials.one("errors", at, 0) for at in range(82, 88)]  # each line of an iteration
+    assert not [outcome.story for outcome in outcomes if outcome.verdict != "equal"]
+    assert any("line 16 in main()" in outcome.story for outcome in outcomes)

@@ -160,7 +160,7 @@ def test_a_storm_of_interrupts_through_failures_and_repairs(two):
 
 def test_a_loader_starts_where_one_was_interrupted_as_it_ended(two):
     two.run("""
-it = iter(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=list))
+it = torch.utils.data.DataLoader([1], num_workers=1, collate_fn=list).__iter__()
 it._worker_pids_set = False; it._shutdown_workers()  # so it stays listed
 it.__init__(torch.utils.data.DataLoader([2], num_workers=1, collate_fn=list))
 assert list(it) == [[2]]""")
