@@ -69,7 +69,7 @@ def kernel(shared):
 
 def last_runs(kernel, count):
     """Their rows, by the headings."""
-    last = int(re.findall(r"(?m)^\d+", kernel.run("%ddp runs").text)[-1])
+    last = int(re.findall(r"(?m)^(\d+)  ", kernel.run("%ddp runs").text)[-1])
     [data] = kernel.run(f"%ddp runs {last - count + 1}-{last}").data
     header, *rows = re.findall(r"<tr>(.*?)</tr>", data["text/html"])
     cells = [re.findall(r">([^<]*)</t[hd]>", row) for row in (header, *rows)]
