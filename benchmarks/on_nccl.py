@@ -68,4 +68,4 @@ def show(title, prelude):
 
 if __name__ == "__main__":
     show("on one host", "")
-    show("as across hosts", "get_ipython().kernel._recovery.gate._board.has_all = lambda _: False")
+    show("as across hosts", "get_ipython().kernel._parts.gate._board.has_all = lambda _: False")

@@ -6,8 +6,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import against_peers
+import continuing
 import failures
-import going_on
 import looking
 import saving
 import scale
@@ -16,7 +16,17 @@ import stopping
 import watching
 
 if __name__ == "__main__":
-    modules = (against_peers, steps, failures, stopping, saving, going_on, watching, looking, scale)
+    modules = (
+        against_peers,
+        steps,
+        failures,
+        stopping,
+        saving,
+        continuing,
+        watching,
+        looking,
+        scale,
+    )
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     if unknown := [name for name in sys.argv[1:] if name not in benchmarks]:
         sys.exit(f"There is no benchmark {unknown[0]}. Choose from {', '.join(benchmarks)}.")

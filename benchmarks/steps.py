@@ -96,7 +96,7 @@ def step(prelude=""):
 def step_parts():
     """With less and less of the kernel at work."""
     unwatched = "%ddp start --no-watch\n"
-    unrecorded = unwatched + "get_ipython().kernel._recovery.intercept.library._destroy()\n"
+    unrecorded = unwatched + "get_ipython().kernel._parts.intercept.library._destroy()\n"
     only_python = unrecorded + (
         "import torch; from ddpkernel.rank.compat import c10d\n"
         "library, below = torch.library.Library('c10d', 'IMPL'), c10d.operator('allreduce_')[1]\n"

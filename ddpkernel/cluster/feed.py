@@ -6,8 +6,6 @@ from collections.abc import Callable
 
 from ddpkernel.protocol.event_buffer import EventReader
 from ddpkernel.protocol.events import (
-    Aside,
-    AsideEnded,
     Logged,
     Mark,
     Observed,
@@ -17,6 +15,8 @@ from ddpkernel.protocol.events import (
     RawWrite,
     Relay,
     Sampled,
+    SubshellEnded,
+    SubshellOutput,
     Write,
 )
 from ddpkernel.protocol.evidence import Observation
@@ -24,7 +24,7 @@ from ddpkernel.protocol.hosts import Emitted
 from ddpkernel.protocol.progress import Sample
 
 _LAST_WORDS = 4000
-_NOT_OUTPUT = frozenset([Mark, Ran, Observed, Sampled, Aside, AsideEnded])
+_NOT_OUTPUT = frozenset([Mark, Ran, Observed, Sampled, SubshellOutput, SubshellEnded])
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -37,7 +37,9 @@ class Feed:
         self.statements: list[Ran] = []  # of the last request
         self.on_observation: Callable[[Observation], None] = lambda _: None
         self.on_sample: Callable[[Sample], None] = lambda _: None
-        self.asides: dict[str, Callable[[Aside | AsideEnded], None]] = {}  # by token
+        self.subshell_requests: dict[
+            str, Callable[[SubshellOutput | SubshellEnded], None]
+        ] = {}  # by token
         self.staged = ""  # the label of the automatic save that it holds
         self._muted = True  # start-up and repairs show only if the rank dies in them
         self._events = EventReader()
@@ -66,10 +68,10 @@ class Feed:
         return [event for event in events if type(event) is Relay] if self._muted else events
 
     def _passed(
-        self, mark: Mark | Ran | Observed | Sampled | Aside | AsideEnded
+        self, mark: Mark | Ran | Observed | Sampled | SubshellOutput | SubshellEnded
     ) -> list[RankEvent]:
-        if isinstance(mark, Aside | AsideEnded):
-            self.asides.get(mark.token, lambda _: None)(mark)
+        if isinstance(mark, SubshellOutput | SubshellEnded):
+            self.subshell_requests.get(mark.token, lambda _: None)(mark)
             return []
         if isinstance(mark, Observed):
             self.on_observation(mark.observation)

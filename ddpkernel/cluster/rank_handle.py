@@ -13,12 +13,12 @@ from ddpkernel.cluster.fleet import Host
 from ddpkernel.protocol import requests
 from ddpkernel.protocol.copy import CHUNK_BYTES, Chunk
 from ddpkernel.protocol.errors import KernelError, RankDied
-from ddpkernel.protocol.events import Aside, AsideEnded, Output
+from ddpkernel.protocol.events import Output, SubshellEnded, SubshellOutput
 from ddpkernel.protocol.hosts import Exited, RankSpec
 from ddpkernel.protocol.incidents import Death, Loss
 from ddpkernel.protocol.repair import DropChannels
 from ddpkernel.protocol.snapshots import ChannelSummary, Op, Snapshot, as_listed, with_members
-from ddpkernel.protocol.subshells import Outcome, RunAside, StopAside
+from ddpkernel.protocol.subshells import Outcome, RunInSubshell, StopSubshell
 
 T = TypeVar("T")
 
@@ -107,27 +107,27 @@ class RankHandle:
         # Shielded: the rank stays busy with the request, whether or not we still want the reply.
         return self.result(await asyncio.shield(self.post(request, *buffers)), kind)
 
-    async def run_aside(
-        self, request: RunAside, on_output: Callable[[Output], None] = lambda _: None
+    async def run_in_subshell(
+        self, request: RunInSubshell, on_output: Callable[[Output], None] = lambda _: None
     ) -> Outcome:
         """Beside whatever its main thread is doing. Cancelling this interrupts the code."""
         ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
-        def receive(event: Aside | AsideEnded) -> None:
-            if isinstance(event, Aside):
+        def receive(event: SubshellOutput | SubshellEnded) -> None:
+            if isinstance(event, SubshellOutput):
                 on_output(event.output)
             else:
                 ended.set_result(msgspec.convert(event.outcome, Outcome))
 
-        self.feed.asides[request.token] = receive
+        self.feed.subshell_requests[request.token] = receive
         try:
             await self.ask(request, type(None))
             either: list[asyncio.Future[Any]] = [ended, self.gone]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            del self.feed.asides[request.token]
+            del self.feed.subshell_requests[request.token]
             if not ended.done():
-                self.post(StopAside(request.token))
+                self.post(StopSubshell(request.token))
         if not ended.done():
             raise RankDied(f"rank {self.rank} died")
         return ended.result()

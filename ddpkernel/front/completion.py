@@ -18,7 +18,7 @@ from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.help import HELP
 from ddpkernel.protocol.launches import LAUNCHERS
 from ddpkernel.protocol.ranksets import parse_ranks
-from ddpkernel.protocol.subshells import RunAside
+from ddpkernel.protocol.subshells import RunInSubshell
 
 _PATIENCE_SECONDS, _BUSY_SECONDS = 30, 10
 _OUR_LINES = re.compile(r"^[ \t]*(%%rank|%%?ddp(?! +compare))\s.*$", re.MULTILINE)
@@ -88,8 +88,10 @@ async def ask(session: Session, kind: str, code: str, cursor: int, **more: Any) 
         member = members[_first_rank(code, cursor, len(members))]
         content = {"code": _without_ours(code, cursor), "cursor_pos": cursor, **more}
         if member.busy:
-            aside = RunAside(uuid.uuid4().hex, message=Relay(kind, content))
-            return (await asyncio.wait_for(member.run_aside(aside), _BUSY_SECONDS)).reply or None
+            request = RunInSubshell(uuid.uuid4().hex, message=Relay(kind, content))
+            return (
+                await asyncio.wait_for(member.run_in_subshell(request), _BUSY_SECONDS)
+            ).reply or None
         reply = await asyncio.wait_for(
             asyncio.shield(member.request("mux", kind, content)), _PATIENCE_SECONDS
         )

@@ -9,9 +9,9 @@ from typing import Any
 
 from ddpkernel.cluster.services import Services
 from ddpkernel.config import Settings
-from ddpkernel.front.cell.aside import AsideExecution
 from ddpkernel.front.cell.execution import Execution, Result
 from ddpkernel.front.cell.rank_requests import Request
+from ddpkernel.front.cell.subshell_request import SubshellExecution
 from ddpkernel.front.comms import Comms
 from ddpkernel.front.completion import History
 from ddpkernel.front.context import Context
@@ -46,7 +46,7 @@ class Dispatcher:
         self._saves = Saves(self.session)
         self.comms = Comms(lambda: self.session.cluster.members, publish)
         self._execution: Execution | None = None
-        self._asides: set[AsideExecution] = set()
+        self._subshell_requests: set[SubshellExecution] = set()
         self.running = False  # the main shell is serving an execute_request
         self._began = False  # the user has run a cell
         self._answered = False  # the last hidden request has had output
@@ -56,13 +56,13 @@ class Dispatcher:
 
     def interrupt(self) -> None:
         """Subshells get it only when no cell does."""
-        for execution in [self._execution] if self._execution else self._asides:
+        for execution in [self._execution] if self._execution else self._subshell_requests:
             execution.interrupt()
 
     async def execute(self, request: Request) -> Result:
         self._last_result = None
         self._saves.catalogue.notebook.note_cell(request.cell_id)
-        self._began |= not request.unseen
+        self._began |= not request.is_no_cell
         self.running = True
         if request.hidden:
             result = await self._execute_hidden(request)
@@ -71,7 +71,7 @@ class Dispatcher:
             lines = ["Before this cell, which was not run:", *pending.traceback]
             result = Result(pending._replace(traceback=lines))
         else:
-            result = await self._serve(request, Execution.run, aside=request.silent)
+            result = await self._serve(request, Execution.run, off_the_page=request.silent)
         self.running = False
         self.about_last_cell = {
             "world_size": len(self.session.cluster.members),
@@ -87,7 +87,7 @@ class Dispatcher:
         result, self._answered = Result(), False
         for _ in range(2):  # the first try may only find a death, which is kept for the next cell
             if self.session.started or self.session.may_start_unasked:
-                result = await self._serve(request, Execution.run, aside=True)
+                result = await self._serve(request, Execution.run, off_the_page=True)
             if not result.not_run:
                 break
         # Until the first cell, what shows nothing is there for its effect, such as a chdir.
@@ -95,24 +95,24 @@ class Dispatcher:
             self.session.add_startup(request.code)
         return result
 
-    async def execute_aside(self, request: Request) -> Result:
-        return await self._serve_aside(request, AsideExecution.run)
+    async def execute_in_subshell(self, request: Request) -> Result:
+        return await self._serve_in_subshell(request, SubshellExecution.run)
 
-    async def handle_comm_aside(self, relay: Relay) -> None:
+    async def handle_comm_in_subshell(self, relay: Relay) -> None:
         if members := self.comms.recipients(relay):
             request = Request("", 0, parent=relay.parent)
-            await self._serve_aside(request, lambda run: run.run_comm(relay, members))
+            await self._serve_in_subshell(request, lambda run: run.run_comm(relay, members))
 
-    async def _serve_aside(
-        self, request: Request, work: Callable[[AsideExecution], Awaitable[Result]]
+    async def _serve_in_subshell(
+        self, request: Request, work: Callable[[SubshellExecution], Awaitable[Result]]
     ) -> Result:
-        publisher = Publisher(self._send_aside, self._from_rank, self._publisher.warnings)
+        publisher = Publisher(self._send_now, self._from_rank, self._publisher.warnings)
         self._open(publisher, request)
         publisher.logs_warnings = False  # it has no cell's number
-        execution = AsideExecution(request, self._context(request, publisher))
-        self._asides.add(execution)
+        execution = SubshellExecution(request, self._context(request, publisher))
+        self._subshell_requests.add(execution)
         result = await self._see_through(work(execution), publisher)
-        self._asides.remove(execution)
+        self._subshell_requests.remove(execution)
         self._show_error(result, request)
         return result
 
@@ -121,25 +121,27 @@ class Dispatcher:
         if members and not self.session.cluster.dead():  # a death is for the next cell to report
             ranks = tuple(sorted(member.rank for member in members))
             request = Request("", count, parent=relay.parent)
-            result = await self._serve(request, lambda run: run.run_comm(relay, ranks), aside=True)
+            result = await self._serve(
+                request, lambda run: run.run_comm(relay, ranks), off_the_page=True
+            )
             self._show_error(result, request)
 
     async def _serve(
-        self, request: Request, work: Callable[[Execution], Awaitable[Result]], aside: bool
+        self, request: Request, work: Callable[[Execution], Awaitable[Result]], off_the_page: bool
     ) -> Result:
         publisher = self._publisher
         if request.hidden:  # its output bypasses publishers, and threads' stays with the last cell
             publisher = Publisher(lambda *_: None, self._from_rank)
-        with publisher.aside() if aside else contextlib.nullcontext():
+        with publisher.off_the_page() if off_the_page else contextlib.nullcontext():
             self._open(publisher, request)
-            is_kept = not aside and self._begin_a_record(request)
+            is_kept = not off_the_page and self._begin_a_record(request)
             self._execution = Execution(request, self._context(request, publisher))
             result = await self._see_through(work(self._execution), publisher)
             if is_kept:
                 self.recent.end(result.error)
             self._execution = None
             self.session.cluster_choice.forget_candidate()
-        if aside and result.replaced and (error := result.error):
+        if off_the_page and result.replaced and (error := result.error):
             earlier = self._pending_error.traceback if self._pending_error else []
             self._pending_error = error._replace(traceback=earlier + error.traceback)
         return result
@@ -198,9 +200,9 @@ class Dispatcher:
     def _send(self, message: Message, parent: Any) -> None:
         if message.type == "execute_result":
             self._last_result = message.content["data"].get("text/plain")
-        self._send_aside(message, parent)
+        self._send_now(message, parent)
 
-    def _send_aside(self, message: Message, parent: Any) -> None:
+    def _send_now(self, message: Message, parent: Any) -> None:
         self._publish(Relay(message.type, message.content, parent=parent or {}))
 
     def _from_rank(self, rank: int, event: Relay | Prompt) -> None:

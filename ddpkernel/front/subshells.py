@@ -152,7 +152,7 @@ class Subshells:
             async with self.main.turn:
                 await self._dispatcher.handle_comm(relay, self._kernel.execution_count + 1)
         else:
-            await self._dispatcher.handle_comm_aside(relay)
+            await self._dispatcher.handle_comm_in_subshell(relay)
 
     async def _execute(self, subshell: _Subshell, message: Message) -> Message:
         content, parent = message["content"], header_of(message)
@@ -165,7 +165,7 @@ class Subshells:
         expressions = content.get("user_expressions") or {}
         request = Request(code, count, silent, stored, False, parent, expressions)
         request.cell_id = str((message.get("metadata") or {}).get("cellId") or "")
-        result = await self._dispatcher.execute_aside(request)
+        result = await self._dispatcher.execute_in_subshell(request)
         if result.error and content.get("stop_on_error", True) and not silent:
             subshell.to_abort = subshell.waiting.qsize()
         return execute_reply(result, subshell.count)

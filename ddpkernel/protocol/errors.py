@@ -32,7 +32,7 @@ class CollectiveMismatch(KernelError):
     """Ranks disagree about a collective."""
 
 
-NO_COLLECTIVES_ASIDE = (
+NO_COLLECTIVES_IN_A_SUBSHELL = (
     "A subshell, or a widget while a cell runs, can't use a process group: its collectives could "
     "pair with a cell's. Run this in a cell."
 )

@@ -127,19 +127,21 @@ class Sampled(_Event, frozen=True, tag=14):
 Output = Write | Printed | Logged | RawWrite | Display | Clear | Warned
 
 
-class Aside(_Event, frozen=True, tag=11):
+class SubshellOutput(_Event, frozen=True, tag=11):
     """Output of the subshell's request with this token, and not of the cell."""
 
     token: str
     output: Output
 
 
-class AsideEnded(_Event, frozen=True, tag=12):
+class SubshellEnded(_Event, frozen=True, tag=12):
     token: str
     outcome: Bundle
 
 
-RankEvent = Output | Mark | Relay | Prompt | Ran | Observed | Sampled | Aside | AsideEnded
+RankEvent = (
+    Output | Mark | Relay | Prompt | Ran | Observed | Sampled | SubshellOutput | SubshellEnded
+)
 
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 

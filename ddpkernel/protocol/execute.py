@@ -21,7 +21,7 @@ class Execute(Struct, frozen=True):
     file: str
     count: int
     groups_named: int
-    mark: str  # when it changes, the rank notes the state that a failure is later compared with
+    cell_id: str  # when it changes, the rank notes the state that a failure is later compared with
     silent: bool = False
     store_history: bool = True
     show_result: bool = True

@@ -50,7 +50,7 @@ class UnevenCounter(NamedTuple):
 
 
 @dataclass
-class Evening:
+class Differences:
     """Where training stopped, what is unequal between ranks, and what makes it equal."""
 
     even: list[Mapping[int, OptimizerState]] = field(default_factory=list)
@@ -77,7 +77,7 @@ class Evening:
 class Damage:
     """What the models' repair needs to know of a cell. It is kept until that repair succeeds."""
 
-    mark: str
+    cell_id: str
     failed: bool = False
     communicated: bool = False
     stepped: bool = False  # some optimizer did, or began to
@@ -104,7 +104,7 @@ class Incident:
     stalled_by: tuple[Partition, ...] = ()  # the reason that the cell was stopped, if they were
     partitions: tuple[Partition, ...] = ()  # that are left, with the groups across them disabled
     lost_groups: set[Ranks] = field(default_factory=set)
-    evening: Evening = field(default_factory=Evening)
+    differences: Differences = field(default_factory=Differences)
     unknown_models: set[str] = field(default_factory=set)  # cut mid-step, and not reset
     caveats: set[str] = field(default_factory=set)  # what resetting models has changed
     model_errors: dict[int, set[ModelError]] = field(default_factory=dict)
@@ -121,7 +121,7 @@ class Incident:
 
     @property
     def needs_resume(self) -> bool:
-        return bool(self.deaths or self.unrepaired or self.lost_gpus or self.evening.spoiled)
+        return bool(self.deaths or self.unrepaired or self.lost_gpus or self.differences.spoiled)
 
     @property
     def failed(self) -> bool:
@@ -129,5 +129,5 @@ class Incident:
         trouble = self.failures or self.deaths or self.verdict or self.stalled_by or self.unrepaired
         return bool(
             trouble
-            or (self.interrupted and (self.rebuilt or self.outran_stop or self.evening.needed))
+            or (self.interrupted and (self.rebuilt or self.outran_stop or self.differences.needed))
         )

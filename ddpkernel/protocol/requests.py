@@ -6,7 +6,7 @@ from ddpkernel.protocol import saves
 from ddpkernel.protocol.debug import Answer, Dap, Explore, FindBlocker, Stacks
 from ddpkernel.protocol.insights import AskTime, AskUsage
 from ddpkernel.protocol.repair import DropChannels, GetSnapshot, Halt
-from ddpkernel.protocol.subshells import RunAside, StopAside
+from ddpkernel.protocol.subshells import RunInSubshell, StopSubshell
 from ddpkernel.protocol.training import MeetAt, StepWithout
 
 Request = Struct
@@ -17,8 +17,8 @@ ON_CONTROL = (
     Halt,
     MeetAt,
     StepWithout,
-    RunAside,
-    StopAside,
+    RunInSubshell,
+    StopSubshell,
     saves.TakeInventory,
     saves.WriteSave,
     saves.FinishSave,

@@ -8,8 +8,8 @@ from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.execute import Failure
 
 
-class RunAside(Struct, frozen=True):
-    """Start a thread. Its output comes as Aside events, and then its Outcome in an AsideEnded."""
+class RunInSubshell(Struct, frozen=True):
+    """Start a thread. It emits SubshellOutput events, and then its Outcome in a SubshellEnded."""
 
     token: str
     code: str = ""
@@ -26,5 +26,5 @@ class Outcome(Struct, frozen=True):
     payload: list[dict[str, Any]] = []
 
 
-class StopAside(Struct, frozen=True):
+class StopSubshell(Struct, frozen=True):
     token: str

@@ -120,7 +120,7 @@ class GetTrainingState(Struct, frozen=True):
     """Ask an idle rank for its TrainingState."""
 
     token: str
-    mark: str  # of the cell that has just ended
+    cell_id: str  # of the cell that has just ended
     failed: bool = False
     communicated: bool = False  # any rank did, in that cell
     aborted_in_backward: tuple[str, ...] = ()  # keys of groups

@@ -101,6 +101,12 @@ class Gate:
         if waiting and request == StepWithout(waiting.channel.members, waiting.position):
             self.arrivals.excuse(waiting)
 
+    def withdraw_if_lost(self) -> str:
+        """Returns the device's error, if it has one. Peers then stop counting on this rank."""
+        if error := self._health.error():
+            self._board.withdraw()
+        return error
+
     def note_queued(self, optimizer: Any) -> None:
         """Its step is about to be queued behind all that has been so far."""
         if self._partners or self._op_log.unmatched:

@@ -22,7 +22,7 @@ from ddpkernel.protocol.events import Mark, Warned, pack
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Executed, Failure, RunStartup
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.repair import CheckGroups, DropChannels, GetSnapshot, Halt, RepairGroups
-from ddpkernel.protocol.subshells import RunAside, StopAside
+from ddpkernel.protocol.subshells import RunInSubshell, StopSubshell
 from ddpkernel.protocol.training import (
     GetTrainingState,
     MeetAt,
@@ -57,10 +57,12 @@ from ddpkernel.rank.output.routes import Routes
 from ddpkernel.rank.output.streams import capture_streams, restore_streams
 from ddpkernel.rank.output.warning_capture import WarningCapture
 from ddpkernel.rank.output.widgets import Widgets
-from ddpkernel.rank.recovery import RankRecovery
+from ddpkernel.rank.parts import Parts
 from ddpkernel.rank.saves.handlers import SaveHandlers
+from ddpkernel.rank.state import randomness
 from ddpkernel.rank.training import parameter_names
 from ddpkernel.rank.training.gpu_memory import memory_use
+from ddpkernel.rank.watch.progress import Progress
 from ddpkernel.rank.watch.reporter import Reporter
 from ddpkernel.rank.watch.watcher import Watcher
 
@@ -82,26 +84,27 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._event_writer = EventWriter(descriptors)
         self._interrupts = Interrupts()
         self._interrupts.install()
-        self._recovery = RankRecovery(spec, descriptors, self._interrupts, self.shell.user_ns)
-        self._copy = CopyHandlers(self.shell.user_ns, self._recovery, spec)
-        self._loops = Loops(self.shell.user_ns, self._recovery, self._warn)
+        namespace, emit = self.shell.user_ns, self._event_writer.emit
+        parts = self._parts = Parts(spec, descriptors, self._interrupts, namespace)
+        op_log, steps, training = parts.op_log, parts.steps, parts.training
+        self._copy = CopyHandlers(namespace, training.ddp, spec)
+        self._loops = Loops(namespace, steps, op_log, training, self._warn)
+        randomness.use_device(parts.groups.device)
         self.shell.loops = self.shell.compile.loops = self._loops
         self._saves = self.shell.saves = SaveHandlers(
-            self.shell, self._recovery, self._loops, spec, self._event_writer.emit
+            self.shell, spec, self._loops, steps, training, op_log, parts.groups, parts.health, emit
         )
         self._environment = self.shell.environment = Environment(spec)
-        reporter = Reporter(spec, self._event_writer.emit, self._describe_file)
-        self._watcher = Watcher(
-            self.shell.user_ns,
-            self._recovery,
-            reporter,
-            self._loops.tracker,
-            self._saves.no_settings,
+        reporter = Reporter(spec, emit, self._describe_file)
+        progress = Progress(
+            namespace, steps, op_log, self._loops.tracker, reporter, self._saves.no_settings
         )
+        self._watcher = Watcher(namespace, steps, training.ddp, reporter, progress)
+        steps.listeners = (self._loops, self._saves, self._watcher)
         capture_streams(self._event_writer)
         self._streams = (sys.stdout, sys.stderr)
         self.shell.interrupts = self._interrupts
-        self.shell.from_op = self._recovery.op_log.came_from_an_operation
+        self.shell.from_op = op_log.came_from_an_operation
         self.shell.after_statement = WarningCapture(
             self._event_writer, self._describe_file
         ).raise_pending
@@ -111,17 +114,19 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         register_magics(self.shell, self._load_in_a_block)
         self._running_file = ""
         self._last_error = LastError(
-            self.shell, self._recovery.groups.device, self._warn, self._loops.release
+            self.shell, parts.groups.device, self._warn, self._loops.release
         )
-        comparison = Comparison(self.shell.user_ns, self._recovery, self._interrupts)
-        self._profiler = Profiler(spec.rank, self._recovery.groups.device)
+        comparison = Comparison(namespace, parts.intercept, self._interrupts)
+        self._profiler = Profiler(spec.rank, parts.groups.device)
         self._widgets = self.shell.widgets = Widgets(self._interrupts, self._event_writer.diverting)
         routes = self._routes = Routes(self._event_writer)
         self._event_writer.divert = lambda event: self._widgets.capture(event) or routes.take(event)
         subshell = Subshell(self.shell, self._event_writer, routes)
         divert_iopub(self, self._event_writer, self._widgets)
-        self._shell_and_timeit = ShellAndTimeit(self._recovery, spec.local_rank, self._environment)
-        self._launchers = Launchers(spec, self._recovery, self._environment)
+        self._shell_and_timeit = ShellAndTimeit(
+            op_log, parts.rendezvous, spec.local_rank, self._environment
+        )
+        self._launchers = Launchers(spec, parts.rendezvous, self._environment)
         send_definitions_by_value()
         find_classes_in_cells()
         pathlib.bind_late()
@@ -129,7 +134,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             "rank": spec.rank,
             "local_rank": spec.local_rank,
             "world_size": spec.world_size,
-            "device": self._recovery.groups.device,
+            "device": parts.groups.device,
         }
         self.shell.define_own_variables()
         self._notices = [spec.notice] if spec.notice else []
@@ -140,18 +145,18 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         for kind, handler in (
             (Execute, self._execute),
             (CheckSyntax, self.shell.check_syntax),
-            (CheckGroups, lambda _: self._recovery.check_groups()),
-            (RepairGroups, self._repairing(self._recovery.repair_groups)),
+            (CheckGroups, lambda _: parts.repair.check_groups()),
+            (RepairGroups, self._repairing(parts.repair.repair_groups)),
             (GetTrainingState, self._repairing(self._training_state)),
-            (ResetModels, self._repairing(self._recovery.training.models.reset)),
+            (ResetModels, self._repairing(training.models.reset)),
             (Settle, self._repairing(self._loops.settle)),
             (GetStanding, self._repairing(self._loops.standing)),
-            (MeetAt, self._recovery.meet_at),
-            (StepWithout, self._recovery.gate.step_without),
-            (RunAside, subshell.start),
-            (StopAside, subshell.stop),
+            (MeetAt, parts.meet_at),
+            (StepWithout, parts.gate.step_without),
+            (RunInSubshell, subshell.start),
+            (StopSubshell, subshell.stop),
             (RunStartup, self._repairing(self._run_startup)),
-            (DropChannels, self._recovery.drop_channels),
+            (DropChannels, parts.snapshots.drop_channels),
             (Dump, self._copy.dump),
             (Allocate, self._copy.allocate),
             (Chunk, self._copy.chunk),
@@ -169,20 +174,20 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (saves.RestoreValues, self._repairing(self._saves.restore_values)),
             (saves.FinishRestore, self._repairing(self._saves.finish_restore)),
             (saves.EndReplay, self._saves.end_replay),
-            (GetSnapshot, lambda request: self._recovery.snapshot(request.deep)),
+            (GetSnapshot, lambda request: parts.snapshots.take(request.deep)),
             (insights.Fingerprint, comparison.fingerprint),
             (insights.Piece, comparison.piece),
             (insights.Release, lambda _: comparison.release()),
             (insights.StartProfile, self._start_profile),
             (insights.StopProfile, self._stop_profile),
-            (insights.AskUsage, lambda _: cuda.memory(self._recovery.groups.device)),
+            (insights.AskUsage, lambda _: cuda.memory(parts.groups.device)),
             (insights.AskTime, lambda _: time.time_ns()),
             (Halt, self._halt),
             (Answer, self._prompts.answer),
             (Dap, lambda request: self._debugger.send(request.message)),
             (Explore, Explorer().answer),
             (Stacks, lambda _: frames.python_stacks()),
-            (FindBlocker, lambda _: self._recovery.blockers.find()),
+            (FindBlocker, lambda _: parts.snapshots.blockers.find()),
         ):
             handlers = self.control_handlers if kind in requests.ON_CONTROL else self.shell_handlers
             handlers[requests.message_type(kind)] = self._serve(kind, handler)
@@ -234,11 +239,11 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._event_writer.emit(Mark("mute"))
         while self._notices and not (request.silent or request.hidden or request.replay):
             self._warn(self._notices.pop(0))
-        gpu_error = self._recovery.health.error()
+        gpu_error = self._parts.health.error()
         started, self._running_file = time.perf_counter(), request.file
         self._profiler.note_time()
         with self._interrupts.serving(request.token):
-            self._recovery.begin_cell(request)
+            self._parts.begin_cell(request)
             self.shell.define_own_variables()
             self._forward_input(request.allow_stdin)
             self.set_parent(self._parent_ident["shell"], {"header": request.parent, "content": {}})
@@ -258,20 +263,20 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
                 with self._surroundings(request), self._debugger.cell(request.traced):
                     failed = await self.shell.run_part(request)
             finally:
-                outran_stop = self._recovery.steps.end()
+                outran_stop = self._parts.steps.end()
                 self._last_error.end_cell()
                 places = self._loops.end_cell(failed)
-                new_error = "" if gpu_error else self._recovery.health.error()
+                new_error = "" if gpu_error else self._parts.health.error()
                 finished = not (failed or self._interrupts.halted or new_error)
                 self._watcher.end_cell(finished)
                 self._saves.end_cell()
-                self._recovery.end_cell(finished)
+                self._parts.end_cell(finished)
                 self._prompts.end()
                 self._restore_input()
         seconds = time.perf_counter() - started
         self._profiler.note_time()
         if failed:
-            self._recovery.training.note_failure(frames.passed_by(failed[0]))
+            self._parts.training.note_failure(frames.passed_by(failed[0]))
         expressions = {} if failed else self.shell.user_expressions(request.user_expressions)
         payload = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()
@@ -280,7 +285,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._event_writer.emit(Mark("end", request.token))
         failure = failed[1] if failed else None
         if failed and failure:
-            names = parameter_names.explain(failed[0], self._recovery.training.ddp.models())
+            names = parameter_names.explain(failed[0], self._parts.training.ddp.models())
             kept = (
                 () if gpu_error or new_error or request.replay else self._last_error.note(failed[0])
             )
@@ -292,14 +297,14 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         status = self.shell.user_ns.get("_exit_code")
         status = status if type(status) is int else None
         return Executed(
-            self._recovery.snapshot(),
+            self._parts.snapshots.take(),
             seconds,
             failure,
             payload,
             expressions,
             status,
-            self._recovery.steps.begun,
-            self._recovery.steps.seconds,
+            self._parts.steps.begun,
+            self._parts.steps.seconds,
             outran_stop,
             self._environment.changes(),
             self._environment.has_torch,
@@ -325,7 +330,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._event_writer.emit(Warned("UserWarning", text))
 
     def _training_state(self, request: GetTrainingState) -> TrainingState:
-        state, device = self._recovery.training_state(request), self._recovery.groups.device
+        state, device = self._parts.training_state(request), self._parts.groups.device
         if request.memory and device.type != "cpu":
             with contextlib.suppress(Exception):  # then nothing is said of it
                 use = memory_use(self.shell.user_ns, self._last_error.locals(), device)
@@ -364,7 +369,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         return profile
 
     def _halt(self, request: Halt) -> None:
-        self._recovery.halt(request.token)
+        self._parts.halting.halt(request.token)
         self._debugger.resume()
 
     def do_inspect(self, code: str, cursor_pos: int, *args: Any, **options: Any) -> Any:

@@ -2,7 +2,7 @@
 
 The table owns every decision; whoever drives it only observes, and carries out the actions.
 An event that has no entry for the current phase changes nothing. Every rung that can stall has a
-deadline, except RUNNING and, where a user can interrupt again, LEVELLING and UNRESPONSIVE.
+deadline, except RUNNING and, where a user can interrupt again, STOPPING_AT_STEP and UNRESPONSIVE.
 """
 
 from enum import Enum, auto
@@ -12,7 +12,7 @@ from typing import NamedTuple
 class Phase(Enum):
     RUNNING = auto()
     GRACE_PERIOD = auto()  # a rank has failed; the others may finish, or fail alike
-    LEVELLING = auto()  # ranks that train are brought to one whole step
+    STOPPING_AT_STEP = auto()  # ranks that train are brought to one whole step
     STOPPING = auto()  # asked to stop
     SIGNALLED = auto()  # signalled from outside, in case C code holds the GIL or a child blocks
     UNRESPONSIVE = auto()  # named to the user, who decides
@@ -30,7 +30,7 @@ class Event(Enum):
     STUCK = auto()  # there is proof that the rest can't finish
     INTERRUPT = auto()
     DEADLINE = auto()
-    LEVELLED = auto()  # no rank can be torn by a halt
+    AT_ONE_STEP = auto()  # no rank can be torn by a halt
     UNANSWERED = auto()  # no rank is known to train, and some can't be asked
     REPAIRED = auto()
     REPAIR_FAILED = auto()  # a rank failed or died during the repair
@@ -38,7 +38,7 @@ class Event(Enum):
 
 
 class Action(Enum):
-    LEVEL = auto()
+    STOP_AT_STEP = auto()
     HALT = auto()
     SIGNAL = auto()
     KILL = auto()
@@ -52,7 +52,7 @@ class Step(NamedTuple):
 
 REPAIR_TRIES = 3
 
-_LEVEL = Step(Phase.LEVELLING, Action.LEVEL)
+_STOP_AT_STEP = Step(Phase.STOPPING_AT_STEP, Action.STOP_AT_STEP)
 _HALT = Step(Phase.STOPPING, Action.HALT)
 _REPAIR = Step(Phase.REPAIRING, Action.REPAIR)
 _KILL = Step(Phase.KILLING, Action.KILL)
@@ -63,18 +63,18 @@ TABLE: dict[Phase, dict[Event, Step]] = {
         Event.CLEAN: Step(Phase.DONE),
         Event.RETURNED: _REPAIR,
         Event.FAILURE: Step(Phase.GRACE_PERIOD),
-        Event.STUCK: _LEVEL,
-        Event.INTERRUPT: _LEVEL,
+        Event.STUCK: _STOP_AT_STEP,
+        Event.INTERRUPT: _STOP_AT_STEP,
     },
     Phase.GRACE_PERIOD: {
         Event.RETURNED: _REPAIR,
-        Event.STUCK: _LEVEL,
-        Event.INTERRUPT: _LEVEL,
-        Event.DEADLINE: _LEVEL,
+        Event.STUCK: _STOP_AT_STEP,
+        Event.INTERRUPT: _STOP_AT_STEP,
+        Event.DEADLINE: _STOP_AT_STEP,
     },
-    Phase.LEVELLING: {
+    Phase.STOPPING_AT_STEP: {
         Event.RETURNED: _REPAIR,
-        Event.LEVELLED: _HALT,
+        Event.AT_ONE_STEP: _HALT,
         Event.UNANSWERED: Step(Phase.SIGNALLED, Action.SIGNAL),
         Event.INTERRUPT: _HALT,
         Event.DEADLINE: _HALT,
@@ -100,7 +100,7 @@ TABLE: dict[Phase, dict[Event, Step]] = {
 
 _DEADLINES = {
     Phase.GRACE_PERIOD: 1.0,
-    Phase.LEVELLING: 60.0,
+    Phase.STOPPING_AT_STEP: 60.0,
     Phase.STOPPING: 0.3,
     Phase.SIGNALLED: 0.6,
     Phase.UNRESPONSIVE: 60.0,
@@ -109,7 +109,7 @@ _DEADLINES = {
     Phase.OVERDUE: 120.0,
 }
 _RETRY_SECONDS = 10.0
-_FOR_THE_USER = (Phase.LEVELLING, Phase.UNRESPONSIVE)
+_FOR_THE_USER = (Phase.STOPPING_AT_STEP, Phase.UNRESPONSIVE)
 
 
 def deadline(

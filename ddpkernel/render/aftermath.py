@@ -25,7 +25,7 @@ def _state(incident: Incident, sources: Sources) -> list[str]:
     if replaced := tuple(sorted(incident.replaced)):
         fresh = agree(replaced, "A fresh, empty rank has", "Fresh, empty ranks have")
         lines.append(f"{fresh} taken the place of {name_ranks(replaced)}.")
-        if survivors and incident.evening.sharded:
+        if survivors and incident.differences.sharded:
             lines[-1] += " Shards that were there are lost."
     for ranks, why in alike(incident.start_errors):
         lines.append(f"No new process could take the place of {name_ranks(ranks)}: {why}")
@@ -56,28 +56,30 @@ def _state(incident: Incident, sources: Sources) -> list[str]:
     if not survivors:
         return [*lines, f"{ready}All variables are lost."]
     where = f" on {name_ranks(survivors)}" if incident.deaths or incident.unreplaced else ""
-    variables = "Other variables" if incident.evening.spoiled else "Variables"
+    variables = "Other variables" if incident.differences.spoiled else "Variables"
     return [*lines, f"{ready}{variables}{where} are kept."]
 
 
 def about_models(incident: Incident) -> list[str]:
     lines, size = model_errors(incident), len(incident.activity)
     if incident.going_on:
-        return lines + sorted(incident.caveats) + about_steps(incident.evening, size, remedy=False)
+        return (
+            lines + sorted(incident.caveats) + about_steps(incident.differences, size, remedy=False)
+        )
     if incident.discarded:
         lines.append(
             f"Any step under way in {quoted(incident.discarded) or 'a model'} was discarded: "
             "start again from zero_grad() and the forward."
         )
     else:
-        lines += about_gradients(incident.evening)
+        lines += about_gradients(incident.differences)
     lines += sorted(incident.caveats)
     if incident.unknown_models:
         lines.append(
             f"A step of {quoted(incident.unknown_models) or 'a model'} was cut in the middle of "
             "its collectives. The kernel doesn't know that kind of model, so it was not reset."
         )
-    return lines + about_steps(incident.evening, size)
+    return lines + about_steps(incident.differences, size)
 
 
 def model_errors(incident: Incident) -> list[str]:

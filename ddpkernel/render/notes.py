@@ -56,7 +56,7 @@ def unresponsive(ranks: Ranks, places: Places, sources: Sources) -> str:
     return "\n".join([*_whereabouts(ranks, places, sources), advice])
 
 
-def levelling(ranks: Ranks, places: Places, sources: Sources, interrupted: bool) -> str:
+def stopping_at_step(ranks: Ranks, places: Places, sources: Sources, interrupted: bool) -> str:
     again = "Another interrupt stops" if interrupted else "Two interrupts stop"
     advice = (
         f"Waiting for {name_ranks(ranks)} to finish the optimizer step. {again} at once, and "

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ddpkernel.protocol.incidents import Evening, UnevenCounter
+from ddpkernel.protocol.incidents import Differences, UnevenCounter
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
 from ddpkernel.protocol.training import OptimizerState
 from ddpkernel.render.labels import agree, alike, at_most
@@ -10,24 +10,26 @@ from ddpkernel.render.labels import agree, alike, at_most
 Optimizer = Mapping[int, OptimizerState]
 
 
-def about_steps(evening: Evening, world_size: int, remedy: bool = True) -> list[str]:
-    lines = _stopped_after(evening.even, world_size) + at_most([*map(_uneven, evening.uneven)], 8)
-    lines += at_most([*map(_spoiled, evening.spoiled)], 8)
-    for name, sets in evening.diverged.items():
+def about_steps(differences: Differences, world_size: int, remedy: bool = True) -> list[str]:
+    lines = _stopped_after(differences.even, world_size) + at_most(
+        [*map(_uneven, differences.uneven)], 8
+    )
+    lines += at_most([*map(_spoiled, differences.spoiled)], 8)
+    for name, sets in differences.diverged.items():
         agreeing = " / ".join(at_most([name_ranks(ranks) for ranks in sets], 8))
         model = f"`{name}`" if name else "a DDP model"
         lines.append(f"The replicas of {model} now have different weights ({agreeing}).")
     for before, when in ((True, "this cell"), (False, "the failure")):
-        counters = [_counter(one) for one in evening.counters if one.older == before]
+        counters = [_counter(one) for one in differences.counters if one.older == before]
         if counters:
             lines.append(f"Equal before {when}, now different: {', '.join(at_most(counters, 8))}.")
-    return lines + _remedy(evening, world_size) if remedy else lines
+    return lines + _remedy(differences, world_size) if remedy else lines
 
 
-def about_gradients(evening: Evening) -> list[str]:
-    if evening.uneven or not evening.pending:
+def about_gradients(differences: Differences) -> list[str]:
+    if differences.uneven or not differences.pending:
         return []
-    names = " and ".join(at_most([*map(_name, evening.pending)], 4))
+    names = " and ".join(at_most([*map(_name, differences.pending)], 4))
     return [
         f"There are gradients that {names} has not applied, and the next backward adds to them. "
         "To take that step from its start, begin with zero_grad()."
@@ -76,16 +78,20 @@ def _counter(counter: UnevenCounter) -> str:
     return f"`{counter.path}` ({', '.join(at_most(values, 4))})"
 
 
-def _remedy(evening: Evening, world_size: int) -> list[str]:
-    if evening.obstacle:
-        return [evening.obstacle]
-    commands = list(evening.statements)
-    if evening.names:
-        targets = "all" if len(evening.targets) == world_size else format_ranks(evening.targets)
+def _remedy(differences: Differences, world_size: int) -> list[str]:
+    if differences.obstacle:
+        return [differences.obstacle]
+    commands = list(differences.statements)
+    if differences.names:
+        targets = (
+            "all" if len(differences.targets) == world_size else format_ranks(differences.targets)
+        )
         commands.insert(
-            0, f"%ddp copy {' '.join(evening.names)} --from {evening.source} --to {targets}"
+            0, f"%ddp copy {' '.join(differences.names)} --from {differences.source} --to {targets}"
         )
     lines = ["To make them equal, run:", *(f"  {line}" for line in commands)] if commands else []
-    if evening.left_out:
-        lines.append(f"Set these by hand: {', '.join(f'`{path}`' for path in evening.left_out)}.")
+    if differences.left_out:
+        lines.append(
+            f"Set these by hand: {', '.join(f'`{path}`' for path in differences.left_out)}."
+        )
     return lines

@@ -19,8 +19,8 @@ from ddpkernel.render.ansi import ANSI
 from ddpkernel.runner.baselines import keep_other_sizes, read_baselines
 from ddpkernel.runner.check import Tolerance, differences
 from ddpkernel.runner.client import Client
+from ddpkernel.runner.continuing import find_shortcut
 from ddpkernel.runner.files import name_cell, read_notebook, write_notebook
-from ddpkernel.runner.going_on import find_shortcut
 from ddpkernel.runner.same import CellResult, first_difference
 
 NO_CHECK_TAGS = {"ddp-no-check", "nbval-ignore-output"}

@@ -51,7 +51,7 @@ def test_hosts_get_what_was_chosen_and_no_more(kernel, ssh):
 def test_keys_stay_secret_and_every_port_demands_one(kernel, ssh):
     bootstrap = next(ssh.private.glob("ddpkernel-*/run-*/launch-*/*.json"))
     cell = kernel.run(
-        "%%rank 0\nspec = get_ipython().kernel._recovery._spec\n"
+        "%%rank 0\nspec = get_ipython().kernel._parts._spec\n"
         "print(spec.connection['key'], spec.connection['curve_serverkey'], spec.store.server_key)"
     )
     keys = cell.stdout.split()

@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ddpkernel.front.saves.rebuilding import Rebuilding
 from ddpkernel.protocol.journal import Entry, Facts, Statement
 from ddpkernel.protocol.saves import Contents
-from ddpkernel.recovery.rebuilding import Rebuilding
 
 NAMES = st.sampled_from("abcde")
 # What each binds, what it reads, and whether it starts a program.

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Mapping
 
 from ddpkernel.front.context import Context
-from ddpkernel.front.magics.resume import restart_with
+from ddpkernel.front.magics.resume.command import restart_with
 from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.errors import SaveError, UsageError
 from ddpkernel.protocol.events import SUMMARY_STREAM, Warned

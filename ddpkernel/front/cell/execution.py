@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ddpkernel.debug.native import NativeBreakpoint
 from ddpkernel.front.cell.advice import Advice
 from ddpkernel.front.cell.environment import heed_changes
-from ddpkernel.front.cell.following import Following
+from ddpkernel.front.cell.progress import CellProgress
 from ddpkernel.front.cell.rank_requests import Request, request_for_comm, requests_for
 from ddpkernel.front.cell.recording import Recording
 from ddpkernel.front.context import Context, Interrupted, Run
@@ -55,19 +55,19 @@ class Execution:
         self._sources, self._debugging = context.sources, context.debugging
         self._typed = normalise(request.code)
         self._result = Result()
-        self._own_mark = uuid.uuid4().hex
+        self._own_cell_id = uuid.uuid4().hex
         self._advice = Advice(self._publisher)
-        self._retried = request.unseen
+        self._retried = request.is_no_cell
         self._may_retry = False
         self._profiling: Profiling | None = None
         self._interrupted = asyncio.Event()
         context.cell = self
 
     @property
-    def _mark(self) -> str:
+    def _cell_id(self) -> str:
         """Ranks keep what they noted of an earlier cell until its repair is finished."""
         unfinished = self._session.cluster.unfinished
-        return unfinished.mark if unfinished else self._own_mark
+        return unfinished.cell_id if unfinished else self._own_cell_id
 
     def interrupt(self) -> None:
         self._interrupted.set()
@@ -147,7 +147,7 @@ class Execution:
     async def run_comm(self, relay: Relay, ranks: Ranks) -> Result:
         # A widget's callbacks may communicate, fail or hang, so they are watched like a cell.
         cluster, token = self._session.cluster, uuid.uuid4().hex
-        execute = request_for_comm(self._context, relay, ranks, token, self._mark)
+        execute = request_for_comm(self._context, relay, ranks, token, self._cell_id)
         self._publisher.begin(ranks)
         incident = await self.supervise(Job(cluster, token, dict.fromkeys(ranks, execute)), False)
         if incident.failed:
@@ -235,7 +235,7 @@ class Execution:
         if not self._session.started:
             await self.interruptible(self._session.start({}))
         self._publisher.note("")
-        if not self._request.unseen:
+        if not self._request.is_no_cell:
             self._say_notices()
         cluster = self._session.cluster
         unreplaced = {member.rank for member in cluster.members if member.unreplaced}
@@ -280,9 +280,9 @@ class Execution:
             stops = await self.interruptible(debuggers.enter_async_context(visual))
             if cell.gdb_symbol:
                 await self._attach_gdb(cell, selected[0], debuggers)
-            self._session.used |= not self._request.unseen
+            self._session.used |= not self._request.is_no_cell
             parts = requests_for(
-                self._context, self._request, cell, code, selected, token, self._mark, stops
+                self._context, self._request, cell, code, selected, token, self._cell_id, stops
             )
             job = Job(cluster, token, parts)
             self._advice.follow(job)
@@ -297,7 +297,7 @@ class Execution:
         self._result.user_expressions = results[0].user_expressions if results else {}
         if incident.failed:
             await self._fail(incident)
-        if not self._request.unseen:
+        if not self._request.is_no_cell:
             await heed_changes(self._context, job.results, incident.failed)
         if incident.failed:
             return
@@ -309,10 +309,10 @@ class Execution:
         self, job: Job, cell: Cell, code: Code, keep_going: bool
     ) -> Incident:
         request, size = self._request, len(self._session.cluster.members)
-        if request.unseen or code.once_per_host or cell.changes_the_machine:
+        if request.is_no_cell or code.once_per_host or cell.changes_the_machine:
             return await self.supervise(job, keep_going)
         entry = Entry(request.count, self._typed, size, (code.start, code.stop))
-        following = Following(self._context, request, job, self._count_warnings)
+        following = CellProgress(self._context, request, job, self._count_warnings)
         recording, outcome = Recording(self._context, job, entry, following), "failed"
         try:
             incident = await self.supervise(job, keep_going)

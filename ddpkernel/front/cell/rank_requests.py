@@ -27,7 +27,7 @@ class Request:
     go_on: GoOn | None = None
 
     @property
-    def unseen(self) -> bool:
+    def is_no_cell(self) -> bool:
         """Whether it is no cell of the user's."""
         return self.silent or self.hidden
 
@@ -39,7 +39,7 @@ def requests_for(
     code: Code,
     selected: Ranks,
     token: str,
-    mark: str,
+    cell_id: str,
     stops: Stops,
 ) -> dict[int, Execute]:
     session, cluster, typed = context.session, context.session.cluster, normalise(request.code)
@@ -53,7 +53,7 @@ def requests_for(
     return {
         rank: Execute(
             token=token,
-            mark=mark,
+            cell_id=cell_id,
             typed=typed,
             source=cell.source(rank, size),
             lines=(code.start, code.stop),
@@ -75,10 +75,10 @@ def requests_for(
             answers=rank == selected[0],
             show_result=code == cell.steps[-1],
             check=check,
-            watch=session.settings().watch and not request.unseen,
-            reports_progress=not request.unseen,
-            save_every=every.steps if every and not request.unseen else None,
-            save_first=bool(every and not (every.is_default or request.unseen)),
+            watch=session.settings().watch and not request.is_no_cell,
+            reports_progress=not request.is_no_cell,
+            save_every=every.steps if every and not request.is_no_cell else None,
+            save_first=bool(every and not (every.is_default or request.is_no_cell)),
             allow_stdin=request.allow_stdin,
             traced=rank in stops.traced,
             stops=rank in stops.prompting,
@@ -89,12 +89,12 @@ def requests_for(
 
 
 def request_for_comm(
-    context: Context, relay: Relay, ranks: Ranks, token: str, mark: str
+    context: Context, relay: Relay, ranks: Ranks, token: str, cell_id: str
 ) -> Execute:
     """A widget's message, as a cell with no code."""
     return Execute(
         token=token,
-        mark=mark,
+        cell_id=cell_id,
         typed="",
         source="",
         lines=(0, 1),

@@ -1,19 +1,19 @@
 """Enters a running part of a cell in the journal, and has it saved meanwhile if that is on."""
 
-from ddpkernel.front.cell.following import Following
+from ddpkernel.front.cell.progress import CellProgress
 from ddpkernel.front.context import Context, Interrupted
 from ddpkernel.front.saves import unfinished
 from ddpkernel.front.saves.automatic import AutomaticSaves
+from ddpkernel.front.session.journal import with_statements
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.protocol.events import SUMMARY_STREAM, Warned
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.journal import Entry
-from ddpkernel.recovery.journal import with_statements
 
 
 class Recording:
-    def __init__(self, context: Context, job: Job, entry: Entry, following: Following) -> None:
-        self._context, self._job, self._entry, self._following = context, job, entry, following
+    def __init__(self, context: Context, job: Job, entry: Entry, progress: CellProgress) -> None:
+        self._context, self._job, self._entry, self._progress = context, job, entry, progress
         self._journal, every = context.session.journal, context.session.settings().save_every
         self._before = len(self._journal.entries)
         self._is_unasked = bool(every and every.is_default)
@@ -53,8 +53,8 @@ class Recording:
                 context.publisher.print(text, SUMMARY_STREAM)
 
     def _on_save(self, step: int) -> None:
-        self._following.mark("save", step)
-        self._following.store()
+        self._progress.mark("save", step)
+        self._progress.store()
 
     def _note_training(self) -> bool:
         ran = self._job.statements

@@ -8,17 +8,17 @@ from typing import NamedTuple
 from ddpkernel import config
 from ddpkernel.front.context import Context, Run, switches
 from ddpkernel.front.magics.compare import prepare_compare
+from ddpkernel.front.magics.continuing import prepare_continue
 from ddpkernel.front.magics.copy import copy_variables, parse_copy
 from ddpkernel.front.magics.debug import prepare_debug, prepare_stacks
-from ddpkernel.front.magics.going_on import prepare_continue
-from ddpkernel.front.magics.resume import parse_resume, prepare_resume
+from ddpkernel.front.magics.resume.command import parse_resume, prepare_resume
 from ddpkernel.front.magics.runs import prepare_runs
 from ddpkernel.front.magics.saves import prepare_load, prepare_save
 from ddpkernel.front.magics.status import status_bundle
+from ddpkernel.front.session.journal import Journal
 from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.errors import UsageError, suggest
 from ddpkernel.protocol.journal import Entry
-from ddpkernel.recovery.journal import Journal
 from ddpkernel.render.tables import text_table
 
 

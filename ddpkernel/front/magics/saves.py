@@ -7,16 +7,16 @@ from types import NoneType
 
 from ddpkernel.cluster.rank_handle import RankError
 from ddpkernel.front.context import Context, Run
+from ddpkernel.front.saves import messages
 from ddpkernel.front.saves.catalogue import sources_of
 from ddpkernel.front.saves.directory import Save, check_name, verify
+from ddpkernel.front.saves.inventories import refuse_other_size
 from ddpkernel.front.saves.writing import refuse_unshared
-from ddpkernel.front.supervise.watch import take_snapshots
+from ddpkernel.front.supervise.polling import take_snapshots
 from ddpkernel.front.syntax import Command, load_words
 from ddpkernel.protocol.errors import SaveError, UsageError, suggest
 from ddpkernel.protocol.events import SUMMARY_STREAM
 from ddpkernel.protocol.saves import CommitLoad, DropSave, PrepareLoad, Restored
-from ddpkernel.recovery.saves import refuse_other_size
-from ddpkernel.render import saves as render
 
 
 async def prepare_save(context: Context, command: Command) -> Run:
@@ -43,7 +43,7 @@ async def prepare_save(context: Context, command: Command) -> Run:
         finally:
             context.publisher.note("")
         context.saves.said |= {*save.manifest.contents.lacks, *save.manifest.contents.remarks}
-        context.publisher.print(render.saved(save.name, save.manifest))
+        context.publisher.print(messages.saved(save.name, save.manifest))
 
     return run
 
@@ -77,7 +77,7 @@ async def prepare_load(context: Context, command: Command) -> Run:
         damaged, foreign = directory.unreadable_since(0), _candidates(context, others)
         if readable or damaged or foreign:
             where, now = str(directory.path), time.time()
-            context.publisher.show(render.saves_table(readable, damaged, foreign, where, now))
+            context.publisher.show(messages.saves_table(readable, damaged, foreign, where, now))
         else:
             context.publisher.print(f"There are no saves in {directory.path}.")
 
@@ -91,12 +91,12 @@ async def prepare_load(context: Context, command: Command) -> Run:
             restored = await load(context, save, replayed=False, only=tuple(variables))
         except SaveError as error:
             raise SaveError(f"{error}\nNothing was changed.") from None
-        lines = render.outcome(None, restored, {}, ())
+        lines = messages.outcome(None, restored, {}, ())
         context.publisher.print(
-            "\n".join([render.loaded(save.name, save.manifest, variables), *lines])
+            "\n".join([messages.loaded(save.name, save.manifest, variables), *lines])
         )
         if not variables:  # in the stream that no baseline compares
-            context.publisher.print(render.changed_by_a_load(restored), SUMMARY_STREAM)
+            context.publisher.print(messages.changed_by_a_load(restored), SUMMARY_STREAM)
 
     if command.words == ["--list"]:
         return show_list
@@ -137,7 +137,7 @@ def _candidates(context: Context, others: list[Save]) -> list[str]:
         {s.manifest.run: s for s in reversed(others)},
     )
     return [
-        render.candidate(
+        messages.candidate(
             _name_of(context, save, ours), save.manifest, sources_of(save), time.time()
         )
         for save in [save for save in others if by_run[save.manifest.run] is save][:8]

@@ -5,7 +5,7 @@ import contextlib
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankHandle
-from ddpkernel.front.supervise.watch import take_snapshots
+from ddpkernel.front.supervise.polling import take_snapshots
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Bundle
 from ddpkernel.protocol.insights import AskUsage, Memory

@@ -67,7 +67,7 @@ class Publisher:
         return self._cell
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def off_the_page(self) -> Iterator[None]:
         # For a request that is no cell of the user's. Afterwards, output goes where it did.
         before = self._cell, self._parent, self._count, self._spill, self._pacer
         try:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from ddpkernel.config import Interval
+from ddpkernel.front.saves import messages
 from ddpkernel.front.saves.directory import Save, remove
 from ddpkernel.front.saves.saves import Saves
 from ddpkernel.front.saves.time_limit import TimeLimit
@@ -18,7 +19,6 @@ from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.saves import DropSave, Kind
 from ddpkernel.protocol.training import MeetAt, Progress
 from ddpkernel.recovery.continuing import obstacle_of
-from ddpkernel.render import saves as render
 from ddpkernel.render.continuing import cannot_from_a_save
 
 DEFAULT_SECONDS = 600.0
@@ -156,11 +156,11 @@ class AutomaticSaves:
     async def _written(self, save: Save) -> None:
         self._on_save(save.manifest.step)
         if self._every.is_default:
-            self._once("Note", "first", render.first_default_save(str(save.path)))
+            self._once("Note", "first", messages.first_default_save(str(save.path)))
         contents, said = save.manifest.contents, self._saves.said
         if news := {*contents.lacks, *contents.remarks} - said:
             said |= news
-            lines = render.incomplete(contents, news)
+            lines = messages.incomplete(contents, news)
             self._say(
                 "UserWarning", "\n".join([f"The save `{save.name}` is not complete.", *lines])
             )

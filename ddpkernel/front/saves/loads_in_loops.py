@@ -6,13 +6,13 @@ import msgspec
 
 from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.front.saves.directory import verify
+from ddpkernel.front.saves.inventories import refuse_other_size
 from ddpkernel.front.saves.saves import Saves
 from ddpkernel.front.syntax import load_in_a_block
 from ddpkernel.protocol.debug import Answer
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Prompt
 from ddpkernel.protocol.saves import PrepareLoad
-from ddpkernel.recovery.saves import refuse_other_size
 
 
 async def answer(saves: Saves, member: RankHandle, size: int, prompt: Prompt) -> None:

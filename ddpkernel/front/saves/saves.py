@@ -9,14 +9,14 @@ from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.saves.catalogue import Catalogue
 from ddpkernel.front.saves.directory import Save, SaveDirectory, read_save
 from ddpkernel.front.saves.history import History
+from ddpkernel.front.saves.inventories import contents_of
+from ddpkernel.front.saves.messages import resume_offer
 from ddpkernel.front.saves.retention import prune
 from ddpkernel.front.saves.writing import Writing, those_that_succeed, whole_ranks
 from ddpkernel.front.session.session import Session
 from ddpkernel.protocol.errors import KernelError, SaveError
 from ddpkernel.protocol.saves import Inventory, Kind, LiveState, Survey
 from ddpkernel.recovery.continuing import can_go_on_from, has_lost_random_states
-from ddpkernel.recovery.saves import contents_of
-from ddpkernel.render.saves import resume_offer
 
 _SURVEY_SECONDS = 60.0
 _TIDYING_SECONDS = 3.0

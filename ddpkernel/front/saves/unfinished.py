@@ -51,11 +51,11 @@ async def settle(session: Session, job: Job, incident: Incident, has_trained: bo
 
 
 def _spoiled(incident: Incident) -> str:
-    evening = incident.evening
-    if evening.spoiled:
+    differences = incident.differences
+    if differences.spoiled:
         return "its last step may have run on unreduced gradients"
-    uneven = (part for one in evening.uneven for part in one.values())
-    if evening.diverged or any(part.torn or part.sharded for part in uneven):
+    uneven = (part for one in differences.uneven for part in one.values())
+    if differences.diverged or any(part.torn or part.sharded for part in uneven):
         return "its last step did not end evenly"
     return ""
 

@@ -11,8 +11,10 @@ from typing import TypeVar
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankHandle
+from ddpkernel.front.saves import inventories as decide
 from ddpkernel.front.saves.catalogue import Catalogue
 from ddpkernel.front.saves.directory import Save, SaveDirectory, link_unchanged
+from ddpkernel.front.saves.rebuilding import Rebuilding, completed
 from ddpkernel.front.session.session import Session
 from ddpkernel.protocol import saves
 from ddpkernel.protocol.errors import KernelError, SaveError
@@ -20,8 +22,6 @@ from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.requests import Request
 from ddpkernel.protocol.saves import Inventory, Kind, Location, Manifest, Polled
-from ddpkernel.recovery import saves as decide
-from ddpkernel.recovery.rebuilding import Rebuilding, completed
 from ddpkernel.render.tables import size_text
 
 T = TypeVar("T")

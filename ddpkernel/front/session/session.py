@@ -12,6 +12,7 @@ from ddpkernel.cluster.fleet import Host
 from ddpkernel.cluster.services import Services
 from ddpkernel.front.publish.publisher import Publisher
 from ddpkernel.front.session.cluster_choice import ClusterChoice
+from ddpkernel.front.session.journal import Journal
 from ddpkernel.front.supervise.repair import repair
 from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.errors import KernelError, RankDied, UsageError
@@ -20,7 +21,6 @@ from ddpkernel.protocol.execute import RunStartup
 from ddpkernel.protocol.hostlists import share
 from ddpkernel.protocol.incidents import Damage, Incident
 from ddpkernel.protocol.placement import Offer, Placement, count_gpus, place_on_hosts
-from ddpkernel.recovery.journal import Journal
 from ddpkernel.render import deaths
 from ddpkernel.render.hosts import differences, summary, unreachable
 from ddpkernel.render.labels import alike, at_most

@@ -96,7 +96,7 @@ class Job:
     def damage(self) -> Damage:
         targets = " ".join(_LOOP_TARGETS.findall(self._first.typed if self._first else ""))
         return Damage(
-            self._first.mark if self._first else self.token,
+            self._first.cell_id if self._first else self.token,
             communicated=any(m.snapshot.issued != self.issued_before[m.rank] for m in self.members),
             stepped=any(result.steps for result in self.results.values()),
             loop_variables=frozenset(re.findall(r"\w+", targets)),

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankError, RankHandle
-from ddpkernel.front.supervise.watch import take_snapshots
+from ddpkernel.front.supervise.polling import take_snapshots
 from ddpkernel.protocol.copy import Allocate, Dump, Dumped
 from ddpkernel.protocol.errors import KernelError, RankDied
-from ddpkernel.protocol.incidents import Damage, Evening, Incident
+from ddpkernel.protocol.incidents import Damage, Differences, Incident
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
 from ddpkernel.protocol.repair import CheckGroups, RepairGroups
 from ddpkernel.protocol.requests import Request
@@ -20,7 +20,7 @@ from ddpkernel.protocol.training import GetTrainingState, ModelError, ResetModel
 from ddpkernel.protocol.verdicts import Mismatch
 from ddpkernel.recovery import models
 from ddpkernel.recovery.diagnosis import diagnose
-from ddpkernel.recovery.evening import plan_evening
+from ddpkernel.recovery.differences import find_differences
 from ddpkernel.recovery.plan import aborted_in_backward, plan_repair
 from ddpkernel.render import deaths
 from ddpkernel.render.hosts import unreachable
@@ -165,7 +165,7 @@ async def _repair_models(cluster: Cluster, incident: Incident, token: str, damag
     )
     request = GetTrainingState(
         token,
-        damage.mark,
+        damage.cell_id,
         damage.failed,
         damage.communicated,
         tuple(damage.aborted_in_backward),
@@ -193,19 +193,19 @@ async def _repair_models(cluster: Cluster, incident: Incident, token: str, damag
         cut.update([""] if damage.aborted_in_backward else [])
         incident.unknown_models = set() if incident.discarded or not_reset else cut
         culprits = [rank for rank, failure in incident.failures.items() if not failure.halted]
-        incident.evening = plan_evening(states, culprits, damage.loop_variables, uneven)
-        incident.ran_past = models.untrusted_results(states, bool(incident.evening.diverged))
-        await _try_the_copy(cluster, incident.evening)
+        incident.differences = find_differences(states, culprits, damage.loop_variables, uneven)
+        incident.ran_past = models.untrusted_results(states, bool(incident.differences.diverged))
+        await _try_the_copy(cluster, incident.differences)
 
 
-async def _try_the_copy(cluster: Cluster, evening: Evening) -> None:
+async def _try_the_copy(cluster: Cluster, differences: Differences) -> None:
     # So that no command is advised that would be refused. Packing moves no tensor.
-    if evening.names:
-        source = cluster.members[evening.source]
+    if differences.names:
+        source = cluster.members[differences.source]
         try:
-            await asyncio.wait_for(source.ask(Dump(evening.names), Dumped), _PACKING_SECONDS)
+            await asyncio.wait_for(source.ask(Dump(differences.names), Dumped), _PACKING_SECONDS)
         except RankError as error:
-            evening.obstacle = f"No copy can even them: {error}"
+            differences.obstacle = f"No copy can even them: {error}"
         except asyncio.TimeoutError:
             pass  # slow, but not refused
         source.post(Allocate())

@@ -1,10 +1,10 @@
 """Sees one job through: observes events, and carries out the actions of the state machine.
 
-One failure, as the front sees it (rank/recovery.py has a rank's side):
+One failure, as the front sees it (rank/recovery/__init__.py has a rank's side):
 
-1. The job's ranks run. A Watch takes their snapshots, and confirms any verdict with a second look.
+1. The job's ranks run. A Poller takes their snapshots, and confirms any verdict with a second look.
 2. A rank raises or dies, a verdict is reached, or the user interrupts. Ranks that train are
-   brought to one whole step (levelling.py), and then every busy rank gets a Halt.
+   brought to one whole step (stop_at_step.py), and then every busy rank gets a Halt.
 3. One that is slow to stop gets SIGINT from its agent, is named, and is killed only on request.
 4. Once all are back, repair.py replaces the dead, repairs the groups, and then resets the models.
 5. A rank that fails or dies in that sends it back to step 2, a few times at most.
@@ -28,9 +28,9 @@ from dataclasses import dataclass
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.front.supervise.job import Job
-from ddpkernel.front.supervise.levelling import Levelling
+from ddpkernel.front.supervise.polling import Poller
 from ddpkernel.front.supervise.repair import gather_evidence, record_deaths, repair
-from ddpkernel.front.supervise.watch import Watch
+from ddpkernel.front.supervise.stop_at_step import StopAtStep
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.incidents import Incident, Partition
 from ddpkernel.protocol.ranksets import name_ranks
@@ -65,7 +65,7 @@ class Supervisor:
         self._cluster, self._job, self._user = cluster, job, user
         self._keep_going = keep_going
         self._incident = Incident(failures=job.failures, survived=job.survived)
-        self._watch = Watch(cluster, job.activity, drops=not job.check)
+        self._poller = Poller(cluster, job.activity, drops=not job.check)
         self._phase = Phase.RUNNING
         self._deadline: float | None = None
         self._token = job.token
@@ -75,10 +75,10 @@ class Supervisor:
         self._tries, self._most_tries = 0, 1 if self._retrying else REPAIR_TRIES
         self._repair_error = ""
         self._awaiting_device = False
-        self._levelling: Levelling | None = None
+        self._stopping: StopAtStep | None = None
         self._last_paused = -math.inf
         self._let_go: dict[int, StepWithout] = {}
-        job.on_failure = self._watch.hurry
+        job.on_failure = self._poller.hurry
 
     async def run(self) -> Incident:
         try:
@@ -94,8 +94,8 @@ class Supervisor:
                 else:
                     self._advance(event)
         finally:
-            self._watch.stop()
-            self._stop_levelling()
+            self._poller.stop()
+            self._cancel_stop()
             if self._repairing:
                 self._repairing.cancel()
             self._user.note("")
@@ -105,7 +105,7 @@ class Supervisor:
                 failure.sentence if failure else self._repair_error or self._stalled()
             )
             self._record()
-        self._watch.drop_settled()
+        self._poller.drop_settled()
         return self._incident
 
     async def _wait(self) -> None:
@@ -117,11 +117,11 @@ class Supervisor:
         """Where a rank's wait for its peers holds up code that runs under torchrun."""
         if self._user.paused():
             self._last_paused = time.monotonic()
-        if self._troubled() or not (diagnosis := self._watch.diagnosis):
+        if self._troubled() or not (diagnosis := self._poller.diagnosis):
             return
         unpaused = time.monotonic() - self._last_paused
         for wait in (w for w in diagnosis.meetings if w.op.call.op == STEP and not w.op.done):
-            overdue = min(wait.op.age, unpaused) > _PEER_SECONDS and not self._levelling
+            overdue = min(wait.op.age, unpaused) > _PEER_SECONDS and not self._stopping
             request = StepWithout(wait.channel.members, wait.op.seq)
             needless = overdue or wait.rank in diagnosis.in_the_way
             if needless and self._let_go.get(wait.rank) != request:
@@ -131,11 +131,11 @@ class Supervisor:
     def _advance(self, event: Event) -> None:
         first_interrupt = event is Event.INTERRUPT and not self._incident.interrupted
         self._incident.interrupted |= event is Event.INTERRUPT
-        if self._phase is Phase.LEVELLING and first_interrupt:
+        if self._phase is Phase.STOPPING_AT_STEP and first_interrupt:
             return  # the kernel began this stop, and only a second interrupt may tear a step
-        self._stop_levelling()
+        self._cancel_stop()
         if event is Event.STUCK and self._phase is Phase.RUNNING:
-            self._incident.verdict = self._watch.verdict
+            self._incident.verdict = self._poller.verdict
             self._incident.stalled_by = self._partitions_in_the_way()
             self._incident.activity = self._job.activity()
         if self._phase is Phase.OVERDUE and event in (Event.INTERRUPT, Event.DEADLINE):
@@ -144,13 +144,13 @@ class Supervisor:
                 "it was interrupted." if event is Event.INTERRUPT else self._stalled()
             )
         if event is Event.FAILURE:
-            self._watch.hurry()
+            self._poller.hurry()
         self._phase, action = TABLE[self._phase][event]
         self._start_clock()
-        if action is Action.LEVEL:
+        if action is Action.STOP_AT_STEP:
             healthy = event is Event.INTERRUPT and not self._troubled()
-            self._levelling = Levelling(self._cluster, self._job, self._held_up, healthy)
-            self._watch.hurry()
+            self._stopping = StopAtStep(self._cluster, self._job, self._held_up, healthy)
+            self._poller.hurry()
         elif action is Action.HALT:
             self._halt()
         elif action is Action.SIGNAL:
@@ -164,16 +164,16 @@ class Supervisor:
         elif action is Action.REPAIR:
             self._repair()
 
-    def _stop_levelling(self) -> None:
-        if self._levelling:
-            self._levelling.task.cancel()
-            self._levelling = None
+    def _cancel_stop(self) -> None:
+        if self._stopping:
+            self._stopping.task.cancel()
+            self._stopping = None
 
     def _held_up(self) -> set[int]:
         """The ranks that can't get to the end of a step by themselves."""
-        diagnosis, members = self._watch.diagnosis, self._cluster.members
+        diagnosis, members = self._poller.diagnosis, self._cluster.members
         held = self._user.paused() | (diagnosis.stuck if diagnosis else frozenset())
-        if self._partitions_in_the_way() or isinstance(self._watch.verdict, Mismatch):
+        if self._partitions_in_the_way() or isinstance(self._poller.verdict, Mismatch):
             for member in members:  # their counts are in step, so nothing proves it
                 ops = (op for summary in member.snapshot.summaries for op in summary.ops)
                 if any(not op.done and op.age > _STALLED_SECONDS for op in ops):
@@ -203,8 +203,8 @@ class Supervisor:
             # A job with no ranks comes before its cell, which must then not run.
             self._incident.interrupted |= not self._job.ranks
             yield Event.INTERRUPT
-        if self._levelling and self._levelling.task.done():
-            yield Event.UNANSWERED if self._levelling.unanswered else Event.LEVELLED
+        if self._stopping and self._stopping.task.done():
+            yield Event.UNANSWERED if self._stopping.unanswered else Event.AT_ONE_STEP
         if self._troubled():
             yield Event.FAILURE
         if self._phase in (Phase.RUNNING, Phase.GRACE_PERIOD) and self._user.paused():
@@ -238,7 +238,7 @@ class Supervisor:
                 )
             elif not self._awaiting_device:
                 self._awaiting_device = True
-                self._watch.hurry()
+                self._poller.hurry()
 
     def _busy(self) -> list[RankHandle]:
         return [member for member in self._cluster.members if member.busy]
@@ -249,7 +249,7 @@ class Supervisor:
     def _stuck(self) -> bool:
         if self._partitions_in_the_way():
             return True
-        verdict, diagnosis = self._watch.verdict, self._watch.diagnosis
+        verdict, diagnosis = self._poller.verdict, self._poller.diagnosis
         if self._phase is Phase.RUNNING or isinstance(verdict, Mismatch):
             return verdict is not None
         running = self._job.running()
@@ -275,7 +275,7 @@ class Supervisor:
                 member.post(Halt(self._token))
 
     def _repair(self) -> None:
-        self._watch.stop()
+        self._poller.stop()
         self._tries += 1
         self._token, self._repair_error = f"{self._job.token}-repair-{self._tries}", ""
         self._record()
@@ -306,17 +306,19 @@ class Supervisor:
 
     def _note(self) -> str:
         sources, busy = self._user.sources, tuple(member.rank for member in self._busy())
-        diagnosis, places = self._watch.diagnosis, self._watch.places
+        diagnosis, places = self._poller.diagnosis, self._poller.places
         parts = []
-        if fault := self._watch.fault:
+        if fault := self._poller.fault:
             parts.append(f"Deadlocks in this cell can't be found: {fault!r}")
         if self._troubled() and self._phase is not Phase.REPAIRING:
             deaths = {m.rank: m.death for m in self._cluster.dead() if m.death}
             parts.append(notes.early_cause(self._job.failures, deaths, sources))
         if self._phase is Phase.UNRESPONSIVE:
             parts.append(notes.unresponsive(busy, {} if self._tries else places, sources))
-        elif self._levelling and (awaited := self._levelling.awaited):
-            parts.append(notes.levelling(awaited, places, sources, self._incident.interrupted))
+        elif self._stopping and (awaited := self._stopping.awaited):
+            parts.append(
+                notes.stopping_at_step(awaited, places, sources, self._incident.interrupted)
+            )
         elif self._phase is Phase.OVERDUE:
             parts.append(notes.repairing(busy))
         elif diagnosis and self._phase in (Phase.RUNNING, Phase.GRACE_PERIOD):

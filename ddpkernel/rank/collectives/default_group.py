@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddpkernel.protocol.errors import NO_COLLECTIVES_ASIDE, UsageError
+from ddpkernel.protocol.errors import NO_COLLECTIVES_IN_A_SUBSHELL, UsageError
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.collectives.groups import Groups
@@ -63,7 +63,7 @@ class DefaultGroup:
         @untraced
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             if frames.in_subshell():
-                raise UsageError(NO_COLLECTIVES_ASIDE)
+                raise UsageError(NO_COLLECTIVES_IN_A_SUBSHELL)
             if os.getpid() == self._pid:
                 return ours(dict(signature.bind(*args, **kwargs).arguments))
             if real is _real_init and not self._inherited:

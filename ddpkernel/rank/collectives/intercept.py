@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from ddpkernel.protocol.errors import NO_COLLECTIVES_ASIDE, CollectiveMismatch, UsageError
+from ddpkernel.protocol.errors import NO_COLLECTIVES_IN_A_SUBSHELL, CollectiveMismatch, UsageError
 from ddpkernel.protocol.snapshots import Channel, Site
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.collectives import gloo_average
@@ -153,7 +153,7 @@ class Intercept:
         background = not on_main and frames.in_user_thread()
         if background:
             if frames.in_subshell():
-                raise UsageError(NO_COLLECTIVES_ASIDE)
+                raise UsageError(NO_COLLECTIVES_IN_A_SUBSHELL)
         elif self._interrupts.halted:
             raise KeyboardInterrupt
         elif self._forbidden:

@@ -3,6 +3,8 @@
 import pickle
 from typing import Any
 
+import torch
+
 from ddpkernel.protocol.copy import (
     CHUNK_BYTES,
     Allocate,
@@ -19,16 +21,17 @@ from ddpkernel.rank.copy.pickling import Pickled
 from ddpkernel.rank.copy.receive import Unpacking
 from ddpkernel.rank.copy.send import pack
 from ddpkernel.rank.copy.stream import Stream
-from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.state import cell_sources
 from ddpkernel.rank.state.constructors import Place
 from ddpkernel.rank.state.find import KERNELS_OWN, variables
+from ddpkernel.rank.training.ddp import DdpHandler
 
 
 class CopyHandlers:
-    def __init__(self, namespace: dict[str, Any], recovery: RankRecovery, spec: RankSpec) -> None:
+    def __init__(self, namespace: dict[str, Any], replicas: DdpHandler, spec: RankSpec) -> None:
         self._place = Place(spec.rank, spec.local_rank, spec.world_size)
-        self._namespace, self._recovery = namespace, recovery
+        self._namespace, self._replicas = namespace, replicas
+        self._device = torch.device(spec.device)
         self._stream = Stream()
 
     def dump(self, request: Dump) -> Dumped:
@@ -38,7 +41,7 @@ class CopyHandlers:
             if name not in self._namespace:
                 hint = suggest(name, variables(self._namespace))
                 raise UsageError(f"there is no variable `{name}`. {hint}")
-        with self._recovery.training.ddp.stamped():
+        with self._replicas.stamped():
             payload, pickled, replicas = pack(self._namespace, request.names, self._place)
         parts = [pickle.dumps(payload), pickled.data, *pickled.storages, *pickled.buffers]
         self._stream = Stream(parts)
@@ -49,7 +52,7 @@ class CopyHandlers:
 
     def allocate(self, request: Allocate) -> None:
         self._stream = Stream()
-        source, own = request.source_device, str(self._recovery.groups.device)
+        source, own = request.source_device, str(self._device)
         moved = {} if source == "cpu" else {source: own}
         segments = [Segment(s.size, moved.get(s.device, s.device)) for s in request.segments]
         self._stream = Stream.allocate(segments)
@@ -69,7 +72,7 @@ class CopyHandlers:
         (header, data, *parts), self._stream = self._stream.parts, Stream()
         payload = pickle.loads(header)
         pickled = Pickled(data, parts[: payload.storages], parts[payload.storages :])
-        replicas, device = self._recovery.training.ddp, self._recovery.groups.device
+        replicas, device = self._replicas, self._device
         unpacking = Unpacking(self._namespace, replicas, self._place, request.mode)
         try:
             loaded = unpacking.unpack(payload, pickled)

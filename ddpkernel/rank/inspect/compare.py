@@ -10,11 +10,11 @@ import torch
 
 from ddpkernel.protocol.insights import CLASS, Fingerprint, Gap, Leaf, Leaves, Piece
 from ddpkernel.rank import frames
+from ddpkernel.rank.collectives.intercept import Intercept
 from ddpkernel.rank.compat import c10d
 from ddpkernel.rank.inspect.flatten import flatten, instances_in
 from ddpkernel.rank.inspect.training_state import replicated_state
 from ddpkernel.rank.interrupts import Interrupts
-from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.state import definitions, digest
 
 _PIECE = 1 << 19  # elements
@@ -23,16 +23,16 @@ _FILE = "<%ddp compare>"
 
 class Comparison:
     def __init__(
-        self, namespace: dict[str, Any], recovery: RankRecovery, interrupts: Interrupts
+        self, namespace: dict[str, Any], intercept: Intercept, interrupts: Interrupts
     ) -> None:
-        self._namespace, self._recovery, self._interrupts = namespace, recovery, interrupts
+        self._namespace, self._intercept, self._interrupts = namespace, intercept, interrupts
         self._pieces: dict[str, list[torch.Tensor]] = {}
         frames.cell_files[_FILE] = None  # so that it can be interrupted like a cell
 
     def fingerprint(self, request: Fingerprint) -> Leaves:
         self.release()
         try:
-            with self._interrupts.serving(request.token), self._recovery.intercept.forbidden():
+            with self._interrupts.serving(request.token), self._intercept.forbidden():
                 if request.expression:
                     roots = {"": eval(compile(request.expression, _FILE, "eval"), self._namespace)}
                     found = list(flatten(roots[""], "", request.grads))

@@ -15,9 +15,9 @@ from ddpkernel.protocol.errors import UsageError
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.rank import frames, patches
+from ddpkernel.rank.collectives.rendezvous import Rendezvous
 from ddpkernel.rank.compat import c10d, trainers
 from ddpkernel.rank.environment import Environment, restored_afterwards
-from ddpkernel.rank.recovery import RankRecovery
 
 
 class _Finished:
@@ -33,8 +33,8 @@ class _Finished:
 
 
 class Launchers:
-    def __init__(self, spec: RankSpec, recovery: RankRecovery, environment: Environment) -> None:
-        self._spec, self._recovery, self._environment = spec, recovery, environment
+    def __init__(self, spec: RankSpec, rendezvous: Rendezvous, environment: Environment) -> None:
+        self._spec, self._rendezvous, self._environment = spec, rendezvous, environment
         self._request: Execute | None = None
         self._pid, self._launches = os.getpid(), 0
         self._launching = False
@@ -163,7 +163,7 @@ class Launchers:
         # Or two ranks' children would meet at one port.
         assert self._request is not None
         self._launches += 1
-        rendezvous, host = self._recovery.rendezvous, self._spec.environment["GROUP_RANK"]
+        rendezvous, host = self._rendezvous, self._spec.environment["GROUP_RANK"]
         store = rendezvous.store(f"launch/{self._request.token}/{host}/{self._launches}")
         ahead = store.add("arrived", 1) - 1
         rendezvous.wait_until(lambda: store.add("left", 0) >= ahead)

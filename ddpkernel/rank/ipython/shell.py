@@ -25,7 +25,7 @@ from ddpkernel.rank.environment import Environment
 from ddpkernel.rank.interrupts import Interrupts
 from ddpkernel.rank.ipython import tracebacks
 from ddpkernel.rank.ipython.colab import is_in_colab
-from ddpkernel.rank.ipython.unseen import Unseen, untraced_call
+from ddpkernel.rank.ipython.debugger_skip import SkippedByDebuggers, call_past_debuggers
 from ddpkernel.rank.loops.handlers import Loops
 from ddpkernel.rank.output.widgets import Widgets
 from ddpkernel.rank.saves.handlers import SaveHandlers
@@ -46,7 +46,7 @@ class CellCompiler(XCachingCompiler):  # type: ignore[misc]
         real = functools.partial(super().__call__, filename=filename, symbol=symbol, **options)
         if self.loops is None:
             return real(source)
-        return untraced_call(self.loops.compile, source, filename, real)
+        return call_past_debuggers(self.loops.compile, source, filename, real)
 
     def __init__(self) -> None:
         super().__init__()
@@ -238,10 +238,10 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         if not (nodes := self._nodes):
             return await self._run_statement(code_obj, result, async_)
         self.environment.note_statement(code_obj)
-        untraced_call(self.loops.before_statement, code_obj)
+        call_past_debuggers(self.loops.before_statement, code_obj)
         self._nodes = []  # for whatever the statement runs in its turn
         try:
-            with Unseen(self.saves.statement(nodes.pop(0), code_obj)) as running:
+            with SkippedByDebuggers(self.saves.statement(nodes.pop(0), code_obj)) as running:
                 failed = running.failed = await self._run_statement(code_obj, result, async_)
         finally:
             self._nodes = nodes

@@ -12,17 +12,20 @@ from typing import Any
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.rank import frames, patches
+from ddpkernel.rank.collectives.op_log import OpLog
+from ddpkernel.rank.collectives.rendezvous import Rendezvous
 from ddpkernel.rank.environment import Environment
-from ddpkernel.rank.recovery import RankRecovery
 
 _LEADER_SECONDS = 1.0
 _TIMEIT_ENOUGH = 0.2  # %timeit grows its loop until a run takes this long
 
 
 class ShellAndTimeit:
-    def __init__(self, recovery: RankRecovery, local_rank: int, environment: Environment) -> None:
+    def __init__(
+        self, op_log: OpLog, rendezvous: Rendezvous, local_rank: int, environment: Environment
+    ) -> None:
         self._environment = environment
-        self._recovery, self._leads = recovery, local_rank == 0
+        self._op_log, self._rendezvous, self._leads = op_log, rendezvous, local_rank == 0
         self._request: Execute | None = None
         self._seen: Counter[tuple[str, Site | None]] = Counter()
         self._pid, self._host = os.getpid(), os.environ["GROUP_RANK"]
@@ -30,7 +33,7 @@ class ShellAndTimeit:
         patches.wrap("IPython.core.magics.execution:Timer.timeit", self._agreeing_timeit)
 
     def _agreeing_timeit(self, real: Callable[..., float]) -> Callable[..., float]:
-        op_log = self._recovery.op_log
+        op_log = self._op_log
 
         def timeit_in_step(timer: Any, *args: Any, **kwargs: Any) -> float:
             issued, seconds = op_log.issued, real(timer, *args, **kwargs)
@@ -53,7 +56,7 @@ class ShellAndTimeit:
     def _agree(self, seconds: float) -> float:
         """The first rank to finish a trial decides for all whether the loop is long enough."""
         key, enough = self._key("timeit"), seconds >= _TIMEIT_ENOUGH
-        if key is None or self._recovery.rendezvous.agrees(key, enough):
+        if key is None or self._rendezvous.agrees(key, enough):
             return seconds
         return _TIMEIT_ENOUGH * (0.99 if enough else 1)
 
@@ -71,7 +74,7 @@ class ShellAndTimeit:
     def _on_the_first_to_come(
         self, system: Callable[[str], int | None], command: str
     ) -> int | None:
-        rendezvous = self._recovery.rendezvous
+        rendezvous = self._rendezvous
         # One that a rank has filled in with its own values is that rank's own.
         text = zlib.crc32(command.encode(errors="replace"))
         if (key := self._key(f"shell{self._host}-{text}")) is None:

@@ -16,10 +16,10 @@ from typing import Any
 import msgspec
 from IPython.display import display
 
-from ddpkernel.protocol.errors import NO_COLLECTIVES_ASIDE, KernelError, UsageError
-from ddpkernel.protocol.events import Aside, AsideEnded, Display, Output, Relay
+from ddpkernel.protocol.errors import NO_COLLECTIVES_IN_A_SUBSHELL, KernelError, UsageError
+from ddpkernel.protocol.events import Display, Output, Relay, SubshellEnded, SubshellOutput
 from ddpkernel.protocol.execute import Failure
-from ddpkernel.protocol.subshells import Outcome, RunAside, StopAside
+from ddpkernel.protocol.subshells import Outcome, RunInSubshell, StopSubshell
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda, modules
 from ddpkernel.rank.ipython import tracebacks
@@ -34,22 +34,22 @@ class Subshell:
         self._loop = asyncio.get_event_loop()
         self._running: dict[str, int] = {}  # each request's thread
 
-    def start(self, request: RunAside) -> None:
+    def start(self, request: RunInSubshell) -> None:
         frames.start_service_thread(frames.SUBSHELL, lambda: self._serve(request))
 
-    def stop(self, request: StopAside) -> None:
+    def stop(self, request: StopSubshell) -> None:
         if thread := self._running.pop(request.token, None):
             raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
             raise_in(ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt))
 
-    def _serve(self, request: RunAside) -> None:
+    def _serve(self, request: RunInSubshell) -> None:
         send = self._event_writer.send
 
         def sink(event: Output | Relay) -> None:
             if isinstance(event, Relay):
                 send(msgspec.structs.replace(event, parent=request.parent))
             else:
-                send(Aside(request.token, event))
+                send(SubshellOutput(request.token, event))
 
         cuda.prepare_thread(self._shell.own_variables["device"])
         self._shell.widgets.begin(request.token)
@@ -63,9 +63,9 @@ class Subshell:
         except BaseException as error:
             outcome = Outcome(self._describe(error))
         self._running.pop(request.token, None)
-        send(AsideEnded(request.token, msgspec.structs.asdict(outcome)))
+        send(SubshellEnded(request.token, msgspec.structs.asdict(outcome)))
 
-    def _answer(self, request: RunAside) -> dict[str, Any]:
+    def _answer(self, request: RunInSubshell) -> dict[str, Any]:
         shell, message = self._shell, request.message
         if message and message.msg_type == "complete_request":
             return dict(shell.kernel.do_complete(**message.content))
@@ -90,7 +90,7 @@ class Subshell:
                 pyplot.close(number)
         return dict(shell.user_expressions(request.user_expressions))
 
-    def _run(self, request: RunAside) -> None:
+    def _run(self, request: RunInSubshell) -> None:
         file, typed = f"<subshell {request.count}>", request.code
         linecache.cache[file] = (len(typed), None, typed.splitlines(keepends=True), file)
         blank = typed[: len(typed) - len(typed.lstrip())].count("\n")
@@ -129,4 +129,4 @@ def _refuse_parallel_forwards(frame: FrameType, event: str, _: Any) -> None:
     # They would upset the running step before they came to a collective. A trace function sees
     # this thread alone, so training pays nothing for it.
     if modules.is_parallel_forward(frame.f_code):
-        raise UsageError(f"This model's forward communicates. {NO_COLLECTIVES_ASIDE}")
+        raise UsageError(f"This model's forward communicates. {NO_COLLECTIVES_IN_A_SUBSHELL}")

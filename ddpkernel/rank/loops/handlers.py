@@ -12,6 +12,7 @@ from ddpkernel.protocol import continuing
 from ddpkernel.protocol.continuing import GoOn, Settle, Standing
 from ddpkernel.protocol.execute import Execute, Failure
 from ddpkernel.rank import frames
+from ddpkernel.rank.collectives.op_log import OpLog
 from ddpkernel.rank.compat import loaders, modules, trainers
 from ddpkernel.rank.loops import placing
 from ddpkernel.rank.loops.entering import Entering
@@ -23,23 +24,30 @@ from ddpkernel.rank.loops.positions import position_at
 from ddpkernel.rank.loops.routes import NoWay
 from ddpkernel.rank.loops.sources import Sources
 from ddpkernel.rank.loops.tracker import Tracker
-from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.state import constructors, digest, randomness
 from ddpkernel.rank.state.find import identities, is_a, parameter_groups
 from ddpkernel.rank.state.notes import Note
 from ddpkernel.rank.state.position import Position
 from ddpkernel.rank.state.undo import same
+from ddpkernel.rank.training.state import Training
+from ddpkernel.rank.training.steps import Steps
 
 _UNCHANGED = -1  # the serial of the position that a cell failed to come to
 
 
 class Loops:
     def __init__(
-        self, namespace: dict[str, Any], recovery: RankRecovery, warn: Callable[[str], None]
+        self,
+        namespace: dict[str, Any],
+        steps: Steps,
+        op_log: OpLog,
+        training: Training,
+        warn: Callable[[str], None],
     ) -> None:
-        self._namespace, self._recovery, self._warn = namespace, recovery, warn
-        self._sources, self._ddp = Sources(namespace), recovery.training.ddp
-        self.tracker = Tracker(self._sources, recovery.steps, recovery.op_log, recovery.training)
+        self._namespace, self._warn = namespace, warn
+        self._steps, self._optimizers = steps, training.optimizers
+        self._sources, self._ddp = Sources(namespace), training.ddp
+        self.tracker = Tracker(self._sources, steps, op_log, training)
         self.position: Position | None = None
         self._obstacle = ""  # why there is none
         self._request: Execute | None = None  # that is followed, or was last
@@ -52,9 +60,7 @@ class Loops:
             lambda: self.release("its trainer has been used since"),
         )
         loaders.outlast_interrupts()
-        randomness.use_device(recovery.groups.device)
-        recovery.steps.listeners += [self.tracker, self]
-        recovery.steps.knows_the_loop = lambda: self.tracker.knows_the_loop
+        steps.knows_the_loop = lambda: self.tracker.knows_the_loop
 
     # Compiling
 
@@ -133,7 +139,7 @@ class Loops:
             tracker.between_statements(None, self._namespace)
         elif tracker.places or tracker.has_trained:
             tracker.note_error(failed[0])
-            is_trained = self._recovery.steps.begun or tracker.first_layouts is None
+            is_trained = self._steps.begun or tracker.first_layouts is None
             self._layouts = self._ddp.layouts() if is_trained else tracker.first_layouts or {}
         return tuple(self._summary(place) for place in tracker.places)
 
@@ -163,7 +169,7 @@ class Loops:
         return bool(loops and loops[0] and new and new.begins_like(loops[0]))
 
     def step_ends(self, optimizer: Any) -> None:
-        """Only a step's beginning matters here."""
+        self.tracker.step_ends(optimizer)
 
     # Between cells
 
@@ -278,9 +284,7 @@ class Loops:
             now.add_variables(dict(frame.locals))
         undo = now.finish().undo()
         for name, optimizer in now.optimizers:
-            GradientNote(name, optimizer, self._recovery.training.optimizers, True, False).add_to(
-                undo, False
-            )
+            GradientNote(name, optimizer, self._optimizers, True, False).add_to(undo, False)
         position.undo.after(undo)  # so that looking costs nothing here too
         position.optimizers = [optimizer for _, optimizer in now.optimizers]
         if source != here:

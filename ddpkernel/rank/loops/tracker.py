@@ -200,9 +200,6 @@ class Tracker:
 
     # Called by the kernel
 
-    def step_begins(self, optimizer: Any) -> None:
-        """The notes stay, since the step may yet be called off."""
-
     def step_ends(self, optimizer: Any) -> None:
         self.places, self._window, self.has_trained, self._noted_error = [], None, True, 0
         self._issued_at_step = self._op_log.issued

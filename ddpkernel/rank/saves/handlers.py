@@ -18,8 +18,10 @@ from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.journal import Replay
 from ddpkernel.rank import frames
+from ddpkernel.rank.collectives.groups import Groups
+from ddpkernel.rank.collectives.op_log import OpLog
+from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.loops.handlers import Loops
-from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.saves.automatic import Automatic
 from ddpkernel.rank.saves.file_guard import FileGuard
 from ddpkernel.rank.saves.restoring import Restore
@@ -29,6 +31,8 @@ from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.state import function_locals, randomness
 from ddpkernel.rank.statements import effects, uses
 from ddpkernel.rank.statements.facts import Running, Statements
+from ddpkernel.rank.training.state import Training
+from ddpkernel.rank.training.steps import Steps
 
 if TYPE_CHECKING:
     from ddpkernel.rank.saves.format1 import Format1
@@ -44,24 +48,23 @@ class SaveHandlers:
     def __init__(
         self,
         shell: Any,
-        recovery: RankRecovery,
-        loops: Loops,
         spec: RankSpec,
+        loops: Loops,
+        steps: Steps,
+        training: Training,
+        op_log: OpLog,
+        groups: Groups,
+        health: cuda.Health,
         emit: Callable[[RankEvent], None],
     ) -> None:
-        self._loops = loops
-        self._namespace, self._recovery, self._spec, self._emit = (
-            shell.user_ns,
-            recovery,
-            spec,
-            emit,
-        )
+        self._namespace, self._spec, self._loops, self._emit = shell.user_ns, spec, loops, emit
+        self._training, self._op_log, self._health = training, op_log, health
         self._statements = Statements(
-            shell.user_ns, recovery.groups.device, lambda: recovery.op_log.issued, self._emit_ran
+            shell.user_ns, groups.device, lambda: op_log.issued, self._emit_ran
         )
-        self.stager = Stager(shell, spec, recovery, loops, lambda: self._statements.origins)
-        self.saver = Saver(recovery, self.stager, spec, emit)
-        self.automatic = Automatic(shell.user_ns, recovery.steps, self.stager, self.saver)
+        self.stager = Stager(shell, spec, training, groups, loops, lambda: self._statements.origins)
+        self.saver = Saver(self.stager, spec, training.optimizers, groups, health, emit)
+        self.automatic = Automatic(shell.user_ns, steps, self.stager, self.saver)
         loops.tracker.save_is_due, loops.tracker.save = self.automatic.is_due, self.automatic.take
         self._load: Rewind | Format1 | None = None
         self._guard: FileGuard | None = None
@@ -70,13 +73,12 @@ class SaveHandlers:
         self._replay: Replay | None = None
         self._had_a_gpu = True
         self.reached_first_step = False  # in a replay
-        recovery.steps.listeners.append(self)
 
     # A running cell
 
     def begin_cell(self, request: Execute) -> None:
         self._replay, self.reached_first_step = request.replay, False
-        self._had_a_gpu = not self._recovery.health.error()
+        self._had_a_gpu = not self._health.error()
         self.automatic.begin(request)
         if self._guard and (replay := request.replay):
             self._guard.untrained = replay.role in ("derived", "training")
@@ -125,8 +127,8 @@ class SaveHandlers:
         self.automatic.step_ends(optimizer)
 
     def _emit_ran(self, ran: Ran) -> None:
-        queued = self._had_a_gpu and self._recovery.health.is_behind()
-        self._emit(replace(ran, issued=self._recovery.op_log.issued, queued=queued))
+        queued = self._had_a_gpu and self._health.is_behind()
+        self._emit(replace(ran, issued=self._op_log.issued, queued=queued))
 
     def _cut(self) -> NoReturn:
         self.reached_first_step = True
@@ -145,7 +147,7 @@ class SaveHandlers:
 
     def _new_load(self, storage: Storage, own: dict[str, Any]) -> "Load":
         loading = imported("loading", self.stager.device)
-        return loading.Load(self._spec, storage, own, self._recovery.training.ddp)  # type: ignore[no-any-return]
+        return loading.Load(self._spec, storage, own, self._training.ddp)  # type: ignore[no-any-return]
 
     def prepare_load(self, request: saves.PrepareLoad) -> None:
         self.saver.refuse_if_lost()
@@ -183,10 +185,10 @@ class SaveHandlers:
     def commit_load(self, request: saves.CommitLoad) -> saves.Restored:
         load, self._load, (storage, own, only) = self._load, None, self._loaded
         assert load is not None
-        self._recovery.training.before_load(untrained=not storage.manifest.step)
+        self._training.before_load(untrained=not storage.manifest.step)
         self._loops.release(f"`{storage.directory.name}` has been loaded since")
         restored = load.commit(request.replayed)
-        self._recovery.training.optimizers.last_step = storage.manifest.step
+        self._training.optimizers.last_step = storage.manifest.step
         if not only and not storage.restore_random_states(self._spec.rank, own, self.stager.device):
             restored.missing["its random states"] = "they were lost with it"
         del load
@@ -207,7 +209,7 @@ class SaveHandlers:
             )
             self._format1.set_values()
         else:
-            training = self._recovery.training
+            training = self._training
             self._restore = Restore(
                 self._namespace,
                 self.stager,

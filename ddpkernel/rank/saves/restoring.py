@@ -1,6 +1,6 @@
 """`%ddp resume` on a new rank: unpickles the variables, and fills those that were rebuilt.
 
-The front runs the statements that are needed in between (front/magics/replay.py).
+The front runs the statements that are needed in between (front/magics/resume/replay.py).
 """
 
 import contextlib

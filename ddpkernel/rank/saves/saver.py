@@ -13,10 +13,11 @@ from ddpkernel.protocol.errors import SaveError
 from ddpkernel.protocol.events import Mark, RankEvent, Warned
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.saves import Inventory, Stage
-from ddpkernel.rank.recovery import RankRecovery
+from ddpkernel.rank.collectives.groups import Groups
+from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.saves.staging import Earlier, Staged, Stager
 from ddpkernel.rank.state import randomness
-from ddpkernel.rank.training.optimizers import steps_of
+from ddpkernel.rank.training.optimizers import Optimizers, steps_of
 
 if TYPE_CHECKING:
     from ddpkernel.rank.saves.writing import Writing
@@ -36,16 +37,19 @@ def imported(name: str, device: torch.device) -> Any:
 class Saver:
     def __init__(
         self,
-        recovery: RankRecovery,
         stager: Stager,
         spec: RankSpec,
+        optimizers: Optimizers,
+        groups: Groups,
+        health: cuda.Health,
         emit: Callable[[RankEvent], None],
     ) -> None:
-        self._recovery, self._stager, self._spec, self._emit = recovery, stager, spec, emit
+        self._stager, self._spec, self._emit = stager, spec, emit
+        self._optimizers, self._groups, self._health = optimizers, groups, health
         self._writing: Writing | None = None
 
     def refuse_if_lost(self) -> None:
-        if error := self._recovery.health.error():
+        if error := self._health.error():
             raise SaveError(f"all that was on the GPU is lost ({error}).")
 
     def _gather(
@@ -81,13 +85,13 @@ class Saver:
         """The front finds it by the mark, and has it written."""
         began = time.monotonic()
         self._await_writing()
-        self._recovery.training.optimizers.adopt(optimizer, steps_of(optimizer))
+        self._optimizers.adopt(optimizer, steps_of(optimizer))
         try:
             staged = copy or self._gather(stack, earlier)
             staged.training.step = steps_of(optimizer)
             is_copied = bool(copy) or self._copy_if_there_is_room(staged)
             # The copy may have waited for an abort, and then read what that left.
-            if self._recovery.groups.nccl_was_aborted():
+            if self._groups.nccl_was_aborted():
                 return
             self._hold(label, staged)
             staged.stall = time.monotonic() - began

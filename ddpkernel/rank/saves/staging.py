@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from ddpkernel.protocol.continuing import Standing
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.saves import Contents, Inventory
+from ddpkernel.rank.collectives.groups import Groups
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.loops.handlers import Loops
-from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.saves import rebuilt
 from ddpkernel.rank.saves.process import Process, environment_name
 from ddpkernel.rank.saves.training_state import TrainingState
@@ -40,6 +40,7 @@ from ddpkernel.rank.state.position import POSITION, Position
 from ddpkernel.rank.state.reducers import NAMESPACE, SECRET, Shared
 from ddpkernel.rank.state.shards import Weights
 from ddpkernel.rank.statements.facts import Origins
+from ddpkernel.rank.training.state import Training
 
 LOGGING = "<logging>"  # the entry for the root logger
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
@@ -92,18 +93,20 @@ class Stager:
         self,
         shell: Any,
         spec: RankSpec,
-        recovery: RankRecovery,
+        training: Training,
+        groups: Groups,
         loops: Loops,
         origins: Callable[[], Origins],
     ) -> None:
         self.loops = loops
-        self._shell, self._recovery, self._origins = shell, recovery, origins
+        self._shell, self._origins = shell, origins
+        self._training, self._groups = training, groups
         self.place = Place(spec.rank, spec.local_rank, spec.world_size)
         self.device, self.process = torch.device(spec.device), Process(spec)
         self.modules = OwnModules(self.process.home)
 
     def weights(self) -> Weights:
-        wrappers = self._recovery.training.fsdp1.wrappers()
+        wrappers = self._training.fsdp1.wrappers()
         return Weights(self.place.rank, self.place.world_size, wrappers)
 
     def variables(self, stack: Sequence[types.FrameType] = ()) -> dict[str, Any]:
@@ -140,7 +143,7 @@ class Stager:
     ) -> Staged:
         """`unfit` has the models that have turned out not to pickle whole."""
         variables, pieces, weights = self.variables(stack), Pieces(self.device), self.weights()
-        in_modules, seen = self.modules.state(), self._recovery.training
+        in_modules, seen = self.modules.state(), self._training
         training = TrainingState(variables, weights, seen, pieces, self.place)
         shared = self._shared(training)
         roots = rebuilt.find(variables, training.models, shared.default_group)
@@ -229,7 +232,7 @@ class Stager:
             training = TrainingState(
                 {},
                 self.weights(),
-                self._recovery.training,
+                self._training,
                 pieces := Pieces(self.device),
                 self.place,
             )
@@ -239,12 +242,12 @@ class Stager:
             return dump.entries[""].digest() if dump.entries else uuid.uuid4().hex
 
     def _shared(self, training: TrainingState) -> Shared:
-        default, namespace = self._recovery.groups.default, self._shell.user_ns
+        default, namespace = self._groups.default, self._shell.user_ns
         shared = Shared(
             self.process.home,
             self.device,
             default and default.handle(),
-            self._recovery.training.ddp.describe,
+            self._training.ddp.describe,
             training.add_dtensor,
             self.process.secrets(),
         )

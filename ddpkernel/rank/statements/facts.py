@@ -1,7 +1,7 @@
 """Notes the facts of each top-level statement, from its code and from which names it rebinds.
 
 No value is looked into, so this costs the same whatever the variables hold. The front uses the
-facts to choose the few statements that a resume runs again (recovery/rebuilding.py).
+facts to choose the few statements that a resume runs again (front/saves/rebuilding.py).
 """
 
 import argparse

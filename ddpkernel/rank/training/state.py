@@ -33,12 +33,12 @@ class Training:
         self.models = Models(handlers, namespace, run_with_deadline)
         self._counters = Counters(namespace)
         self.optimizers = Optimizers(namespace, self._counters)
-        self.mark = ""
+        self.cell_id = ""
         self._failed_in: Callable[[], Any] = lambda: None
 
-    def begin_cell(self, mark: str) -> None:
-        if mark != self.mark:
-            self.mark, self._failed_in = mark, lambda: None
+    def begin_cell(self, cell_id: str) -> None:
+        if cell_id != self.cell_id:
+            self.cell_id, self._failed_in = cell_id, lambda: None
             self.models.begin_cell()
             self.optimizers.begin_cell()
             self._counters.begin_cell()
@@ -57,7 +57,7 @@ class Training:
                     handler.reset(model, False)
 
     def state(self, request: GetTrainingState) -> TrainingState:
-        in_cell = request.mark == self.mark  # or this rank sat it out
+        in_cell = request.cell_id == self.cell_id  # or this rank sat it out
         models, errors = self.models.states(request, in_cell)
         optimizers, counters = [], {}
         with contextlib.suppress(Exception):  # then nothing is claimed of them

@@ -1,6 +1,6 @@
 """Counts optimizer steps, and stops a rank between two of them.
 
-A stop has three phases, which front/supervise/levelling.py drives with MeetAt:
+A stop has three phases, which front/supervise/stop_at_step.py drives with MeetAt:
 
 1. Hold. The rank waits before any further step, and reports how many it has begun.
 2. Level. The limit is the largest count. A rank that is behind runs on until it has done that many.
@@ -22,7 +22,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
@@ -33,16 +33,11 @@ from ddpkernel.rank import frames, patches
 from ddpkernel.rank.compat import cuda, modules
 from ddpkernel.rank.compat.c10d import not_inlined, untraced
 from ddpkernel.rank.interrupts import Interrupts
+from ddpkernel.rank.training.optimizers import Optimizers
 
 _PACED_OVER = 20  # iterations
 _LOOK_AHEAD_SIGNAL = 41  # only the main thread can set its own profile function
 _counter: "Steps | None" = None  # not in a closure, since a cell's optimizer class gets pickled
-
-
-class Observer(Protocol):
-    def step_begins(self, optimizer: Any, number: int) -> None: ...
-    def step_ends(self, optimizer: Any, whole: bool) -> None: ...
-    def scheduler_is_due(self) -> bool: ...
 
 
 class Listener(Protocol):
@@ -63,13 +58,13 @@ class Gate(Protocol):
 
 
 class Steps:
-    def __init__(self, interrupts: Interrupts, observer: Observer, gate: Gate) -> None:
+    def __init__(self, interrupts: Interrupts, optimizers: Optimizers, gate: Gate) -> None:
         global _counter
         _counter = self
-        self._interrupts, self._observer = interrupts, observer
+        self._interrupts, self._optimizers = interrupts, optimizers
         self._gate = gate
         self.captured: MutableMapping[Any, None] = {}  # by the latest CUDA graph
-        self.listeners: list[Listener] = []
+        self.listeners: Sequence[Listener] = ()
         self.scaler: Any = None  # that the step under way goes through
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -126,7 +121,7 @@ class Steps:
         return Progress(
             begun=self.begun,
             in_step=self._in_step,
-            scheduler_due=self._observer.scheduler_is_due(),
+            scheduler_due=self._optimizers.scheduler_is_due(),
             idle=min(time.monotonic() - self._ended, 1e9),
             pace=min(self._pace, 1e9),
             per_iteration=max(self._per_iteration, len(self._iteration)),
@@ -181,7 +176,7 @@ class Steps:
     @property
     def iteration_is_over(self) -> bool:
         all_stepped = len(self._iteration) >= self._per_iteration
-        return all_stepped and not self._observer.scheduler_is_due()
+        return all_stepped and not self._optimizers.scheduler_is_due()
 
     def comes_round(self, optimizer: Any) -> bool:
         """Whether its step would begin an iteration."""
@@ -232,14 +227,14 @@ class Steps:
                 self._first = min(self._first, now)
                 self._iteration = {}
             self._iteration[id(optimizer)] = None
-            self._observer.step_begins(optimizer, self.begun + 1)
+            self._optimizers.step_begins(optimizer, self.begun + 1)
             self.begun, self._in_step = self.begun + 1, True
 
     @untraced
     def leave(self, optimizer: Any, whole: bool) -> None:
         self._entered = False
         if self._in_step:
-            self._observer.step_ends(optimizer, whole)
+            self._optimizers.step_ends(optimizer, whole)
             self._ended, self._in_step = time.monotonic(), False
             for listener in self.listeners if whole else ():
                 listener.step_ends(optimizer)

@@ -4,7 +4,7 @@ import functools
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,13 +14,14 @@ from msgspec.structs import replace
 
 from ddpkernel.protocol.progress import Pace, Sample
 from ddpkernel.rank import frames, patches
+from ddpkernel.rank.collectives.op_log import OpLog
 from ddpkernel.rank.compat import c10d, cuda, modules
 from ddpkernel.rank.compat.c10d import not_inlined
 from ddpkernel.rank.loops.tracker import Tracker
-from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.state.cursors import Cursor
 from ddpkernel.rank.state.find import is_a, parameter_groups
 from ddpkernel.rank.training.optimizers import steps_of
+from ddpkernel.rank.training.steps import Steps
 from ddpkernel.rank.watch import settings
 from ddpkernel.rank.watch.boundary import observer
 from ddpkernel.rank.watch.reporter import Reporter
@@ -56,15 +57,16 @@ class _Run:
 class Progress:
     def __init__(
         self,
-        recovery: RankRecovery,
+        namespace: Mapping[str, Any],
+        steps: Steps,
+        op_log: OpLog,
         tracker: Tracker,
         reporter: Reporter,
-        name: Callable[[Any], str],
-        small_variables: Callable[[], dict[str, str]],
+        no_settings: Callable[[], tuple[Collection[str], Collection[str]]],
     ) -> None:
-        self._steps, self._op_log, self._tracker = recovery.steps, recovery.op_log, tracker
-        self._device, self._reporter = recovery.groups.device, reporter
-        self._name, self._small_variables = name, small_variables
+        self._steps, self._op_log, self._tracker = steps, op_log, tracker
+        self._namespace, self._reporter, self._no_settings = namespace, reporter, no_settings
+        self._device = reporter.device
         self._rate = min(_SAMPLES_A_SECOND, _OF_ALL_RANKS / len(reporter.everyone))
         self._process = psutil.Process()
         self._run: _Run | None = None
@@ -158,14 +160,14 @@ class Progress:
             run = self._run = _Run(number, now)
         if len(run.all) >= _MOST_OPTIMIZERS:
             return None
-        name = self._name(optimizer)
+        name = settings.name_of(optimizer, self._namespace)
         name += f" {len(run.all) + 1}" * any(one.name == name for one in run.all)
         run.all.append(run.steppers.setdefault(optimizer, _Stepper(name, site, step)))
         run.options |= settings.of_optimizer(len(run.all), optimizer)
         return run, run.all[-1]
 
     def _settings(self, run: _Run) -> dict[str, str]:
-        now = self._small_variables()
+        now = settings.of_variables(self._namespace, *self._no_settings())
         first = now if run.variables is None else run.variables
         run.variables = {path: text for path, text in first.items() if now.get(path) == text}
         return run.options | run.variables

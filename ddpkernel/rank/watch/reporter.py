@@ -32,7 +32,7 @@ class Reporter:
     ) -> None:
         self._emit, self._describe_file, self._pid = emit, describe_file, os.getpid()
         self.everyone = tuple(range(spec.world_size))
-        self.on_this_host = spec.on_this_host
+        self.on_this_host, self.device = spec.on_this_host, torch.device(spec.device)
         self.watching = False
         self._waiting: deque[tuple[cuda.Download, Callable[[Any], None]]] = deque()
 

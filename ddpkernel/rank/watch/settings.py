@@ -26,6 +26,21 @@ def of_optimizer(number: int, optimizer: Any) -> dict[str, str]:
     return found
 
 
+def name_of(optimizer: Any, namespace: Mapping[str, Any]) -> str:
+    """The variable that has it, if any does."""
+    stack = frames.callers()
+    own = (
+        frames.take_locals(f, ())
+        for f in stack
+        if f.f_code.co_filename in frames.cell_files and routes.is_function(f.f_code)
+    )
+    for scope in (namespace, *own):
+        for name, value in variables(scope).items():
+            if value is optimizer:
+                return name
+    return "optimizer"
+
+
 def of_variables(
     namespace: Mapping[str, Any], results: Collection[str], secrets: Collection[str]
 ) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -13,13 +13,12 @@ from ddpkernel.protocol.evidence import Finding, NotANumber, Weights
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda, ddp, modules
 from ddpkernel.rank.loops import routes
-from ddpkernel.rank.loops.tracker import Tracker
-from ddpkernel.rank.recovery import RankRecovery
 from ddpkernel.rank.state import live
 from ddpkernel.rank.state.digest import sample
-from ddpkernel.rank.state.find import is_a, parameter_groups, variable_of, variables
+from ddpkernel.rank.state.find import is_a, parameter_groups, variable_of
+from ddpkernel.rank.training.ddp import DdpHandler
 from ddpkernel.rank.training.optimizers import steps_of
-from ddpkernel.rank.watch import settings
+from ddpkernel.rank.training.steps import Steps
 from ddpkernel.rank.watch.boundary import observer
 from ddpkernel.rank.watch.data import Data
 from ddpkernel.rank.watch.files import Files
@@ -36,24 +35,17 @@ class Watcher:
     def __init__(
         self,
         namespace: Mapping[str, Any],
-        recovery: RankRecovery,
+        steps: Steps,
+        replicas: DdpHandler,
         reporter: Reporter,
-        tracker: Tracker,
-        no_settings: Callable[[], tuple[Collection[str], Collection[str]]],
+        progress: Progress,
     ) -> None:
-        self._namespace, self._recovery, self._reporter = namespace, recovery, reporter
+        self._namespace, self._steps, self._replicas = namespace, steps, replicas
+        self._reporter, self._progress = reporter, progress
         self._files, self._data = Files(reporter), Data(reporter, namespace)
         self._forwards = Forwards(reporter, lambda model: self._name(model, "the model"))
-        self._progress = Progress(
-            recovery,
-            tracker,
-            reporter,
-            lambda optimizer: _plain_name(optimizer, namespace),
-            lambda: settings.of_variables(namespace, *no_settings()),
-        )
         self._counts: dict[weakref.ref[Any], int] = {}  # of each optimizer's steps in this cell
         self.begin_cell(False, False)
-        recovery.steps.listeners.append(self)
 
     def begin_cell(self, watch: bool, reports_progress: bool) -> None:
         self._reporter.watching = watch
@@ -105,20 +97,18 @@ class Watcher:
             self._data.step_ends(optimizer)
             self._forwards.step_ends(steps_of(optimizer))
             if self._is_sampled(count):
-                self._sample(optimizer, f"{self._recovery.steps.begun}")
+                self._sample(optimizer, f"{self._steps.begun}")
 
     def _is_sampled(self, count: int) -> bool:
         # Always at a power of two, so that ranks which judge their pace differently still meet.
-        between = min(self._recovery.steps.per_second * _SECONDS_BETWEEN, _MOST_STEPS_BETWEEN)
+        between = min(self._steps.per_second * _SECONDS_BETWEEN, _MOST_STEPS_BETWEEN)
         return count & (count - 1) == 0 or count % (1 << max(int(between).bit_length() - 1, 0)) == 0
 
     def _sample(self, optimizer: Any, when: str) -> None:
         place = self._reporter.place()
         trained = [p for group in parameter_groups(optimizer) for p in group["params"]]
         own = set(map(id, trained))
-        models = [
-            m for m in self._recovery.training.ddp.models() if own & set(map(id, m.parameters()))
-        ]
+        models = [m for m in self._replicas.models() if own & set(map(id, m.parameters()))]
         makers = [self._describe(model, optimizer) for model in models]
 
         bypassed = (m for m in models if weakref.ref(m) not in self._forwards.models)
@@ -140,7 +130,7 @@ class Watcher:
             )
 
         observe(when)
-        self._at_the_end = lambda: observe(f"end {self._recovery.steps.begun}")
+        self._at_the_end = lambda: observe(f"end {self._steps.begun}")
 
     def _describe(self, model: Any, optimizer: Any) -> Callable[[dict[str, int]], Weights] | None:
         # None where replicas differ by design: in local SGD, and under join().
@@ -156,7 +146,7 @@ class Watcher:
         rates = tuple(
             g["lr"] for g in parameter_groups(optimizer) if isinstance(g.get("lr"), float)
         )
-        unknown = self._recovery.training.ddp.unsynced_names(model)
+        unknown = self._replicas.unsynced_names(model)
         flags = (record is None, mark == before or not any(mark), not all(mark))
         paths = [self._name(one, "").strip("`") for one in (model, optimizer)]
         to_copy = tuple(dict.fromkeys(map(variable_of, paths))) if all(paths) else ()
@@ -181,7 +171,7 @@ class Watcher:
             )
 
         ranks = tuple(sorted(torch.distributed.get_process_group_ranks(model.process_group)))
-        key = f"weights {self._recovery.training.ddp.key(model)} {when}"
+        key = f"weights {self._replicas.key(model)} {when}"
         self._reporter.report(key, ranks, digest, torch.cat(parts), place=place)
 
     def _nan(self, optimizer: Any, samples: tuple[torch.Tensor, ...]) -> NotANumber | None:
@@ -220,21 +210,6 @@ class Watcher:
         if self._names is None:
             self._names = {id(one): f"`{p}`" for p, one in live.find(self._namespace).items()}
         return self._names.get(id(value), otherwise)
-
-
-def _plain_name(optimizer: Any, namespace: Mapping[str, Any]) -> str:
-    """The variable that has it, if any does."""
-    stack = frames.callers()
-    own = (
-        frames.take_locals(f, ())
-        for f in stack
-        if f.f_code.co_filename in frames.cell_files and routes.is_function(f.f_code)
-    )
-    for scope in (namespace, *own):
-        for name, value in variables(scope).items():
-            if value is optimizer:
-                return name
-    return "optimizer"
 
 
 def _caller_that_passed(module: Any) -> FrameType | None:

@@ -119,7 +119,7 @@ def test_lines_that_ran_past_a_stuck_collective_are_not_replayed(kernel):
 
 
 def test_with_a_peer_on_another_host_a_step_waits_for_the_gpu_and_is_never_spoiled(kernel):
-    kernel.run("get_ipython().kernel._recovery.gate._board.has_all = lambda ranks: False")
+    kernel.run("get_ipython().kernel._parts.gate._board.has_all = lambda ranks: False")
     cell = kernel.fail(
         "train(model, opt, 9, lambda i: rank and i == 1 and os._exit(1))", "RankDied"
     )

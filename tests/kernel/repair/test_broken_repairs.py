@@ -9,7 +9,7 @@ from harness import IMPORTS, PRELOADED, Kernel
 from training import SETUP
 
 FAILURE = "1 / rank; dist.barrier()"
-RENDEZVOUS = "%%rank 1\nmeeting = get_ipython().kernel._recovery.rendezvous\n"
+RENDEZVOUS = "%%rank 1\nmeeting = get_ipython().kernel._parts.rendezvous\n"
 
 
 @pytest.fixture(scope="module")

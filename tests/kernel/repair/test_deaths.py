@@ -102,7 +102,7 @@ def test_unequal_sizes_kill_no_rank(kernel, call):
 @pytest.mark.gloo_only
 def test_where_ranks_cannot_compare_first_gloo_kills_one_over_sizes(kernel):
     """As between hosts."""
-    kernel.run("get_ipython().kernel._recovery.intercept._claims.agrees = lambda *_: True")
+    kernel.run("get_ipython().kernel._parts.intercept._claims.agrees = lambda *_: True")
     cell = kernel.fail("dist.all_reduce(torch.ones(5000 if rank else 6))", "CollectiveMismatch")
     assert re.search(r"\[rank 0\] +all_reduce\(float32\[6\]", cell.traceback)
     assert re.search("Gloo killed rank.* because the sizes differ.*--check", cell.traceback)
@@ -124,7 +124,7 @@ def test_subgroups_survive_unless_they_held_the_dead_rank(kernel):
 @pytest.mark.parametrize("moment", ["meet", "run_abandonable"])
 def test_a_second_death_in_the_middle_of_the_repair(kernel, moment):
     kernel.run(
-        f"%%rank 1\nget_ipython().kernel._recovery.rendezvous.{moment} = lambda *_: os._exit(9)"
+        f"%%rank 1\nget_ipython().kernel._parts.rendezvous.{moment} = lambda *_: os._exit(9)"
     )
     cell = kernel.fail("1 / (rank - 2); dist.barrier()", "RankDied")
     assert (

@@ -55,7 +55,7 @@ def test_a_wait_on_an_unrelated_future_earns_a_note_and_no_verdict(two, tmp_path
 EXCHANGE = """
 def exchange(tags):
     for tag in tags: dist.recv(torch.ones(1), 0, tag=tag) if rank else dist.send(torch.ones(1), 1, tag=tag)
-records = get_ipython().kernel._recovery.op_log.channel_logs
+records = get_ipython().kernel._parts.op_log.channel_logs
 """
 
 

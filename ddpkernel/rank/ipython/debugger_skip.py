@@ -8,21 +8,21 @@ from typing import Any, Generic, TypeVar
 _T = TypeVar("_T")
 
 
-class Unseen(Generic[_T]):
+class SkippedByDebuggers(Generic[_T]):
     """A context manager whose entry and exit are not traced. Its body is."""
 
     def __init__(self, manager: contextlib.AbstractContextManager[_T]) -> None:
         self._manager = manager
 
     def __enter__(self) -> _T:
-        value: _T = untraced_call(self._manager.__enter__)
+        value: _T = call_past_debuggers(self._manager.__enter__)
         return value
 
     def __exit__(self, *error: Any) -> None:
-        untraced_call(self._manager.__exit__, *error)
+        call_past_debuggers(self._manager.__exit__, *error)
 
 
-def untraced_call(function: Callable[..., Any], *args: Any) -> Any:
+def call_past_debuggers(function: Callable[..., Any], *args: Any) -> Any:
     monitoring: Any = getattr(sys, "monitoring", None)  # debugpy's way, from Python 3.12
     tracer, events = sys.gettrace(), monitoring and monitoring.get_events(monitoring.DEBUGGER_ID)
     try:

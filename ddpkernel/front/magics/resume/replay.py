@@ -10,7 +10,10 @@ from msgspec.structs import replace
 
 from ddpkernel.front.context import Context, Interrupted
 from ddpkernel.front.magics.copy import copy_variables, parse_copy
+from ddpkernel.front.magics.resume.plan import Resuming, set_up_of
+from ddpkernel.front.saves import messages
 from ddpkernel.front.saves.directory import Save
+from ddpkernel.front.session.journal import Journal, random_states_for, with_statements
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.syntax import parse_cell
 from ddpkernel.protocol.errors import SaveError, UsageError
@@ -20,9 +23,6 @@ from ddpkernel.protocol.journal import Entry, Replay, Statement
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.requests import Request
 from ddpkernel.protocol.saves import BeginReplay, EndReplay, FinishRestore, Restored, RestoreValues
-from ddpkernel.recovery.journal import Journal, random_states_for, with_statements
-from ddpkernel.recovery.resuming import Resuming, set_up_of
-from ddpkernel.render import saves as render
 from ddpkernel.render.report import cause
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ class Replayer:
                 await self._copy(entry)
             for statement, why_not in set_up_of(entry, has_facts=self._save is None):
                 if why_not:
-                    self._say(f"{render.replay_line(entry, statement)}  (left out: it {why_not})")
+                    self._say(f"{messages.replay_line(entry, statement)}  (left out: it {why_not})")
                     skipped = True
                     continue
                 self._announce(entry, statement)
@@ -115,7 +115,7 @@ class Replayer:
     def _announce(self, entry: Entry, statement: Statement) -> None:
         if entry is not self._announced or statement.role == "training":
             self._announced = entry
-            self._say(render.replay_line(entry, statement))
+            self._say(messages.replay_line(entry, statement))
 
     async def _copy(self, entry: Entry) -> None:
         self._say(f"[{entry.count}] %ddp copy {' '.join(entry.copy)}")
@@ -146,7 +146,7 @@ class Replayer:
             failed = f"cell {entry.count} failed in the replay."
             raise SaveError("\n".join([failed, *error.traceback]))
         first = error.evalue.partition("\n")[0][:200]
-        self._say(f"{render.replay_line(entry, statement)}  (failed: {error.ename}: {first})")
+        self._say(f"{messages.replay_line(entry, statement)}  (failed: {error.ename}: {first})")
         return {}
 
     def _job(self, entry: Entry, replays: Mapping[int, Replay]) -> Job:
@@ -157,7 +157,7 @@ class Replayer:
         requests = {
             rank: Execute(
                 token=token,
-                mark=token,
+                cell_id=token,
                 typed=entry.code,
                 source=cell.source(rank, len(cluster.members)),
                 lines=entry.lines,

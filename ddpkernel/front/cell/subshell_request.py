@@ -19,7 +19,7 @@ from ddpkernel.protocol.errors import KernelError, RankDied, UsageError
 from ddpkernel.protocol.events import Output, Relay
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import format_ranks, name_ranks
-from ddpkernel.protocol.subshells import RunAside
+from ddpkernel.protocol.subshells import RunInSubshell
 from ddpkernel.render.labels import agree
 from ddpkernel.render.report import cause, kernel_error
 
@@ -33,7 +33,7 @@ _UNEVEN = (
 )
 
 
-class AsideExecution:
+class SubshellExecution:
     def __init__(self, request: Request, context: Context) -> None:
         self._request, self._context = request, context
         self._session, self._publisher = context.session, context.publisher
@@ -48,7 +48,7 @@ class AsideExecution:
         return await self._interruptibly(self._run_cell())
 
     async def run_comm(self, relay: Relay, members: list[RankHandle]) -> Result:
-        request = RunAside(uuid.uuid4().hex, parent=relay.parent, message=relay)
+        request = RunInSubshell(uuid.uuid4().hex, parent=relay.parent, message=relay)
         data = relay.content.get("data")
         changes = isinstance(data, dict) and data.get("method") in ("update", "custom")
 
@@ -107,11 +107,11 @@ class AsideExecution:
             lines = cell.source(rank, len(everyone)).split("\n")
             return "\n" * code.start + "\n".join(lines[code.start : code.stop])
 
-        def request_for(rank: int) -> RunAside:
+        def request_for(rank: int) -> RunInSubshell:
             asked, last = self._request, code == cell.steps[-1]
             shows = last and not asked.silent
             expressions = asked.user_expressions if last else {}
-            return RunAside(token, source(rank), asked.count, asked.parent, shows, expressions)
+            return RunInSubshell(token, source(rank), asked.count, asked.parent, shows, expressions)
 
         nodes = [node for text in {source(m.rank) for m in members} for node in _nodes(text)]
         assigns, calls = any(map(_assigns, nodes)), any(map(_calls, nodes))
@@ -135,7 +135,7 @@ class AsideExecution:
     async def _run_on(
         self,
         members: list[RankHandle],
-        request_for: Callable[[int], RunAside],
+        request_for: Callable[[int], RunInSubshell],
         selected: list[RankHandle] | None = None,
     ) -> None:
         def show(rank: int, output: Output) -> None:
@@ -143,7 +143,9 @@ class AsideExecution:
 
         self._publisher.begin(tuple(member.rank for member in selected or members))
         runs = {
-            m.rank: asyncio.ensure_future(m.run_aside(request_for(m.rank), partial(show, m.rank)))
+            m.rank: asyncio.ensure_future(
+                m.run_in_subshell(request_for(m.rank), partial(show, m.rank))
+            )
             for m in members
         }
 

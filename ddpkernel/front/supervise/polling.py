@@ -45,7 +45,7 @@ async def take_snapshots(
     return {rank for task in done if (rank := task.result()) is not None}
 
 
-class Watch:
+class Poller:
     def __init__(
         self, cluster: Cluster, activity: Callable[[], dict[int, Activity]], drops: bool
     ) -> None:

@@ -18,7 +18,7 @@ from ddpkernel.protocol.progress import Sample
 _PANEL_AFTER_SECONDS, _REDRAW_SECONDS = 10.0, 1.0
 
 
-class Following:
+class CellProgress:
     def __init__(
         self, context: Context, request: Request, job: Job, warnings: Callable[[], int]
     ) -> None:

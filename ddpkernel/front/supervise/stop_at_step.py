@@ -9,14 +9,14 @@ from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.training import MeetAt, Progress
-from ddpkernel.recovery import levelling
+from ddpkernel.recovery import stop_at_step
 
 _ANSWER_SECONDS = 0.3
 _POLL_SECONDS = 0.02
 _NOTE_SECONDS = 1.0
 
 
-class Levelling:
+class StopAtStep:
     def __init__(
         self, cluster: Cluster, job: Job, stuck: Callable[[], set[int]], healthy: bool
     ) -> None:
@@ -45,45 +45,45 @@ class Levelling:
         try:
             await asyncio.wait([holding], timeout=_ANSWER_SECONDS + 0.01 * len(self._job.ranks))
             seen = any(self._cluster.members[rank].snapshot.training for rank in self._job.ranks)
-            if not (seen or levelling.furthest(self._progress)):
+            if not (seen or stop_at_step.furthest(self._progress)):
                 self.unanswered = not holding.done()
                 return
             await holding
         finally:
             holding.cancel()
-        if levelling.furthest(self._progress):
+        if stop_at_step.furthest(self._progress):
             await self._level()
 
     async def _level(self) -> None:
         progress = self._progress
         patient = (
-            levelling.in_lockstep(progress)
+            stop_at_step.in_lockstep(progress)
             if any(one.communicated for one in progress.values())
             else set()
         )
-        limit = levelling.furthest(progress) + (
-            self._healthy and levelling.worth_one_more(progress)
+        limit = stop_at_step.furthest(progress) + (
+            self._healthy and stop_at_step.worth_one_more(progress)
         )
         while True:
             await self._ask(limit)
-            reached = levelling.furthest(progress)
+            reached = stop_at_step.furthest(progress)
             limit = max(limit, reached)  # an iteration with several optimizers goes on
-            too_slow = reached < limit and self._seconds > levelling.EXTRA_STEP_SECONDS
+            too_slow = reached < limit and self._seconds > stop_at_step.EXTRA_STEP_SECONDS
             if too_slow or not self._still_awaited(limit, patient):
                 # Held again, or one could begin a step between its answer and the Halt.
                 await self._ask(None)
-                limit = levelling.furthest(progress)
+                limit = stop_at_step.furthest(progress)
                 if not self._still_awaited(limit, patient):
                     return
             else:
                 await asyncio.sleep(_POLL_SECONDS)
 
     def _still_awaited(self, limit: int, patient: set[int]) -> set[int]:
-        overdue, self._awaited = self._seconds > levelling.CATCH_UP_SECONDS, set()
+        overdue, self._awaited = self._seconds > stop_at_step.CATCH_UP_SECONDS, set()
         for rank in (self._job.running() - self._stuck()) & self._progress.keys():
             if overdue and rank not in patient:
                 self._given_up.add(rank)
-            if not levelling.may_be_halted(
+            if not stop_at_step.may_be_halted(
                 self._progress[rank], limit * (rank not in self._given_up)
             ):
                 self._awaited.add(rank)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from ddpkernel.front.saves.rebuilding import Plan, Rebuilding, Step
 from ddpkernel.protocol.journal import Entry, Statement
 from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.saves import Borrowing, Manifest, donor_of
-from ddpkernel.recovery.rebuilding import Plan, Rebuilding, Step
 
 
 class Resuming:

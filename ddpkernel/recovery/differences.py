@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from ddpkernel.protocol.incidents import Evening, UnevenCounter
+from ddpkernel.protocol.incidents import Differences, UnevenCounter
 from ddpkernel.protocol.ranksets import Ranks, format_ranks
 from ddpkernel.protocol.training import Counter, OptimizerState, TrainingState
 from ddpkernel.recovery.models import diverged_models
@@ -18,20 +18,20 @@ _NAMES_A_RANK = re.compile(
 )
 
 
-def plan_evening(
+def find_differences(
     states: States, culprits: Collection[int], loop_variables: Collection[str], asymmetric: bool
-) -> Evening:
+) -> Differences:
     """`culprits` raised. Unless the failure is `asymmetric`, it met all ranks at the same place."""
     optimizers = _optimizers(states)
     stepped = [one for one in optimizers if any(part.stepped for part in one.values())]
     if spoiled := [one for one in optimizers if any(part.spoiled for part in one.values())]:
         sharded = any(part.sharded for one in optimizers for part in one.values())
-        return Evening(spoiled=spoiled, sharded=sharded)
+        return Differences(spoiled=spoiled, sharded=sharded)
     uneven = [one for one in stepped if _is_uneven(one)]
     ignored = () if stepped else loop_variables
     counters = _uneven_counters(states, bool(stepped), ignored) if asymmetric or uneven else {}
     diverged = diverged_models(states)
-    evening = Evening(
+    differences = Differences(
         even=[one for one in stepped if not _is_uneven(one)],
         uneven=uneven,
         pending=[one for one in optimizers if any(part.pending for part in one.values())],
@@ -42,12 +42,12 @@ def plan_evening(
     ranks = {rank for by_rank in (*uneven, *counters.values()) for rank in by_rank}
     ranks.update(rank for sets in diverged.values() for group in sets for rank in group)
     torn = {rank for one in uneven for rank, part in one.items() if part.torn}
-    evening.obstacle = _obstacle(uneven, ranks - torn) if uneven else ""
-    if ranks and not evening.obstacle:
+    differences.obstacle = _obstacle(uneven, ranks - torn) if uneven else ""
+    if ranks and not differences.obstacle:
         ran_on = {rank for rank, state in states.items() if state.ran_past} if diverged else set()
-        source = _source(evening, ranks - torn, culprits, ran_on)
-        _add_remedy(evening, optimizers, counters, source, ranks)
-    return evening
+        source = _source(differences, ranks - torn, culprits, ran_on)
+        _add_remedy(differences, optimizers, counters, source, ranks)
+    return differences
 
 
 def _optimizers(states: States) -> list[Optimizer]:
@@ -139,13 +139,15 @@ def _describe(path: str, by_rank: Mapping[int, Counter]) -> UnevenCounter:
     )
 
 
-def _source(evening: Evening, whole: set[int], culprits: Collection[int], ran_on: set[int]) -> int:
+def _source(
+    differences: Differences, whole: set[int], culprits: Collection[int], ran_on: set[int]
+) -> int:
     """The rank that got furthest. Those that `ran_on` past an aborted operation come last."""
 
     def merit(rank: int) -> tuple[int, ...]:
-        steps = sum(one[rank].steps for one in evening.uneven if rank in one)
-        sets: list[Ranks] = [ranks for sets in evening.diverged.values() for ranks in sets]
-        sets += [ranks for counter in evening.counters for ranks, _ in counter.values]
+        steps = sum(one[rank].steps for one in differences.uneven if rank in one)
+        sets: list[Ranks] = [ranks for sets in differences.diverged.values() for ranks in sets]
+        sets += [ranks for counter in differences.counters for ranks, _ in counter.values]
         own = [len(ranks) for ranks in sets if rank in ranks]
         return steps, rank not in ran_on, len(own), rank not in culprits, sum(own), -rank
 
@@ -153,18 +155,18 @@ def _source(evening: Evening, whole: set[int], culprits: Collection[int], ran_on
 
 
 def _add_remedy(
-    evening: Evening,
+    differences: Differences,
     optimizers: list[Optimizer],
     counters: Mapping[str, Mapping[int, Counter]],
     source: int,
     ranks: set[int],
 ) -> None:
-    touched = {*evening.diverged} | {
+    touched = {*differences.diverged} | {
         _first(one).variable for one in counters.values() if _first(one).kind == "plateau"
     }
-    names = [name for name in evening.diverged if name]
+    names = [name for name in differences.diverged if name]
     for one in (one for one in optimizers if source in one and _is_replicated(one)):
-        if one in evening.uneven or touched.intersection(one[source].variables):
+        if one in differences.uneven or touched.intersection(one[source].variables):
             names += one[source].variables
     for path, by_rank in sorted(counters.items(), key=lambda item: _first(item[1]).kind == "rate"):
         counter = by_rank.get(source)
@@ -174,11 +176,11 @@ def _add_remedy(
         if path == counter.variable:  # a number or a scaler, in a variable of its own
             names.append(path)
         elif statements := _statements(path, by_rank, counter):
-            evening.statements += statements
+            differences.statements += statements
         else:
-            evening.left_out.append(path)
-    evening.names, evening.source = tuple(dict.fromkeys(names)), source
-    evening.targets = tuple(sorted(ranks))
+            differences.left_out.append(path)
+    differences.names, differences.source = tuple(dict.fromkeys(names)), source
+    differences.targets = tuple(sorted(ranks))
 
 
 def _statements(path: str, by_rank: Mapping[int, Counter], wanted: Counter) -> list[str]:

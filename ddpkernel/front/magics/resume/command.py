@@ -12,20 +12,20 @@ from typing import NamedTuple
 from ddpkernel import config
 from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.front.context import Context, Interrupted, Run
-from ddpkernel.front.magics.replay import Replayer
+from ddpkernel.front.magics.resume.plan import Resuming, set_up_of
+from ddpkernel.front.magics.resume.replay import Replayer
 from ddpkernel.front.magics.saves import load, newest
+from ddpkernel.front.saves import messages
 from ddpkernel.front.saves.directory import Save, SaveDirectory, remove, verify
+from ddpkernel.front.saves.inventories import refuse_other_size
+from ddpkernel.front.saves.rebuilding import completed
 from ddpkernel.front.saves.writing import NotWhole, refuse_unshared
-from ddpkernel.front.supervise.watch import take_snapshots
+from ddpkernel.front.supervise.polling import take_snapshots
 from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.errors import KernelError, SaveError, UsageError
 from ddpkernel.protocol.journal import Entry
 from ddpkernel.protocol.saves import LiveState
-from ddpkernel.recovery.rebuilding import completed
-from ddpkernel.recovery.resuming import Resuming, set_up_of
-from ddpkernel.recovery.saves import refuse_other_size
-from ddpkernel.render import saves as render
 from ddpkernel.render.labels import at_most
 
 _SWITCHES = {"resume": ("--dry-run", "--live"), "continue": ("--skip", "--live")}
@@ -124,13 +124,13 @@ class Resume:
                 refuse_other_size(save.name, save.manifest, size)
             resuming = Resuming(source, entries, size)
             steps = [next(iter(by_rank.values()))[:2] for by_rank in resuming.steps()]
-            lines = render.incomplete(source.contents) + render.borrowed(resuming.borrowing())
+            lines = messages.incomplete(source.contents) + messages.borrowed(resuming.borrowing())
         else:
             steps = [
                 (e, s) for e in entries for s, why_not in set_up_of(e, not save) if not why_not
             ]
             lines = []
-        self._say(render.plan(source, save.name if save else "", size, steps, lines))
+        self._say(messages.plan(source, save.name if save else "", size, steps, lines))
 
     async def run(self) -> None:
         session, context = self._session, self._context
@@ -166,7 +166,7 @@ class Resume:
             self.differences = ["not all of it came back as it was"]
         session.journal.is_unfinished = bool(save and save.manifest.contents.unfinished)
         lines += self._point_to_a_whole_save(save) if save else []
-        self._say("\n".join([*lines, render.resumed(save and (save.name, save.manifest), size)]))
+        self._say("\n".join([*lines, messages.resumed(save and (save.name, save.manifest), size)]))
 
     def _point_to_a_whole_save(self, used: Save) -> list[str]:
         """A function that has returned leaves its model only in the saves from while it ran."""
@@ -252,8 +252,8 @@ async def _bring_back(
             resuming = Resuming(save.manifest, entries, len(session.cluster.members))
             restored = await replayer.restore(resuming)
             lacks = {rank: resuming.lacks(rank) for rank in restored}
-            lines = render.outcome(save.manifest, restored, lacks, resuming.stale())
-            lines += render.borrowed(resuming.borrowing())
+            lines = messages.outcome(save.manifest, restored, lacks, resuming.stale())
+            lines += messages.borrowed(resuming.borrowing())
             await take_snapshots(session.cluster)  # or a rank that dies would seem to be at step 0
             newest_save = context.saves.catalogue.newest()
             branches = newest_save is None or newest_save.path != save.path
@@ -261,7 +261,7 @@ async def _bring_back(
         else:
             await replayer.set_up_again(entries)
     if save and save.manifest.version == 1:
-        lines = render.outcome(None, await load(context, save, replayed=True), {}, ())
+        lines = messages.outcome(None, await load(context, save, replayed=True), {}, ())
     if files := [os.path.relpath(path) for path in sorted(replayer.kept_files)]:
         lines.append(f"The replay left these files as they were: {', '.join(at_most(files, 8))}.")
     return lines

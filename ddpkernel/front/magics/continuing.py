@@ -1,7 +1,7 @@
 """`%ddp continue`: takes up the training that last did not finish, after a resume if need be."""
 
 from ddpkernel.front.context import Context, Run
-from ddpkernel.front.magics.resume import Resume, parse_resume, prepare_new_ranks
+from ddpkernel.front.magics.resume.command import Resume, parse_resume, prepare_new_ranks
 from ddpkernel.front.saves import unfinished
 from ddpkernel.front.saves.directory import Save
 from ddpkernel.front.syntax import Command
