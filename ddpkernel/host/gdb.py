@@ -13,6 +13,7 @@ from typing import Any
 
 from pygdbmi.gdbmiparser import parse_response
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.stacks import Finding, Frame, Probe, Thread
 
 _SETTINGS = (
@@ -130,7 +131,7 @@ def _backtrace(
     [info] = gdb.command(f"-thread-info {thread}")["threads"]
     tid = int((re.findall(r"LWP (\d+)", info["target-id"]) or [pid])[0])
     python: tuple[Frame, ...] = ()
-    with contextlib.suppress(Exception):  # the C++ half is worth having alone
+    with contained:  # the C++ half is worth having alone
         threads = python_threads()
         # Autograd's threads have no Python of their own, and work for the main one.
         python = next(t.frames for t in (threads.get(tid), threads[pid]) if t and t.frames)

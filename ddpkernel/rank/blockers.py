@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.snapshots import Blocker
 from ddpkernel.rank import frames
 
@@ -63,7 +64,7 @@ class Blockers:
 @frames.looks_at_main_thread
 def _cause() -> _Cause | None:
     stack = frames.users_stack(frames.main_frame())
-    with contextlib.suppress(Exception):  # the main thread runs on while its objects are read
+    with contained:  # the main thread runs on while its objects are read
         for frame in stack:
             file, function = frame.f_code.co_filename, frame.f_code.co_name
             if function == "_try_get_data" and file.endswith("data/dataloader.py"):

@@ -10,7 +10,6 @@ A peer can still die after that, with its part of an operation undone. So the ga
 step that is queued, lets those finish before an abort, and marks any that can't as spoiled.
 """
 
-import contextlib
 import os
 import sys
 import time
@@ -20,6 +19,7 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import RankSpec
 from ddpkernel.protocol.ranksets import Ranks
@@ -120,7 +120,7 @@ class Gate:
     def _peers_of(self, optimizer: Any) -> Ranks:
         if (peers := self._peers.get(first := _first_parameter(optimizer))) is None:
             peers = ()
-            with contextlib.suppress(Exception):  # a broken model, which a repair will name
+            with contained:  # a broken model, which a repair will name
                 members, size = self._groups.members_of, self._spec.world_size
                 peers = find_peers(optimizer, self._training, members, size)
             peers = self._peers[first] = peers if self._board.has_all(peers) else ()

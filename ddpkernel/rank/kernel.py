@@ -13,6 +13,7 @@ import msgspec
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol import insights, requests, saves
 from ddpkernel.protocol.continuing import GetStanding, Settle
 from ddpkernel.protocol.copy import Allocate, Chunk, Dump, Load
@@ -31,7 +32,7 @@ from ddpkernel.protocol.training import (
     TrainingState,
 )
 from ddpkernel.rank import frames
-from ddpkernel.rank.compat import cuda, pathlib, support
+from ddpkernel.rank.compat import cuda, support
 from ddpkernel.rank.copy.handlers import CopyHandlers
 from ddpkernel.rank.debug.debugpy_session import Debugger
 from ddpkernel.rank.debug.pdb_and_input import RankPdb, RankPrompts
@@ -100,6 +101,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             namespace, steps, op_log, self._loops.tracker, reporter, self._saves.no_settings
         )
         self._watcher = Watcher(namespace, steps, training.ddp, reporter, progress)
+        self._saves.effects.on_open = self._watcher.files.opens
         steps.listeners = (self._loops, self._saves, self._watcher)
         capture_streams(self._event_writer)
         self._streams = (sys.stdout, sys.stderr)
@@ -129,7 +131,6 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self._launchers = Launchers(spec, parts.rendezvous, self._environment)
         send_definitions_by_value()
         find_classes_in_cells()
-        pathlib.bind_late()
         self.shell.own_variables = {
             "rank": spec.rank,
             "local_rank": spec.local_rank,
@@ -332,7 +333,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
     def _training_state(self, request: GetTrainingState) -> TrainingState:
         state, device = self._parts.training_state(request), self._parts.groups.device
         if request.memory and device.type != "cpu":
-            with contextlib.suppress(Exception):  # then nothing is said of it
+            with contained:  # then nothing is said of it
                 use = memory_use(self.shell.user_ns, self._last_error.locals(), device)
                 return msgspec.structs.replace(state, memory=use)
         return state

@@ -16,6 +16,7 @@ import msgspec
 import numpy
 import torch
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.hosts import FAREWELL_SIGNAL, Descriptors, RankSpec
 from ddpkernel.rank import patches
 from ddpkernel.rank.engine import run_engine
@@ -82,7 +83,7 @@ def _leave(number: int, frame: FrameType | None) -> None:
     There may not be time for that, so those in variables go first.
     """
     for value in list(vars(sys.modules["__main__"]).values()):
-        with contextlib.suppress(Exception):
+        with contained:
             if is_a(value, io.IOBase):
                 value.flush()
     with contextlib.suppress(BaseException):

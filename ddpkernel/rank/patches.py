@@ -269,8 +269,11 @@ _ROWS = [
             ("strategies.strategy:Strategy.connect", "Does it when the trainer is next used."),
         )
     ),
-    # Files: which are written, and in a replay, that none is changed
-    *_each("builtins:open", "Notes a write, or diverts it.", _OVERWRITES),
+    # Files that an audit hook doesn't hear of: which are written, and that a replay changes none
+    *_each("torch.serialization:_open_zipfile_writer", "It opens the file in C++.", _OVERWRITES),
+    *_each("safetensors.torch:serialize_file", "It opens the file in Rust.", ""),
+    # Only while a resume runs statements again
+    *_each("builtins:open", "Diverts a write.", _OVERWRITES),
     *_each("io:open", "Likewise.", _OVERWRITES),
     *_each("IPython.core.interactiveshell:io_open", "Likewise, for `open` in a cell.", ""),
     *_each("tarfile:bltn_open", "Likewise, under the name that it imported.", ""),
@@ -281,9 +284,7 @@ _ROWS = [
         "",
     ),
     *_each("os:open remove unlink rmdir rename replace mkdir", "Likewise.", _OVERWRITES),
-    *_each("torch.serialization:_open_zipfile_writer", "It opens the file in C++.", _OVERWRITES),
-    *_each("torch.jit:RecursiveScriptModule.save", "Likewise.", ""),
-    *_each("safetensors.torch:serialize_file", "It opens the file in Rust.", ""),
+    *_each("torch.jit:RecursiveScriptModule.save", "It opens the file in C++.", ""),
     # Output
     *_each(
         "sys:stdout stderr",

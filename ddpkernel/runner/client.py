@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import json
 import os
+import queue
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -91,7 +92,7 @@ class Client:
         manager: Any = self._client.km
         stacks = "The kernel did not say where its ranks were."
         channels.control_channel.send(channels.session.msg("ddp_stacks_request", {}))
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(queue.Empty):
             stacks = (await channels.get_control_msg(timeout=_STACKS_SECONDS))["content"]["text"]
         self.stacks = stacks
         await manager.provisioner.kill()  # its agent then ends the ranks

@@ -1,6 +1,5 @@
 """Names what loading in place has left different. It looks at everything, and skips by name."""
 
-import contextlib
 import pickle
 import types
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpkernel.boundary import contained
 from ddpkernel.rank.copy.in_place import WeightsOnly, is_kept
 from ddpkernel.rank.state import definitions
 from ddpkernel.rank.state.find import attributes, is_a, is_parameter
@@ -87,7 +87,7 @@ def _in_class(ours: Any, theirs: Any, path: str) -> Iterator[str]:
 def _state(value: Any) -> Mapping[str, Any]:
     """Its attributes as a pickle would hold them, since the copy has only those."""
     state = attributes(value)
-    with contextlib.suppress(Exception):
+    with contained:
         state = dict(value.__getstate__())
     if is_a(value, torch.nn.Module):
         rest = {name: item for name, item in state.items() if name not in _STRUCTURE}

@@ -7,7 +7,6 @@ A model that one of those functions was training would go too. So it is kept in 
 `_kept` with their other locals, on a GPU until that function runs again and needs the room.
 """
 
-import contextlib
 import gc
 import re
 import sys
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import cuda
@@ -71,7 +71,7 @@ class LastError:
         error = getattr(sys, "last_value", None)
         unreleased, self._unreleased = self._unreleased, False
         if unreleased and error is not None:
-            with contextlib.suppress(Exception):  # the frames stay whole, and the cell must run
+            with contained:  # the frames stay whole, and the cell must run
                 if self._replace_frames(error):
                     self._collect()
         words = set(re.findall(r"\w+", source))
@@ -104,7 +104,7 @@ class LastError:
         """Returns the names under which `_kept` now holds a function's training."""
         self._unreleased = self._device.type != "cpu"
         functions = list(_users_functions(error))
-        with contextlib.suppress(Exception):  # then nothing is claimed to be kept
+        with contained:  # then nothing is claimed to be kept
             if found := self._training_in(functions):
                 self._keep(found, functions)
                 kept = set(map(id, found.values()))
@@ -184,7 +184,7 @@ def _users_functions(error: BaseException) -> Iterator[types.FrameType]:
 def _without_gpu_memory(value: Any) -> Any:
     if is_a(value, (torch.nn.Module, torch.optim.Optimizer)):
         return weakref.proxy(value)  # it can be looked at for as long as a variable has it
-    with contextlib.suppress(Exception):
+    with contained:
         if next(gpu_tensors_in(value), None) is None:
             return value
     return Freed(value)

@@ -16,6 +16,7 @@ from ipykernel.compiler import XCachingCompiler
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.error import UsageError as MagicUsageError
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.execute import CheckSyntax, Execute, Failure
@@ -173,7 +174,7 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
         options: dict[str, Any] = {"store_history": request.store_history, "silent": request.silent}
         code = None
         if "await" in request.source or "async" in request.source:
-            with contextlib.suppress(Exception):  # run_cell will report it
+            with contained:  # run_cell will report it
                 code = self._transform_part(request)
         if code is None or not self.should_run_async(request.typed, transformed_cell=code):
             result = self.run_cell(request.typed, **options)

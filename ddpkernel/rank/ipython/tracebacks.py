@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from types import TracebackType
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.errors import KernelError
 from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.snapshots import Site
@@ -80,10 +81,9 @@ def is_for_python_to_format(error: BaseException, failure: Failure) -> bool:
 
 
 def _text(error: BaseException) -> str:
-    try:
+    with contained:
         return str(error)
-    except Exception:
-        return "<the exception could not be printed>"
+    return "<the exception could not be printed>"
 
 
 def describe(error: BaseException, halted: bool, from_op: Callable[[str], bool]) -> Failure:

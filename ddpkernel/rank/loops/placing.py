@@ -1,11 +1,11 @@
 """Fits a position from a save to a rank that did not write it, or to another number of ranks."""
 
 import ast
-import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from ddpkernel.boundary import contained
 from ddpkernel.rank.loops import calls, routes
 from ddpkernel.rank.loops.calls import name_of
 from ddpkernel.rank.loops.marking import blocks_of
@@ -77,7 +77,7 @@ def _compute_again(frame: Frame, values: dict[str, Any], changed: set[str]) -> I
         name, is_done = name_of(node.targets[0]), False
         is_pure = all(name_of(call) in _PURE for call in calls.calls_in(node.value))
         if is_pure and is_sure and type(node.targets[0]) is ast.Name and name not in looped:
-            with contextlib.suppress(Exception):  # it is named instead
+            with contained:  # it is named instead
                 code = compile(ast.Expression(node.value), frame.scope.file, "eval")
                 scratch[name], is_done = eval(code, frame.globals, scratch), True
         if is_done:

@@ -12,6 +12,7 @@ from typing import Any
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from ddpkernel.boundary import contained
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.loops import libraries
 from ddpkernel.rank.loops.calls import Callees
@@ -39,7 +40,7 @@ class Sources:
         is_a_file: bool = False,
     ) -> types.CodeType:
         """Looking at the code must never keep it from running, or change its SyntaxError."""
-        with contextlib.suppress(Exception):
+        with contained:
             self._learn_cells(file)
             self.callees.learn(tree)
             if (result := marked(tree, self.callees)) is not tree:

@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.snapshots import Site as FileSite
 from ddpkernel.rank import frames
@@ -167,7 +168,7 @@ class Tracker:
 
     def note_caught(self, error: BaseException | None) -> None:
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
-            with contextlib.suppress(Exception):  # its text is the user's code
+            with contained:  # its text is the user's code
                 own = [
                     e
                     for e in frames.entries(error.__traceback__)
@@ -242,7 +243,7 @@ class Tracker:
         self._last_step = (None,)
         self.places = self.places if self.has_trained else []
         if self.has_trained and self.has_looped:
-            with contextlib.suppress(Exception):  # following a run must never end it
+            with contained:  # following a run must never end it
                 self._keep(self.place_before(code, namespace))
 
     def place_before(self, code: types.CodeType | None, namespace: dict[str, Any]) -> Place:
@@ -275,10 +276,10 @@ class Tracker:
             return
         self._noted_error = id(error)
         stack = stack_of(error, above)
-        with contextlib.suppress(Exception):  # then the notes have to do
+        with contained:  # then the notes have to do
             if not any(map(self._op_log.came_from_an_operation, map(str, frames.chain_of(error)))):
                 self.places += self._as_it_is(stack)
-        with contextlib.suppress(Exception):
+        with contained:
             self.places += self._next_iteration(stack)
 
     def _as_it_is(self, stack: Stack) -> list[Place]:

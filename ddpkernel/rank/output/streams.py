@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.event_buffer import ASLEEP_AT, TEXT
 from ddpkernel.protocol.events import Logged, Write
 from ddpkernel.rank import patches
@@ -121,10 +122,8 @@ def restore_streams(ours: tuple[Any, ...]) -> None:
     """After a cell. A wrapper such as colorama's stays, and a stream that leads nowhere goes."""
     for name, stream in zip(("stdout", "stderr"), ours, strict=True):
         current = getattr(sys, name)
-        try:
+        with contained:
             current.flush()  # ipykernel does after each request, and stops serving if it raises
             if type(current).__module__ != "_io" or current.fileno() in (1, 2):
                 continue
-        except Exception:
-            pass
         setattr(sys, name, stream)

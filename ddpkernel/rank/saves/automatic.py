@@ -5,7 +5,6 @@ known, it is at the next training forward. By then that loop may have drawn its 
 random states are from where it came round.
 """
 
-import contextlib
 import sys
 import types
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.saves import Kind
 from ddpkernel.rank import frames
@@ -55,7 +55,7 @@ class Automatic:
         if self._first_is_due:
             read = {name: self._namespace[name] for name in uses.reads if name in self._namespace}
             if any(is_a(one, torch.optim.Optimizer) for one in by_path(read).values()):
-                with contextlib.suppress(Exception):  # the step will try again, and say why
+                with contained:  # the step will try again, and say why
                     self._at_start = self._saver.copy(code)
 
     def step_begins(self, optimizer: Any) -> None:

@@ -10,6 +10,7 @@ import stat
 import tempfile
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ddpkernel.rank import patches
@@ -37,6 +38,11 @@ class FileGuard:
             "torch.jit:RecursiveScriptModule.save": self._save_second,
             "ipykernel.zmqshell:system": lambda real, command: 0,
         }
+        for target in (one for one in patches.PATCHES if one.startswith("pathlib:")):
+            name = target.rpartition(".")[2]
+            wrapper = wrappers[f"{'io' if name == 'open' else 'os'}:{name}"]
+            guarded = self._while_on(wrapper)(patches.original(target))
+            self._undo.enter_context(patches.for_a_while(target, partial(_as_static, guarded)))
         for target, wrapper in wrappers.items():
             self._undo.enter_context(patches.for_a_while(target, self._while_on(wrapper)))
 
@@ -124,3 +130,7 @@ class FileGuard:
     def _save_second(self, real: Any, weights: Any, file: Any, **options: Any) -> Any:
         guarded = self._guards(file, new_too=self.untrained)
         return real(weights, self._stand_in() if guarded else file, **options)
+
+
+def _as_static(function: Any, _: Any) -> Any:
+    return staticmethod(function)

@@ -62,6 +62,7 @@ class SaveHandlers:
         self._statements = Statements(
             shell.user_ns, groups.device, lambda: op_log.issued, self._emit_ran
         )
+        self.effects = self._statements.effects
         self.stager = Stager(shell, spec, training, groups, loops, lambda: self._statements.origins)
         self.saver = Saver(self.stager, spec, training.optimizers, groups, health, emit)
         self.automatic = Automatic(shell.user_ns, steps, self.stager, self.saver)
@@ -113,7 +114,7 @@ class SaveHandlers:
         return self._statements.origins.results, self.stager.process.secrets()
 
     def prompted(self, answer: str, is_password: bool) -> None:
-        self._statements.effects.note(effects.PROMPT)
+        self.effects.note(effects.PROMPT)
         if is_password:
             self.stager.process.passwords.add(answer)
 

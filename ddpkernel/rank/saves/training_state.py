@@ -4,7 +4,6 @@ They are in the variables' pickles too, which use the same pieces. The checkpoin
 be unpickled: for filling live and rebuilt objects, for other sizes, and for torchrun scripts.
 """
 
-import contextlib
 import io
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.saves import Inventory, Item, Stepping
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.state import live
@@ -124,7 +124,7 @@ class TrainingState:
             self._add(nesting, self._weights.of_tensor(value, False), value)
             return
         key, data = ".".join(map(str, nesting)), io.BytesIO()
-        with contextlib.suppress(Exception):  # it is from a cell, so only its variable can hold it
+        with contained:  # it is from a cell, so only its variable can hold it
             torch.save(value, data)
             item = Item(key, nesting, "", (), (((), ()),), (), (self._place.rank,))
             self._stored[key] = _Stored(item, [self._pieces.for_checkpoint(key, data.getvalue())])

@@ -20,6 +20,8 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from torch.optim.lr_scheduler import LRScheduler
 
+from ddpkernel.boundary import contained
+
 _DEEPEST, _WIDEST, _MOST_FOLLOWED, _MOST_ENTERED = 4, 2000, 100, 2000
 _MOST_OBJECTS = 200_000  # that are searched for tensors, in one value
 KERNELS_OWN = ("rank", "local_rank", "world_size", "device")
@@ -189,7 +191,7 @@ def everything(value: Any) -> Iterator[tuple[str, Any]]:
 
 def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
     # A wrapper has them as a property, which may fail.
-    with contextlib.suppress(Exception):
+    with contained:
         return [{"params": (), **group} for group in optimizer.param_groups]
     return []
 

@@ -8,8 +8,10 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ddpkernel.boundary import contained
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat.c10d import untraced
 
@@ -39,11 +41,17 @@ class Effects:
         with contextlib.suppress(OSError):  # some sandboxes keep none
             self._counters = os.open("/proc/thread-self/io", os.O_RDONLY)
         self._found, self._written, self._python_wrote = Effect(), 0, False
+        # A second audit hook would slow every `id()` down again.
+        self.on_open: Callable[[Any, str | None], None] = lambda *_: None
 
         @untraced
         def hear(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in _EVENTS and self._on and threading.get_ident() == self._thread:
-                with contextlib.suppress(Exception):  # it would fail the user's call
+            if event not in _EVENTS:
+                return
+            if event == "open":
+                self.on_open(*arguments[:2])
+            if self._on and threading.get_ident() == self._thread:
+                with contained:  # it would fail the user's call
                     self._hear(event, arguments)
 
         sys.addaudithook(hear)

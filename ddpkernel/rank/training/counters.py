@@ -1,6 +1,5 @@
 """The small values that steer training, and that a failure can leave uneven between ranks."""
 
-import contextlib
 import dataclasses
 import itertools
 import types
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.training import Counter, CounterKind
 from ddpkernel.rank.state.find import attributes, is_a, parameter_groups, variables
 
@@ -73,7 +73,7 @@ class Counters:
             for name, path, value in parts:
                 if _is_whole(value) or id(value) not in seen:
                     seen.add(id(value))
-                    with contextlib.suppress(Exception):
+                    with contained:
                         for step, kind, reading in _readings(value, scalers):
                             found[path + step] = kind, name, repr(reading)
                         level += [(name, path + step, part) for step, part in fields_of(value)]

@@ -5,7 +5,7 @@ import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.training import GetTrainingState, ModelState
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import c10d, ddp
@@ -87,7 +88,7 @@ class DdpHandler:
         """Meanwhile a model that is pickled, however deep in a value, takes its stamp along."""
         records = dict(self._records)
         for model, record in records.items():
-            with suppress(Exception):  # a broken model must not stop the copy of another
+            with contained:  # a broken model must not stop the copy of another
                 vars(model)[_STAMP] = Stamp(record.key, record.reduced, ddp.builtin_hook(model))
         try:
             yield
@@ -120,7 +121,7 @@ class DdpHandler:
         """By the models' keys. Those of new wrappers are left out."""
         found = {}
         for model, record in list(self._records.items()):
-            with suppress(Exception):  # a broken model, which a repair names, costs only itself
+            with contained:  # a broken model, which a repair names, costs only itself
                 if layout := self._layout(model):
                     found[record.key] = layout
         return found

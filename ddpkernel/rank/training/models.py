@@ -4,7 +4,6 @@ Models are the user's objects, so any call on one may raise or hang. Each call i
 with a deadline, and a failure costs that model alone.
 """
 
-import contextlib
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.training import GetTrainingState, ModelError, ModelState, ResetModels
 from ddpkernel.rank.state.find import module_names
 
@@ -59,12 +59,12 @@ class Models:
 
     def begin_cell(self) -> None:
         for handler, model in _models_of([h for h in self._handlers if h.spans_cells], []):
-            with contextlib.suppress(Exception):  # a repair will name it
+            with contained:  # a repair will name it
                 handler.begin_cell(model)
 
     def note_failure(self, passed: Sequence[FrameType]) -> None:
         for handler in self._handlers:
-            with contextlib.suppress(Exception):
+            with contained:
                 handler.note_failure(passed)
 
     def states(

@@ -10,6 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch.optim.lr_scheduler import LRScheduler
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.training import OptimizerState
 from ddpkernel.rank.compat import c10d, cuda, modules
 from ddpkernel.rank.state.digest import sample
@@ -95,7 +96,7 @@ class Optimizers:
         named = [item for *_, item in held.values() if is_a(item, torch.optim.Optimizer)]
         states = []
         for optimizer in {id(one): one for one in (*stepped, *named)}.values():
-            with contextlib.suppress(Exception):  # then nothing is claimed of it
+            with contained:  # then nothing is claimed of it
                 state = _state(optimizer, stepped.get(optimizer), held, replicated)
                 states.append(replace(state, pending=self.has_new_gradients(optimizer)))
         return states
@@ -112,7 +113,7 @@ class Optimizers:
 
 def last_gradient(optimizer: Any) -> Any:
     """Of the last parameter that has one, which a backward reaches first."""
-    with contextlib.suppress(Exception):  # a wrapper's groups may fail
+    with contained:  # a wrapper's groups may fail
         for group in reversed(optimizer.param_groups):
             for parameter in reversed(group["params"]):
                 if parameter.grad is not None:
@@ -123,7 +124,7 @@ def last_gradient(optimizer: Any) -> Any:
 def _schedulers_in(namespace: Mapping[str, Any]) -> list[tuple[weakref.ref[Any], int]]:
     found = {}
     for value in variables(namespace).values():
-        with contextlib.suppress(Exception):
+        with contained:
             for path, item in outermost(value):
                 # One that another drives, as in SequentialLR, follows only some of the steps.
                 if is_a(item, LRScheduler) and "._schedulers" not in path:
@@ -139,7 +140,7 @@ def _held_by_variables(namespace: Mapping[str, Any]) -> _Held:
     held: _Held = {}
     best: dict[int, tuple[Any, ...]] = {}
     for name, value in variables(namespace).items():
-        with contextlib.suppress(Exception):
+        with contained:
             found = list(everything(value))
             is_model = is_a(value, torch.nn.Module)
             for path, item in found:
@@ -241,7 +242,7 @@ def _parameters(optimizer: Any) -> list[Any]:
 
 def _sample(optimizer: Any) -> list[torch.Tensor]:
     """A few weights and gradients, which are equal on all ranks if the model is replicated."""
-    with contextlib.suppress(Exception):  # it has none, or they are of some unusual kind
+    with contained:  # it has none, or they are of some unusual kind
         ends = [_parameters(optimizer)[at] for at in (0, -1)]
         tensors = (t for p in ends for t in (p, p.grad) if t is not None)
         return [sample(tensor, _SAMPLED) for tensor in tensors if tensor.layout is torch.strided]

@@ -1,9 +1,9 @@
 """Names the parameters that DDP's errors give only by their indices."""
 
-import contextlib
 import re
 from typing import Any
 
+from ddpkernel.boundary import contained
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import ddp
 
@@ -16,7 +16,7 @@ _MOST_NAMED = 20
 
 def explain(error: BaseException, models: list[Any]) -> tuple[str, ...]:
     """`models` are all of the rank's. An error in a backward doesn't pass through its own."""
-    with contextlib.suppress(Exception):
+    with contained:
         if match := _INDICES.search(str(error)):
             [model] = list(ddp.models_on(frames.passed_by(error)))[-1:] or models
             names, indices = ddp.reduced_names(model), "".join(filter(None, match.groups())).split()

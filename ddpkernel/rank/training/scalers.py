@@ -1,11 +1,11 @@
 """Lets a GradScaler begin a new step after one that a failure cut short."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from ddpkernel.boundary import contained
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.state.find import is_a, outermost, variables
 
@@ -25,7 +25,7 @@ class _NextScale:
 def discard_scaled_steps(namespace: Mapping[str, Any]) -> None:
     # Or the next unscale_() would raise, saying that it has been called already.
     for value in variables(namespace).values():
-        with contextlib.suppress(Exception):
+        with contained:
             for _, item in outermost(value):
                 if is_a(item, torch.amp.GradScaler) and modules.has_scaled_step(item):
                     item.scale = _NextScale(item)

@@ -1,11 +1,11 @@
 """All that a rank knows of its training, behind one object."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
+from ddpkernel.boundary import contained
 from ddpkernel.protocol.training import Counter, GetTrainingState, OptimizerState, TrainingState
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.state.find import module_names
@@ -53,14 +53,14 @@ class Training:
         handlers: list[Handler] = [self._fsdp, self.fsdp1, *[self.ddp] * untrained]
         for handler in handlers:
             for model in handler.models():
-                with contextlib.suppress(Exception):  # one that is broken has been named
+                with contained:  # one that is broken has been named
                     handler.reset(model, False)
 
     def state(self, request: GetTrainingState) -> TrainingState:
         in_cell = request.cell_id == self.cell_id  # or this rank sat it out
         models, errors = self.models.states(request, in_cell)
         optimizers, counters = [], {}
-        with contextlib.suppress(Exception):  # then nothing is claimed of them
+        with contained:  # then nothing is claimed of them
             if request.optimizers:
                 optimizers, counters = self._run(
                     lambda: self._optimizers_and_counters(in_cell), MODEL_SECONDS
@@ -76,6 +76,6 @@ class Training:
     ) -> tuple[list[OptimizerState], dict[str, Counter]]:
         discard_scaled_steps(self._namespace)
         replicated: set[int] = set()
-        with contextlib.suppress(Exception):
+        with contained:
             replicated = self.ddp.replicated_parameters()
         return self.optimizers.states(in_cell, replicated), self._counters.states(in_cell)

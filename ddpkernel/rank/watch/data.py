@@ -15,7 +15,7 @@ from ddpkernel.protocol.evidence import Finding, Share, Split
 from ddpkernel.rank import patches
 from ddpkernel.rank.compat import loaders
 from ddpkernel.rank.state.find import is_a, is_among, variables
-from ddpkernel.rank.watch.boundary import observer
+from ddpkernel.rank.watch.observer import observer
 from ddpkernel.rank.watch.reporter import Reporter
 
 _REPEATS = (

@@ -3,14 +3,12 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from ddpkernel.protocol.evidence import Logged, Written
 from ddpkernel.rank import frames, patches
-from ddpkernel.rank.compat.c10d import untraced
-from ddpkernel.rank.watch.boundary import observer
+from ddpkernel.rank.watch.observer import observer
 from ddpkernel.rank.watch.reporter import Reporter
 
 _MOST_PATHS = 500
@@ -20,8 +18,6 @@ class Files:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self.seen: set[str] = set()
-        for target in patches.OPENS:
-            patches.wrap(target, lambda real: _Open(real, self._opened))
         patches.wrap("torch.serialization:_open_zipfile_writer", functools.partial(self._saving, 0))
         patches.wrap_on_import(
             "safetensors.torch:serialize_file", functools.partial(self._saving, 1)
@@ -56,9 +52,9 @@ class Files:
         return save
 
     @observer
-    def _opened(self, file: Any) -> None:
+    def opens(self, file: Any, mode: str | None) -> None:
         """A library's own files count only beside the notebook, since its caches see to races."""
-        if self._reporter.on and isinstance(file, str | os.PathLike):
+        if self._reporter.on and "w" in (mode or "") and _can_be_written(file):
             caller = next((f for f in frames.walk(sys._getframe()) if not _passes_on(f)), None)
             parts = os.path.relpath(file).split(os.sep)
             beside = not any(
@@ -79,6 +75,13 @@ class Files:
             )
 
 
+def _can_be_written(file: Any) -> bool:
+    """Tempfile opens its directory, with an opener that chooses the file."""
+    if not isinstance(file, str | os.PathLike) or os.path.isdir(file):
+        return False
+    return os.access(os.path.dirname(file) or ".", os.W_OK)
+
+
 def _passes_on(frame: FrameType) -> bool:
     """Whether it only opens the file for its caller."""
     return (
@@ -86,22 +89,3 @@ def _passes_on(frame: FrameType) -> bool:
         or frame.f_code.co_name == "_modified_open"  # what IPython gives cells as `open`
         or str(frame.f_globals.get("__name__")).startswith("pathlib")
     )
-
-
-class _Open:
-    # Not a function, which would become a method where a class keeps `open` as an attribute.
-
-    def __init__(self, real: Any, opened: Callable[[Any], None]) -> None:
-        functools.update_wrapper(self, real)
-        self._real, self._opened = real, opened
-
-    @untraced
-    def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        handle = self._real(file, mode, *args, **kwargs)
-        # An opener chooses the file by itself, as tempfile's does.
-        if "w" in mode and not kwargs.get("opener"):
-            self._opened(file)
-        return handle
-
-    def __reduce__(self) -> str:
-        return "open"

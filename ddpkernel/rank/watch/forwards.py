@@ -18,7 +18,7 @@ from ddpkernel.rank import patches
 from ddpkernel.rank.compat import c10d, cuda, fsdp
 from ddpkernel.rank.compat.c10d import not_inlined
 from ddpkernel.rank.state.digest import sample
-from ddpkernel.rank.watch.boundary import observer
+from ddpkernel.rank.watch.observer import observer
 from ddpkernel.rank.watch.reporter import Reporter
 
 _REMEMBERED, _COMPARED_STEPS, _MOST_TENSORS, _SAMPLED = 2048, 4, 4, 64

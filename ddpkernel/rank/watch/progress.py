@@ -23,7 +23,7 @@ from ddpkernel.rank.state.find import is_a, parameter_groups
 from ddpkernel.rank.training.optimizers import steps_of
 from ddpkernel.rank.training.steps import Steps
 from ddpkernel.rank.watch import settings
-from ddpkernel.rank.watch.boundary import observer
+from ddpkernel.rank.watch.observer import observer
 from ddpkernel.rank.watch.reporter import Reporter
 
 _SAMPLES_A_SECOND, _OF_ALL_RANKS = 10.0, 400.0

@@ -19,10 +19,10 @@ from ddpkernel.rank.state.find import is_a, parameter_groups, variable_of
 from ddpkernel.rank.training.ddp import DdpHandler
 from ddpkernel.rank.training.optimizers import steps_of
 from ddpkernel.rank.training.steps import Steps
-from ddpkernel.rank.watch.boundary import observer
 from ddpkernel.rank.watch.data import Data
 from ddpkernel.rank.watch.files import Files
 from ddpkernel.rank.watch.forwards import Forwards
+from ddpkernel.rank.watch.observer import observer
 from ddpkernel.rank.watch.progress import Progress
 from ddpkernel.rank.watch.reporter import Reporter
 
@@ -42,7 +42,7 @@ class Watcher:
     ) -> None:
         self._namespace, self._steps, self._replicas = namespace, steps, replicas
         self._reporter, self._progress = reporter, progress
-        self._files, self._data = Files(reporter), Data(reporter, namespace)
+        self.files, self._data = Files(reporter), Data(reporter, namespace)
         self._forwards = Forwards(reporter, lambda model: self._name(model, "the model"))
         self._counts: dict[weakref.ref[Any], int] = {}  # of each optimizer's steps in this cell
         self.begin_cell(False, False)
@@ -61,7 +61,7 @@ class Watcher:
         self._at_the_end = None
         self._reporter.end()
         self._progress.begin(False)
-        self._files.seen.clear()
+        self.files.seen.clear()
         self._data.begin()
         self._forwards.begin()
 
