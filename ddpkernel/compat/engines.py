@@ -6,6 +6,8 @@ from typing import Any
 from ipykernel.control import ControlThread
 from zmq.eventloop.zmqstream import ZMQStream
 
+from ddpkernel.compat.control import listen_on_its_own_thread
+
 
 def ensure_notebook_defaults(shell: Any) -> None:
     """Inline plots and %store, which ipyparallel 8 leaves out."""
@@ -23,3 +25,4 @@ def ensure_control_thread(kernel: Any) -> None:
         kernel.control_stream = ZMQStream(stream.socket, thread.io_loop)
         stream.socket = None  # so that it counts as closed, and never touches the socket again
         thread.start()
+    listen_on_its_own_thread(kernel.control_stream)

@@ -7,7 +7,7 @@ from typing import Any
 import zmq
 from ipykernel import heartbeat, iostream, kernelapp
 
-from ddpkernel.compat import curve
+from ddpkernel.compat import control, curve
 from ddpkernel.protocol.errors import UsageError
 
 
@@ -60,3 +60,4 @@ class KernelApp(kernelapp.IPKernelApp):  # type: ignore[misc]
     def init_kernel(self) -> None:
         self.shell_channel_thread = None  # the front routes to its own subshells
         super().init_kernel()
+        control.listen_on_its_own_thread(self.kernel.control_stream)

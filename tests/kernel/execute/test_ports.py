@@ -77,3 +77,25 @@ def test_a_broken_connection_file_is_named(tmp_path, text):
     assert status == 2 and said.startswith(
         "ddpkernel: The connection file kernel.json can't be read"
     )
+
+
+TWO_THREADS = """
+import threading, zmq
+users, get = {}, zmq.Socket.get
+def noting(socket, option):
+    if option == zmq.EVENTS:  # which makes libzmq process the socket's commands
+        threads = users.setdefault(socket.underlying, [])
+        if threads[-1:] != [name := threading.current_thread().name]:
+            threads.append(name)
+            if threads.count(name) > 1: print(threads, file=open(REPORT, 'a'), flush=True)
+    return get(socket, option)
+zmq.Socket.get = noting
+"""
+
+
+def test_no_thread_uses_a_socket_that_it_has_handed_to_another(tmp_path):
+    (report := tmp_path / "report").touch()
+    (tmp_path / "sitecustomize.py").write_text(f"REPORT = {str(report)!r}{TWO_THREADS}")
+    with Kernel(2, PYTHONPATH=str(tmp_path)) as kernel:
+        kernel.run("import sitecustomize; assert sitecustomize.users\n%ddp stacks")
+    assert report.read_text() == ""
