@@ -97,6 +97,7 @@ class Trial:
         return ended - float(self.kernel.run("%%rank 0\nsent").text)
 
     def failure(self, chance):
+        # An error in LBFGS's closure tears its step, which test_training_state.py covers.
         places = PLACES if self.kind != "Lbfgs" else ["start", "after step"]
         place, victim = chance.choice(places), chance.randrange(self.size)
         if self.kind in PIPELINES:
@@ -114,7 +115,7 @@ class Trial:
         said = claims(cell, self.size) or dict.fromkeys(range(self.size), before)
         # The kernel can't know that a model with a hand-written all_reduce is shared.
         copied = (self.kind, place) == ("HandWritten", "before step")
-        if self.kind != "Lbfgs" and not copied:
+        if not copied:
             taken = step + (place == "after step")
             assert said == dict.fromkeys(range(self.size), taken), (place, step, cell.traceback)
         assert None not in said.values() and (copied or not advice(cell)), cell.traceback

@@ -1,6 +1,7 @@
 """A rank raises, waits in vain or disagrees. Each test ends by using the group again."""
 
 import re
+from importlib import metadata
 
 import pytest
 from harness import NEEDS_HSDP, until_exists
@@ -478,8 +479,9 @@ from torch.distributed import _functional_collectives as functional
 assert functional.reduce_scatter_tensor(whole, 'avg', 0, dist.group.WORLD).item() == part.item()
 mean = whole.clone(); dist.all_reduce(mean, dist.ReduceOp.AVG); assert mean.tolist() == [1.5, 4.5]
 scatter(part, whole); assert part.item() == [3, 9][rank]""")
-    cell = two.attempt(
-        "scatter(part, whole, op=dist.ReduceOp.MAX); assert part.item() == [2, 6][rank]"
-    )
-    assert not cell.ename or "would sum instead" in cell.reply["evalue"], cell.traceback
+    largest = "scatter(part, whole, op=dist.ReduceOp.MAX); assert part.item() == [2, 6][rank]"
+    if metadata.version("torch").startswith(("2.7.", "2.8.")) and not NCCL:
+        assert "would sum instead" in two.fail(largest, "RuntimeError").reply["evalue"]
+    else:
+        two.run(largest)
     two.check_group()
