@@ -40,16 +40,16 @@ mine, theirs = (open(f"{DIRECTORY}/{side}", "r+b", buffering=0) for side in (SID
 if leads and SIDE == 0: mine.write(b"x")
 for name, wrap, width, depth, steps, turns in (
     ("DDP, small", DDP, 64, 3, 25, 50), ("DDP, large", DDP, 1024, 8, 2, 16), ("FSDP2, large", fsdp2, 1024, 4, 2, 16)
-):
+)[:MODELS]:
     model = wrap(torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth))))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     batch, times[name] = torch.randn(32, width), []
     for _ in range(turns):
         if leads: mine.read(1)
         for step in range(steps + 1):
-            if step == 1: start = time.perf_counter()  # the first has woken the other rank
+            if step == 1: start, used = time.perf_counter(), time.thread_time()  # the first has woken the other rank
             optimizer.zero_grad(); model(batch).sum().backward(); optimizer.step()
-        times[name].append((time.perf_counter() - start) / steps)
+        times[name].append([(time.perf_counter() - start) / steps, (time.thread_time() - used) / steps])
         if leads: theirs.write(b"x")
 if leads: print(json.dumps(times))
 """
@@ -66,9 +66,11 @@ def issuing():
         show(f"The calling thread's time to issue {call}, 2 ranks", column, "us", 1e6)
 
 
-def _steps_in_turn(prelude):
+def _steps_in_turn(prelude, models=3):
     with tempfile.TemporaryDirectory() as directory, Kernel(2, **ENVIRONMENT) as kernel:
-        code = [f"DIRECTORY, SIDE = {directory!r}, {side}{STEPS}" for side in (0, 1)]
+        code = [
+            f"DIRECTORY, SIDE, MODELS = {directory!r}, {side}, {models}{STEPS}" for side in (0, 1)
+        ]
         for side in "01":
             os.mkfifo(Path(directory, side))
         kernel.run(prelude)

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _EXTENSION = "ddpkernel.extension.host"  # every process imports this file, and few need that
 
 

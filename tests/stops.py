@@ -97,7 +97,8 @@ class Trial:
         return ended - float(self.kernel.run("%%rank 0\nsent").text)
 
     def failure(self, chance):
-        # An error in LBFGS's closure tears its step, which test_training_state.py covers.
+        # LBFGS moves the weights between its closures, so an error in one tears the step.
+        # Nothing can undo that, and test_stops.py checks that the error says so.
         places = PLACES if self.kind != "Lbfgs" else ["start", "after step"]
         place, victim = chance.choice(places), chance.randrange(self.size)
         if self.kind in PIPELINES:

@@ -36,7 +36,7 @@ from ddpkernel.rank.state.find import parameter_groups
 from ddpkernel.rank.training.peers import find_peers
 from ddpkernel.rank.training.state import Training
 
-_SPIN_SECONDS = 0.0005
+_UNRECORDED_SECONDS, _SPIN_SECONDS = 0.0002, 0.0005
 _LONGEST_PAUSE = 0.002
 # For queued steps to finish before an abort: while their partners are there, and after that.
 _DRAIN_SECONDS, _LAST_CHANCE_SECONDS = 30.0, 0.4
@@ -84,7 +84,7 @@ class Gate:
         together = self._issued_at_step.get(optimizer) != issued
         if len(peers) > 1:
             waiting = self.arrivals.arrive(peers)
-            if together and self.arrivals.missing(waiting):
+            if together and not self._soon(lambda: not self.arrivals.missing(waiting)):
                 waiting.site = frames.site_of(frames.cell_frame(sys._getframe()))
                 with self._op_log.waits(waiting):
                     self._wait_until(lambda: not self.arrivals.missing(waiting), sleep)
@@ -126,6 +126,14 @@ class Gate:
             peers = self._peers[first] = peers if self._board.has_all(peers) else ()
         return peers
 
+    @staticmethod
+    def _soon(condition: Callable[[], bool]) -> bool:
+        """Most waits are over in less time than it takes to put one on record."""
+        give_up = time.monotonic() + _UNRECORDED_SECONDS
+        while not (is_met := condition()) and time.monotonic() < give_up:
+            os.sched_yield()
+        return is_met
+
     def _wait_until(
         self, condition: Callable[[], bool], sleep: Callable[[float], object] = time.sleep
     ) -> None:
@@ -157,4 +165,7 @@ class Gate:
 
 
 def _first_parameter(optimizer: Any) -> Any:
-    return next((p for group in parameter_groups(optimizer) for p in group["params"]), optimizer)
+    for group in parameter_groups(optimizer):
+        for parameter in group["params"]:
+            return parameter
+    return optimizer

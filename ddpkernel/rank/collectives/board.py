@@ -26,11 +26,12 @@ class Board:
         self._cell = ""
         self._keys: dict[str, int] = {}
         self._posted: dict[str, int] = {}  # where each is
+        self._found: dict[tuple[int, str], tuple[memoryview, int, int]] = {}  # row, place and key
 
     def begin_cell(self, token: str) -> None:
         for at in self._posted.values():
             self._own[at] = self._own[at + 1] = 0
-        self._cell, self._keys, self._posted = token, {}, {}
+        self._cell, self._keys, self._posted, self._found = token, {}, {}, {}
         self._own[0] = os.getpid()
 
     def has_all(self, ranks: tuple[int, ...]) -> bool:
@@ -45,8 +46,11 @@ class Board:
             self._own[at + 1], self._own[at] = value, key
 
     def read(self, rank: int, name: str) -> int:
-        row, key = self._rows[rank], self._key(name)
-        at = _find(row, key)
+        row, at, key = self._found.get((rank, name), (self._own, 0, -1))
+        if row[at] != key:
+            row, key = self._rows[rank], self._key(name)
+            at = _find(row, key)
+            self._found[rank, name] = row, at, key
         return row[at + 1] if row[at] == key else 0
 
     def withdraw(self) -> None:

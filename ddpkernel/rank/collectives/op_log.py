@@ -1,6 +1,7 @@
 """The record of every operation that this rank has issued on a process group."""
 
 import contextlib
+import functools
 import itertools
 import mmap
 import threading
@@ -109,6 +110,7 @@ class Waiting:
         return Meeting(self.key, self.channel, self.awaited, op)
 
 
+@functools.lru_cache(maxsize=1024)
 def peers_key(members: Ranks) -> str:
     return f"peers {hash(members)}"
 

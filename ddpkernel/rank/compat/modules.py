@@ -58,6 +58,7 @@ def is_compiled_in_place(module: Any) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 
 
+_FEW = 4  # tensors, which are quicker to copy one by one
 _MULTIPLIED = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
 _OF_ANY_MODULE = {*vars(torch.nn.Module()), "_compiled_call_impl"}
 
@@ -223,13 +224,15 @@ def added_attributes(module: Any) -> dict[str, Any]:
 
 def copies_of(tensors: list[Any]) -> list[Any]:
     """With one kernel for each type. To multiply by 1 keeps every bit."""
+    copies = [one.detach() if one.requires_grad else one for one in tensors]
+    if len(copies) <= _FEW:
+        return [*map(torch.clone, copies)]
     alike: dict[Any, list[int]] = {}
     for at, tensor in enumerate(tensors):
         alike.setdefault((tensor.dtype, tensor.is_cpu), []).append(at)
-    copies = list(tensors)
     for (dtype, _), places in alike.items():
-        some = [tensors[at] for at in places]
-        is_usual = len(some) > 4 and dtype in _MULTIPLIED
+        some = [copies[at] for at in places]
+        is_usual = len(some) > _FEW and dtype in _MULTIPLIED
         made = torch._foreach_mul(some, 1) if is_usual else map(torch.clone, some)
         for at, copy in zip(places, made, strict=True):
             copies[at] = copy

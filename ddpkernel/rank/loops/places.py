@@ -20,6 +20,11 @@ class Sweep(NamedTuple):
     results: list[Any]
 
 
+class Way(NamedTuple):
+    route: Route
+    frames: list[types.FrameType]  # one for each of its legs
+
+
 class Held(NamedTuple):
     """What one of the user's frames had."""
 
@@ -37,12 +42,12 @@ class Place:
     steps: int
     issued: int
     since_step: int  # collectives
+    note: Note
+    step: int  # as the user's optimizer counts
     route: Route | None = None
     held: list[Held] = field(default_factory=list)
-    note: Note = field(default_factory=Note)
     random: dict[str, Any] = field(default_factory=dict)
     gradients: list[GradientNote] = field(default_factory=list)
-    step: int = 0  # as the user's optimizer counts
     top: str = ""  # equal on ranks that are at the top of the same iteration
     in_window: bool = False
     skipped: str = ""  # the lines that going on here leaves out

@@ -20,7 +20,7 @@ from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.loops import libraries, routes
 from ddpkernel.rank.loops.gradients import GradientNote
-from ddpkernel.rank.loops.places import Held, Place, Stack, Sweep, stack_from, stack_of
+from ddpkernel.rank.loops.places import Held, Place, Stack, Sweep, Way, stack_from, stack_of
 from ddpkernel.rank.loops.routes import Call, NoWay, Route
 from ddpkernel.rank.loops.sources import Sources
 from ddpkernel.rank.state import live, randomness
@@ -47,6 +47,7 @@ class Loop:
         self.is_entered = self.is_unwound = False
         self.owns_cursor = bool(cursor and not cursor.is_named)
         self.lends_an_item = False  # for an iteration that is taken up in its middle
+        self.way: Way | None = None  # to its top, which stays the same while it runs
 
     def __iter__(self) -> "Loop":
         return self
@@ -150,7 +151,7 @@ class Tracker:
             if error is not None:
                 self.note_error(error, frame.f_back)
             self._running = [one for one in self._running if one is not loop]
-            loop.is_unwound = True
+            loop.is_unwound, loop.way = True, None
             if error is not None:
                 return
             self._forget(id(frame), site)
@@ -247,13 +248,12 @@ class Tracker:
                 self._keep(self.place_before(code, namespace))
 
     def place_before(self, code: types.CodeType | None, namespace: dict[str, Any]) -> Place:
-        place = self._new_place("statement" if code else "end")
+        place = self._new_place("statement" if code else "end", Note(thorough=True))
         if code:
             scope = self._sources.scope_of(code)
             site = scope and (scope.node.body[0].lineno, scope.node.body[0].col_offset)
             place.route = routes.find(self._sources, [Call(code, 0, 0, ())], site)
             place.held = [Held(code, namespace, {}, {}, {})]
-            place.note = Note(thorough=True)
             place.note.add_globals(code, namespace)
         self._finish(place, is_first=False)
         return place
@@ -291,7 +291,7 @@ class Tracker:
                     call = Call(frame.f_code, offset, line, tuple(self._loops.get(id(frame), ())))
                     if routes.can_go_on_as_it_is(self._sources, leg, call):
                         site = leg.path[-1].lineno, leg.path[-1].col_offset
-                        return [self._place(stack[:end], "statement", site, (), True)]
+                        return [self._place(self._way(stack[:end], site), "statement", site)]
         return []
 
     def _next_iteration(self, stack: Stack) -> list[Place]:
@@ -304,7 +304,7 @@ class Tracker:
                 if isinstance(loop, Loop):
                     if loop.steps == self._steps.begun or loop.site not in self._trained:
                         return []
-                    place = self._place(stack[:end], "top", loop.site, (), True)
+                    place = self._place(self._way(stack[:end], loop.site), "top", loop.site)
                     assert place.route is not None
                     last = place.route.legs[-1].path[-1].end_lineno
                     if line != loop.site[0]:  # or it was interrupted as it came round
@@ -330,7 +330,11 @@ class Tracker:
         if cuda.capturing():
             return False
         try:
-            place = self._place(stack_from(frame), kind, site, () if whole else fresh, thorough)
+            if isinstance(at, Loop):
+                way = at.way = at.way or self._way(stack_from(frame), site)
+            else:
+                way = self._way(stack_from(frame), site)
+            place = self._place(way, kind, site, () if whole else fresh, thorough)
         except NoWay as error:
             self.obstacle = str(error)
             return False
@@ -343,6 +347,9 @@ class Tracker:
         return True
 
     def _keep(self, place: Place) -> None:
+        if not self.places:
+            self.places = [place]
+            return
         # One with as many collectives before it is as good for the other ranks, and later.
         earlier = [one for one in self.places if one.issued != place.issued or not self.has_trained]
         if earlier and place.kind != "end":  # none may keep a model that the run is done with
@@ -350,20 +357,27 @@ class Tracker:
             earlier = [one for one in earlier if one.note.models.keys() <= needed]
         self.places = [*earlier[:1], *earlier[1:][-_MOST_PLACES:], place]
 
-    def _new_place(self, kind: Kind) -> Place:
-        issued = self._op_log.issued
+    def _new_place(self, kind: Kind, note: Note) -> Place:
+        issued, step = self._op_log.issued, self._training.optimizers.last_step
         counts = self._steps.begun, issued, issued - self._issued_at_step
-        return Place(next(self._serials), kind, *counts, step=self._training.optimizers.last_step)
+        return Place(next(self._serials), kind, *counts, note, step)
+
+    def _way(self, stack: Stack, site: Site | None) -> Way:
+        route = self._route(stack, site)
+        return Way(route, [stack[leg.at][0] for leg in route.legs])
 
     def _place(
-        self, stack: Stack, kind: Kind, site: Site | None, fresh: Collection[str], thorough: bool
+        self,
+        way: Way,
+        kind: Kind,
+        site: Site | None,
+        fresh: Collection[str] = (),
+        thorough: bool = True,
     ) -> Place:
-        place, tops = self._new_place(kind), []
-        route = place.route = self._route(stack, site)
-        note = place.note = Note(self._parts, thorough)
-        for leg in reversed(route.legs):
-            frame = stack[leg.at][0]
-            held = self._held(frame, fresh if leg is route.legs[-1] else (), note)
+        place, tops = self._new_place(kind, note := Note(self._parts, thorough)), []
+        route = place.route = way.route
+        for frame in reversed(way.frames):
+            held = self._held(frame, fresh if frame is way.frames[-1] else (), note)
             place.held.insert(0, held)
             loops = self._loops.get(id(frame), {}).values()
             tops += [one.tops for one in loops if isinstance(one, Loop)]
@@ -385,15 +399,14 @@ class Tracker:
 
     def _held(self, frame: types.FrameType, fresh: Collection[str], note: Note) -> Held:
         code, own = frame.f_code, {}
-        running = self._loops.get(id(frame), {})
-        loops = {site: one.cursor for site, one in running.items() if isinstance(one, Loop)}
-        sweeps = {
-            site: Sweep(one.items, list(one.results))
-            for site, one in running.items()
-            if isinstance(one, Sweep)
-        }
-        for cursor in loops.values():
-            note.add("", cursor)
+        loops: dict[Site, Cursor | None] = {}
+        sweeps: dict[Site, Sweep] = {}
+        for site, one in self._loops.get(id(frame), {}).items():
+            if isinstance(one, Loop):
+                loops[site] = one.cursor
+                note.add("", one.cursor)
+            else:
+                sweeps[site] = Sweep(one.items, list(one.results))
         if routes.is_function(code):
             own = frames.take_locals(frame, fresh)
             note.add_variables(own)
@@ -406,12 +419,13 @@ class Tracker:
         note, seen = place.note, self._training.optimizers
         note.finish()
         place.random = randomness.look_at_defaults()
-        own = [layer for _, optimizer in note.optimizers for layer in live.layers(optimizer)]
-        if own and not any(one is seen.last() for one in own):
-            place.step = max(map(steps_of, own))  # the last step was another run's
+        own: list[Any] = []
         for name, optimizer in note.optimizers:
-            is_spent = id(live.local_optimizer(optimizer)) in self._just_stepped
+            own += live.layers(optimizer)
+            is_spent = id(own[-1]) in self._just_stepped
             place.gradients.append(GradientNote(name, optimizer, seen, is_spent, is_first))
+        if own and id(seen.last()) not in map(id, own):
+            place.step = max(map(steps_of, own))  # the last step was another run's
         if self.first_layouts is None:
             self._first_random = place.random
             self.first_layouts = self._training.ddp.layouts()

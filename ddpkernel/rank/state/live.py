@@ -3,7 +3,7 @@
 The names are those of torch.distributed.checkpoint.state_dict, under the path of each object.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -64,18 +64,18 @@ def schedules(objects: Objects) -> Objects:
     return {path: one for path, one in objects.items() if is_schedule(one)}
 
 
-def layers(optimizer: Any) -> Iterator[Any]:
+def layers(optimizer: Any) -> list[Any]:
     """It, and those that it wraps: accelerate's, Lightning's and ZeRO's each hold another."""
-    yield optimizer
+    own = vars(optimizer)
     for name in ("optimizer", "_optimizer", "optim"):
-        if is_a(inner := vars(optimizer).get(name), torch.optim.Optimizer):
-            yield from layers(inner)
-            return
+        if name in own and is_a(own[name], torch.optim.Optimizer):
+            return [optimizer, *layers(own[name])]
+    return [optimizer]
 
 
 def local_optimizer(optimizer: Any) -> Any:
     """The one that has this rank's state."""
-    return [*layers(optimizer)][-1]
+    return layers(optimizer)[-1]
 
 
 class Tensors:

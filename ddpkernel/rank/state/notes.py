@@ -147,9 +147,9 @@ class Note:
     def add_variables(self, values: dict[str, Any]) -> None:
         """A function's. It may put stand-ins into the dictionary: see `held`."""
         for name, value in values.items():
-            if _adders.get(type(value), True):
+            if _adders.get(kind := type(value), True):
                 self.add(name, value)
-                if self._is_large_result(value):
+                if kind is torch.Tensor and _is_large_result(value):
                     values[name] = _Weakly(value)
 
     def leave_out(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
@@ -163,16 +163,15 @@ class Note:
         for name in names:
             if name in namespace and name not in noted:
                 value = noted[name] = namespace[name]
-                if _adders.get(type(value), True):
+                if _adders.get(kind := type(value), True):
                     self.add(name, value)
-                    if self._is_large_result(value):
+                    if kind is torch.Tensor and _is_large_result(value):
                         noted[name] = _Weakly(value)
 
     def finish(self) -> "Note":
-        with torch.no_grad():
-            for name, model, weights in self._weights:
-                self._add_untrained(name, model, weights)
-            self._copies = modules.copies_of(self._tensors)
+        for name, model, weights in self._weights:
+            self._add_untrained(name, model, weights)
+        self._copies = modules.copies_of(self._tensors)
         self._seen.clear()
         return self
 
@@ -211,16 +210,13 @@ class Note:
     def _noted_in(self, namespace: dict[str, Any]) -> dict[str, Any]:
         return self._globals.setdefault(id(namespace), (namespace, {}))[1]
 
-    def _is_large_result(self, value: Any) -> bool:
-        return type(value) is torch.Tensor and value.grad_fn is not None and value.numel() > _SMALL
-
     # By kind
 
     def _add_values(self, name: str, values: dict[Any, Any], depth: int) -> None:
         for key, value in values.items():
             if _adders.get(type(value), True):
                 self.add(name, value, depth)
-                if type(value) is torch.Tensor and value.numel() > _SMALL and value.grad_fn:
+                if type(value) is torch.Tensor and _is_large_result(value):
                     values[key] = _Weakly(value)
 
     def _add_dictionary(self, name: str, value: Any, depth: int) -> None:
@@ -364,7 +360,7 @@ class Note:
 
     def _add_optimizer(self, name: str, optimizer: Any, depth: int) -> None:
         if not self._of_data:
-            *_, local = live.layers(optimizer)
+            local = live.local_optimizer(optimizer)
             self._seen.add(id(local))
             self.optimizers.append((name, optimizer))
             for group in vars(local).get("param_groups", ()):
@@ -469,6 +465,10 @@ def held(value: Any) -> Any:
 def forget_kinds() -> None:
     """Or a class from a cell would never be freed."""
     _adders.clear()
+
+
+def _is_large_result(tensor: Any) -> bool:
+    return tensor.grad_fn is not None and bool(tensor.numel() > _SMALL)
 
 
 def _ends(items: list[Any], length: int | None = None) -> list[Any]:

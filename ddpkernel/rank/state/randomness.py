@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import pickle
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -14,7 +15,6 @@ from ddpkernel.protocol.journal import RandomStates
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
 _TWISTER_BYTES = 625 * 4  # its key and its place
-_numpys: tuple[bytes, Any] = b"", None
 _defaults: dict[str, Any] = {}  # this rank's
 
 
@@ -74,7 +74,44 @@ def set_default_states(device: torch.device, states: Mapping[str, bytes]) -> Non
 # For notes, which are taken at each step. These states are quicker to read, and can be compared.
 
 
+class _Cached:
+    """Asking a twister takes 70 µs, so a default one is asked only if its memory has changed."""
+
+    def __init__(self, ask: Callable[[], Any], *memory: ctypes.Array[ctypes.c_char]) -> None:
+        self._ask, self._memory = ask, memory
+        self._seen, self._state = b"", None
+
+    def state(self) -> Any:
+        if (memory := b"".join(self._memory)) != self._seen:
+            self._state = self._ask()
+            self._seen = memory
+        return self._state
+
+
+def _fields_of(instance: Any, kind: type) -> ctypes.Array[ctypes.c_char]:
+    header = object.__basicsize__
+    return (ctypes.c_char * (kind.__basicsize__ - header)).from_address(id(instance) + header)
+
+
+_PYTHONS: Any = random.seed.__self__  # type: ignore[attr-defined]
+_pythons = _Cached(random.getstate, _fields_of(_PYTHONS, random.Random.__mro__[1]))
+
+
+@functools.lru_cache(maxsize=1)  # which keeps the bits, and so their memory
+def _numpys(bits: Any) -> Callable[[], Any]:
+    if type(bits) is not numpy.random.MT19937:
+        return lambda: state_of(numpy.random)
+    key = (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
+    owner = numpy.random.mtrand._rand
+    spare_normal = _fields_of(owner, type(owner))
+    return _Cached(lambda: _look_at_numpys(owner), key, spare_normal).state
+
+
 def look_at(generator: Any) -> Any:
+    if generator is random:
+        return (*_pythons.state()[:2], _PYTHONS.gauss_next)
+    if generator is numpy.random:
+        return _numpys(numpy.random.get_bit_generator())()
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, numpy.random.Generator):
@@ -85,25 +122,11 @@ def look_at(generator: Any) -> Any:
 
 
 def _look_at_numpys(generator: Any) -> Any:
-    """Asking takes 70 µs, so the default one is asked only if its memory shows a move."""
-    global _numpys
-    bits = numpy.random.get_bit_generator() if generator is numpy.random else None
-    is_usual = type(bits) is numpy.random.MT19937
-    memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_usual else b""  # type: ignore[union-attr]
-    if memory and memory == _numpys[0]:
-        return _numpys[1]
     state = generator.get_state(legacy=False)
     if state["bit_generator"] != "MT19937":
         return state_of(generator)
-    found = (
-        state["state"]["key"].tobytes(),
-        state["state"]["pos"],
-        state["has_gauss"],
-        state["gauss"],
-    )
-    if memory:  # a spare normal number is handed out with no move
-        _numpys = (b"" if state["has_gauss"] else memory), found
-    return found
+    twister = state["state"]
+    return twister["key"].tobytes(), twister["pos"], state["has_gauss"], state["gauss"]
 
 
 def go_back(generator: Any, state: Any) -> None:

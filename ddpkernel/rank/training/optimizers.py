@@ -116,8 +116,8 @@ def last_gradient(optimizer: Any) -> Any:
     with contained:  # a wrapper's groups may fail
         for group in reversed(optimizer.param_groups):
             for parameter in reversed(group["params"]):
-                if parameter.grad is not None:
-                    return parameter.grad
+                if (gradient := parameter.grad) is not None:
+                    return gradient
     return None
 
 

@@ -39,6 +39,8 @@ class _Stepper:
     taken: int = 0  # in this run
     described: int = 0  # `taken`, when the variables were last looked at
     unreported: tuple[Any, ...] | None = None  # its last step, if that was no sampled one
+    stride: int = 1  # between its sampled steps
+    stride_holds_until: float = 0.0
 
 
 @dataclass
@@ -110,17 +112,16 @@ class Progress:
         before, is_main = self._last_step, stepper is run.all[0]
         if is_main:
             self._last_step = self._steps.began, self._op_log.issued
-        if stepper.taken == 1 or self._is_due(step, self._rate):
-            has_pace = is_main and self._is_due(step, min(self._rate, _PACES_A_SECOND))
+        if step % stepper.stride and now < stepper.stride_holds_until:
+            return
+        pace = self._steps.recent_rate()
+        stepper.stride, stepper.stride_holds_until = _stride(pace, self._rate), now + 1 / self._rate
+        if stepper.taken == 1 or step % stepper.stride == 0:
+            has_pace = is_main and step % _stride(pace, min(self._rate, _PACES_A_SECOND)) == 0
             news = None
             if stepper.taken > 2 * stepper.described:
                 stepper.described, news = stepper.taken, self._settings(run)
             self._report(stepper, self._pace(now, *before) if has_pace else None, news)
-
-    def _is_due(self, step: int, times_a_second: float) -> bool:
-        # At a power of two, so that ranks which judge their pace differently still meet.
-        steps_between = int(self._steps.recent_rate() / times_a_second)
-        return step % (1 << max(steps_between.bit_length() - 1, 0)) == 0
 
     def end(self) -> None:
         if self._run:
@@ -204,3 +205,8 @@ class Progress:
             return replace(known, loss=loss, rate=None if lr is None else float(lr))
 
         self._reporter.sample(make, *tensors)
+
+
+def _stride(steps_a_second: float, times_a_second: float) -> int:
+    # A power of two, so that ranks which judge their pace differently still meet.
+    return 1 << max(int(steps_a_second / times_a_second).bit_length() - 1, 0)

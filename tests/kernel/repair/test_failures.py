@@ -4,7 +4,7 @@ import re
 from importlib import metadata
 
 import pytest
-from harness import NEEDS_HSDP, until_exists
+from harness import NCCL, NEEDS_HSDP, until_exists
 
 pytestmark = [pytest.mark.core, pytest.mark.nccl_core]
 

@@ -100,6 +100,18 @@ def test_an_error_inside_a_step_is_mended_from_a_whole_rank(kernel):
     kernel.run(advice(cell) + "assert step == 3; assert_undisturbed(5)")
 
 
+def test_an_error_in_a_later_closure_of_lbfgs_is_said_to_tear_its_step(kernel):
+    cell = kernel.fail(
+        "optimizer, calls = torch.optim.LBFGS(model.parameters(), 0.01), []\n"
+        "def closure():\n"
+        "    optimizer.zero_grad(); calls.append(1); assert len(calls) + rank < 3\n"
+        "    (loss := loss_of(model)).backward(); return loss\n"
+        "optimizer.step(closure)",
+        "AssertionError",
+    )
+    assert "ranks 0-1 are torn" in cell.traceback and not advice(cell)
+
+
 def test_where_no_rank_is_whole_no_copy_is_advised(kernel):
     kernel.run(SLOW_OPTIMIZER + "Slow.inside = staticmethod(lambda: 1 / 0)")
     cell = kernel.fail("run(model, optimizer, 99)", "ZeroDivisionError")
