@@ -44,7 +44,7 @@ class Context:
     recent: RecentCells
     count: int
     attended: bool
-    cell: Supervision = field(init=False)
+    execution: Supervision = field(init=False)
     options: config.Layer = field(default_factory=dict)  # from the cell's commands so far
     discards: bool = False  # one of them is a restart
 

@@ -9,7 +9,7 @@ Execute.go_on     runs the cell from there
 from msgspec import Struct
 
 
-class Place(Struct, frozen=True, array_like=True):
+class PlaceSummary(Struct, frozen=True, array_like=True):
     serial: int
     steps: int  # that the cell had begun
     issued: int  # operations, since the rank began

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ddpkernel.protocol.continuing import GoOn, Place
+from ddpkernel.protocol.continuing import GoOn, PlaceSummary
 from ddpkernel.protocol.events import Relay
 from ddpkernel.protocol.journal import Replay
 from ddpkernel.protocol.ranksets import Ranks
@@ -85,7 +85,7 @@ class Executed(Struct, frozen=True):
     has_torch: bool = False  # the notebook has imported it
     caught: Failure | None = None  # an Output widget showed it, and the code went on
     sent: float = 0.0  # by the same clock as the failure's time
-    places: tuple[Place, ...] = ()  # from which it could go on
+    places: tuple[PlaceSummary, ...] = ()  # from which it could go on
     is_training: bool = False  # or had come to a loop that would
     layouts: dict[str, list[list[int]]] = {}  # of DDP's buckets, before a repair resets them
     survived: tuple[Failure, ...] = ()  # the last errors that its training loops have caught

@@ -116,7 +116,7 @@ class Incident:
     reset_graphs: set[str] = field(default_factory=set)  # likewise
     memory: dict[int, MemoryUse] = field(default_factory=dict)  # after a rank has run out
     resume: str = ""  # what `%ddp resume` would do, if it is worth offering
-    going_on: str = ""  # what `%ddp continue` would do, in place of that and of any other remedy
+    continue_offer: str = ""  # in place of that, and of any other remedy
     unrepaired: str = ""  # why the repair was given up
 
     @property

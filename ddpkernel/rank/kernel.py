@@ -147,22 +147,22 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (Execute, self._execute),
             (CheckSyntax, self.shell.check_syntax),
             (CheckGroups, lambda _: parts.repair.check_groups()),
-            (RepairGroups, self._repairing(parts.repair.repair_groups)),
-            (GetTrainingState, self._repairing(self._training_state)),
-            (ResetModels, self._repairing(training.models.reset)),
-            (Settle, self._repairing(self._loops.settle)),
-            (GetStanding, self._repairing(self._loops.standing)),
+            (RepairGroups, self._muted_and_haltable(parts.repair.repair_groups)),
+            (GetTrainingState, self._muted_and_haltable(self._training_state)),
+            (ResetModels, self._muted_and_haltable(training.models.reset)),
+            (Settle, self._muted_and_haltable(self._loops.settle)),
+            (GetStanding, self._muted_and_haltable(self._loops.standing)),
             (MeetAt, parts.meet_at),
             (StepWithout, parts.gate.step_without),
             (RunInSubshell, subshell.start),
             (StopSubshell, subshell.stop),
-            (RunStartup, self._repairing(self._run_startup)),
+            (RunStartup, self._muted_and_haltable(self._run_startup)),
             (DropChannels, parts.snapshots.drop_channels),
             (Dump, self._copy.dump),
             (Allocate, self._copy.allocate),
             (Chunk, self._copy.chunk),
             (Load, self._copy.load),
-            (saves.Survey, self._repairing(saver.survey)),
+            (saves.Survey, self._muted_and_haltable(saver.survey)),
             (saves.Stage, saver.stage),
             (saves.TakeInventory, lambda r: saver.writing(r.label).take_inventory(r.directory)),
             (saves.WriteSave, lambda r: saver.writing(r.label).write(r.pieces)),
@@ -172,8 +172,8 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             (saves.PrepareLoad, self._saves.prepare_load),
             (saves.CommitLoad, self._saves.commit_load),
             (saves.BeginReplay, self._saves.begin_replay),
-            (saves.RestoreValues, self._repairing(self._saves.restore_values)),
-            (saves.FinishRestore, self._repairing(self._saves.finish_restore)),
+            (saves.RestoreValues, self._muted_and_haltable(self._saves.restore_values)),
+            (saves.FinishRestore, self._muted_and_haltable(self._saves.finish_restore)),
             (saves.EndReplay, self._saves.end_replay),
             (GetSnapshot, lambda request: parts.snapshots.take(request.deep)),
             (insights.Fingerprint, comparison.fingerprint),
@@ -352,7 +352,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self._event_writer.flush_descriptors()
             self._event_writer.emit(Mark("unmute"))
 
-    def _repairing(self, handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def _muted_and_haltable(self, handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def serve(request: Any) -> Any:
             with self._muted(), self._interrupts.serving(request.token):
                 return handler(request)

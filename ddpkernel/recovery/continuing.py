@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 
-from ddpkernel.protocol.continuing import Place, Standing
+from ddpkernel.protocol.continuing import PlaceSummary, Standing
 from ddpkernel.protocol.saves import Contents
 
-Places = Mapping[int, Sequence[Place]]
+Places = Mapping[int, Sequence[PlaceSummary]]
 
 
 def choose(places: Places, issued_before: Mapping[int, int]) -> dict[int, int] | None:
@@ -27,7 +27,7 @@ def choose(places: Places, issued_before: Mapping[int, int]) -> dict[int, int] |
     )
 
 
-def _common(places: Places, key: Callable[[int, Place], Hashable]) -> dict[int, int] | None:
+def _common(places: Places, key: Callable[[int, PlaceSummary], Hashable]) -> dict[int, int] | None:
     by_key = {rank: {key(rank, one): one.serial for one in own} for rank, own in places.items()}
     for found in reversed(next(iter(by_key.values()))):
         if found is not None and all(found in own for own in by_key.values()):

@@ -11,7 +11,7 @@ from ddpkernel.render.training import about_gradients, about_steps
 
 
 def what_is_left(incident: Incident, sources: Sources) -> list[str]:
-    return _state(incident, sources) + [incident.going_on] * bool(incident.going_on)
+    return _state(incident, sources) + [incident.continue_offer] * bool(incident.continue_offer)
 
 
 def _state(incident: Incident, sources: Sources) -> list[str]:
@@ -62,7 +62,7 @@ def _state(incident: Incident, sources: Sources) -> list[str]:
 
 def about_models(incident: Incident) -> list[str]:
     lines, size = model_errors(incident), len(incident.activity)
-    if incident.going_on:
+    if incident.continue_offer:
         return (
             lines + sorted(incident.caveats) + about_steps(incident.differences, size, remedy=False)
         )

@@ -69,10 +69,12 @@ def about_lost_gpus(incident: Incident) -> list[str]:
         f"or a group on it again ({error}). What is on the CPU is still there"
         + (f", and so are the variables of {name_ranks(others)}." if others else "."),
     ]
-    lines += [] if incident.going_on else [incident.resume or "`%ddp restart` gives new ranks."]
+    lines += (
+        [] if incident.continue_offer else [incident.resume or "`%ddp restart` gives new ranks."]
+    )
     late = (
         "CUDA reports such an error late, at any later line. With `--env CUDA_LAUNCH_BLOCKING=1` "
         "after that command, it is raised at the true one."
     )
-    late = late.replace("that command", "the command below") if incident.going_on else late
+    late = late.replace("that command", "the command below") if incident.continue_offer else late
     return lines if incident.launch_blocking else [*lines, late]

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpkernel.protocol.continuing import Place
+from ddpkernel.protocol.continuing import PlaceSummary
 from ddpkernel.rank.loops.calls import Callees
-from ddpkernel.rank.loops.marking import MARKS, marked
+from ddpkernel.rank.loops.marking import MARKS_NAME, marked
 from ddpkernel.rank.loops.marks import MARKS as marks
 from ddpkernel.recovery.continuing import choose
 
@@ -22,7 +22,7 @@ from ddpkernel.recovery.continuing import choose
 )
 def test_the_chosen_places_are_the_latest_with_equally_many_collectives_behind_them(counts):
     places = {
-        rank: [Place(at, 3, 10 + count, count) for at, count in enumerate(own)]
+        rank: [PlaceSummary(at, 3, 10 + count, count) for at, count in enumerate(own)]
         for rank, own in enumerate(counts)
     }
     chosen, shared = choose(places, dict.fromkeys(places, 0)), set.intersection(*map(set, counts))
@@ -34,15 +34,18 @@ def test_the_chosen_places_are_the_latest_with_equally_many_collectives_behind_t
 
 
 def test_ranks_at_different_steps_fit_only_if_they_have_issued_the_same():
-    behind, ahead = Place(0, 3, 10, 0, "top 3"), Place(1, 4, 12, 0, "top 4")
+    behind, ahead = PlaceSummary(0, 3, 10, 0, "top 3"), PlaceSummary(1, 4, 12, 0, "top 4")
     assert choose({0: [behind], 1: [ahead]}, {0: 0, 1: 0}) is None
     assert choose({0: [behind], 1: [ahead]}, {0: 0, 1: 2}) == {0: 0, 1: 1}
 
 
 def test_lines_are_left_out_only_as_a_last_resort():
-    exact, skipping = Place(0, 3, 10, 0), Place(1, 3, 10, 0, "top 3", is_exact=False)
+    exact, skipping = PlaceSummary(0, 3, 10, 0), PlaceSummary(1, 3, 10, 0, "top 3", is_exact=False)
     assert choose({0: [exact, skipping], 1: [exact, skipping]}, {0: 0, 1: 0}) == {0: 0, 1: 0}
-    assert choose({0: [skipping], 1: [Place(2, 3, 11, 1, "top 3")]}, {0: 0, 1: 0}) == {0: 1, 1: 2}
+    assert choose({0: [skipping], 1: [PlaceSummary(2, 3, 11, 1, "top 3")]}, {0: 0, 1: 0}) == {
+        0: 1,
+        1: 2,
+    }
 
 
 def with_marks(text):
@@ -63,7 +66,7 @@ def with_marks(text):
     ],
 )
 def test_code_that_cannot_train_gets_no_mark(text):
-    assert MARKS not in ast.unparse(with_marks(text))
+    assert MARKS_NAME not in ast.unparse(with_marks(text))
 
 
 def indented(block):
@@ -100,7 +103,7 @@ BLOCKS = st.recursive(
 def test_marked_code_does_what_it_did_and_fails_at_the_same_line(block):
     def run(tree, stand_in):
         log = []
-        namespace = {"work": lambda n: log.append(n) or len(log), MARKS: stand_in}
+        namespace = {"work": lambda n: log.append(n) or len(log), MARKS_NAME: stand_in}
         namespace["opt"] = type("Optimizer", (), {"step": lambda _: log.append("step")})()
         with contextlib.suppress(ZeroDivisionError):
             try:

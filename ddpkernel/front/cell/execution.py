@@ -58,10 +58,10 @@ class Execution:
         self._own_cell_id = uuid.uuid4().hex
         self._advice = Advice(self._publisher)
         self._retried = request.is_no_cell
-        self._may_retry = False
+        self._may_retry = self._was_stopped = False
         self._profiling: Profiling | None = None
         self._interrupted = asyncio.Event()
-        context.cell = self
+        context.execution = self
 
     @property
     def _cell_id(self) -> str:
@@ -70,6 +70,7 @@ class Execution:
         return unfinished.cell_id if unfinished else self._own_cell_id
 
     def interrupt(self) -> None:
+        self._was_stopped = True
         self._interrupted.set()
         self._session.cluster.changed.set()
 
@@ -115,7 +116,7 @@ class Execution:
     async def _retry(self) -> None:
         """Goes on by itself after an accident that was none of the code's."""
         failed_at: set[int] = set()
-        while (error := self._result.error) and self._may_retry:
+        while (error := self._result.error) and self._may_retry and not self._was_stopped:
             self._may_retry, step = False, self._session.journal.step
             if step in failed_at:
                 error.traceback.insert(-1, render.gave_up(step))
@@ -353,7 +354,7 @@ class Execution:
             survivors = len(incident.deaths) < len(self._session.cluster.members)
             with contextlib.suppress(Interrupted, KernelError, OSError):
                 offer, goes_on = await self.interruptible(self._context.saves.offer(survivors))
-                incident.resume, incident.going_on = ("", offer) if goes_on else (offer, "")
+                incident.resume, incident.continue_offer = ("", offer) if goes_on else (offer, "")
                 self._may_retry = goes_on and not (incident.interrupted or incident.before_cell)
         if self._session.cluster.failure:
             incident.unrepaired = ""  # nothing is left to repair, and the next cell starts afresh

@@ -1,4 +1,7 @@
-"""Enters a running part of a cell in the journal, and has it saved meanwhile if that is on."""
+"""Enters a running part of a cell in the journal, and has it saved meanwhile if that is on.
+
+If it fails, this is also where the ranks are told the place from which it will go on.
+"""
 
 from ddpkernel.front.cell.progress import CellProgress
 from ddpkernel.front.context import Context, Interrupted
@@ -40,10 +43,10 @@ class Recording:
         try:
             if automatic and automatic.wants_a_last_save and is_whole:
                 context.publisher.note("Saving...")
-                await context.cell.interruptible(automatic.save_at_the_end())
+                await context.execution.interruptible(automatic.save_at_the_end())
                 context.publisher.note("")
             elif context.saves.in_background and not incident.failed:
-                await context.cell.interruptible(context.saves.settle())
+                await context.execution.interruptible(context.saves.settle())
         except Interrupted:
             if not incident.failed:  # or it would hide the cell's own error
                 raise

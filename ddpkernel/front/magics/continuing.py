@@ -22,7 +22,7 @@ async def prepare_continue(context: Context, command: Command) -> Run:
         await prepare_new_ranks(context, options)
 
     async def run() -> None:
-        standings, is_here = await context.cell.interruptible(
+        standings, is_here = await context.execution.interruptible(
             unfinished.on_the_ranks(context.session)
         )
         more: list[str] = []
@@ -42,11 +42,13 @@ async def prepare_continue(context: Context, command: Command) -> Run:
             )
             raise SaveError(f"The variables are back, but the run can't go on: {obstacle}.")
         skip = _batch_to_skip(leader) if options.skip else None
-        if await context.cell.check_ranks():
+        if await context.execution.check_ranks():
             context.publisher.print(
                 render.going_on(leader, standings, skip[1] if skip else None, more)
             )
-            await context.cell.take_up(leader, GoOn(any(one.reloads for one in standings), skip))
+            await context.execution.take_up(
+                leader, GoOn(any(one.reloads for one in standings), skip)
+            )
 
     if options.skip and (leader := continuing.leading(standings)):
         _batch_to_skip(leader)

@@ -84,10 +84,10 @@ async def prepare_load(context: Context, command: Command) -> Run:
     async def run() -> None:
         await context.saves.settle()
         save = context.saves.catalogue.find(name) if name else newest(context)
-        if not await context.cell.check_ranks():
+        if not await context.execution.check_ranks():
             return
         try:
-            await context.cell.interruptible(asyncio.to_thread(verify, save))
+            await context.execution.interruptible(asyncio.to_thread(verify, save))
             restored = await load(context, save, replayed=False, only=tuple(variables))
         except SaveError as error:
             raise SaveError(f"{error}\nNothing was changed.") from None
@@ -155,7 +155,7 @@ async def load(
         reading = asyncio.gather(
             *(m.ask(request, NoneType) for m in cluster.members), return_exceptions=True
         )
-        for failure in filter(None, await context.cell.interruptible(reading)):
+        for failure in filter(None, await context.execution.interruptible(reading)):
             raise SaveError(f"`{save.name}` can't be loaded: {failure}")
         # No interrupt from here on, which could leave some ranks loaded and others not.
         commits = (member.ask(CommitLoad(replayed), Restored) for member in cluster.members)

@@ -47,7 +47,7 @@ async def settle(session: Session, job: Job, incident: Incident, has_trained: bo
     leader = continuing.leading(standings.values())
     is_whole = len(standings) == len(job.ranks) and not continuing.obstacle_in(standings.values())
     if leader and is_whole and not incident.needs_resume:
-        incident.going_on = render.offer(leader, standings.values())
+        incident.continue_offer = render.offer(leader, standings.values())
 
 
 def _spoiled(incident: Incident) -> str:

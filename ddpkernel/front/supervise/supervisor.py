@@ -14,7 +14,8 @@ Invariants:
 - All of this runs on the front's event loop. Whatever changes a rank sets `cluster.changed`, and
   every wait is for that or for a deadline.
 - Events are read from the present state, never queued, so none can be missed or go stale.
-- recovery/state_machine.py makes every decision. Each phase but RUNNING has a deadline.
+- recovery/state_machine.py makes every decision. Each phase but RUNNING has a deadline, unless it
+  waits for the user, or lets ranks keep going.
 - A repair that is given up leaves `cluster.unfinished`. Cells still run, and each tries it again.
 """
 

@@ -22,14 +22,14 @@ from ddpkernel.rank.copy.receive import Unpacking
 from ddpkernel.rank.copy.send import pack
 from ddpkernel.rank.copy.stream import Stream
 from ddpkernel.rank.state import cell_sources
-from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.constructors import Membership
 from ddpkernel.rank.state.find import KERNELS_OWN, variables
 from ddpkernel.rank.training.ddp import DdpHandler
 
 
 class CopyHandlers:
     def __init__(self, namespace: dict[str, Any], replicas: DdpHandler, spec: RankSpec) -> None:
-        self._place = Place(spec.rank, spec.local_rank, spec.world_size)
+        self._place = Membership(spec.rank, spec.local_rank, spec.world_size)
         self._namespace, self._replicas = namespace, replicas
         self._device = torch.device(spec.device)
         self._stream = Stream()

@@ -18,7 +18,7 @@ from ddpkernel.rank.copy import in_place, pickling
 from ddpkernel.rank.copy.differences import Differences
 from ddpkernel.rank.copy.send import Payload, all_identities, parameters_of, shared_refs
 from ddpkernel.rank.state import definitions
-from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.constructors import Membership
 from ddpkernel.rank.state.find import (
     attributes,
     everything,
@@ -36,7 +36,7 @@ class Unpacking:
     """One copy. It sets the variables and the code that they use, or refuses and sets nothing."""
 
     def __init__(
-        self, namespace: dict[str, Any], replicas: DdpHandler, here: Place, mode: Mode
+        self, namespace: dict[str, Any], replicas: DdpHandler, here: Membership, mode: Mode
     ) -> None:
         self._namespace, self._replicas, self._here, self._mode = namespace, replicas, here, mode
         self._holdings: dict[str, dict[str, Any]] = {}
@@ -97,7 +97,7 @@ class Unpacking:
                 differing.append(name)
         return wanted, updated, differing
 
-    def _localise(self, ranked: list[Any], source: Place) -> Iterator[str]:
+    def _localise(self, ranked: list[Any], source: Membership) -> Iterator[str]:
         """Yields the attributes that still hold the source's rank, and may not be meant to."""
         arriving = (i for i in ranked if id(i) not in self._own or is_optimizer_or_scheduler(i))
         for item in arriving:

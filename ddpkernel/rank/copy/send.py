@@ -7,7 +7,7 @@ from ddpkernel.protocol.errors import UsageError
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.copy import pickling
 from ddpkernel.rank.state.cell_sources import CellSource, collect
-from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.constructors import Membership
 from ddpkernel.rank.state.find import everything, identities, is_parameter, variables
 
 
@@ -16,13 +16,13 @@ class Payload(NamedTuple):
 
     storages: int  # how many of the parts that follow the pickle are
     cells: dict[str, CellSource]
-    source: Place
+    source: Membership
     shared_refs: dict[str, int]  # how much each other variable shares with these
     hooks: dict[str, int]  # how many each parameter has. No pickle holds them
 
 
 def pack(
-    namespace: dict[str, Any], names: Sequence[str], source: Place
+    namespace: dict[str, Any], names: Sequence[str], source: Membership
 ) -> tuple[Payload, pickling.Pickled, set[str]]:
     """The variables as they travel, and the keys of the DDP models among them."""
     values = {name: namespace[name] for name in names}

@@ -12,5 +12,6 @@ what follows a step that may take long or communicate. When a cell fails, each r
 notes, and the front chooses one on each with no collective between them. Nothing goes back until
 `%ddp continue`, so the user sees the variables as the accident left them.
 
-No line above a loop runs again, and neither does a step.
+No step runs again. Of the lines above a loop only the `with`s around it do, and what the user has
+since added to its function.
 """

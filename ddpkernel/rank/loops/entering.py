@@ -15,7 +15,7 @@ from ddpkernel.protocol.continuing import GoOn
 from ddpkernel.rank.compat import trainers
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.loops import routes
-from ddpkernel.rank.loops.marking import MARKS, parsed, placed
+from ddpkernel.rank.loops.marking import MARKS_NAME, parsed, placed
 from ddpkernel.rank.loops.marks import MARKS as marks
 from ddpkernel.rank.loops.marks import Marks
 from ddpkernel.rank.loops.redefinitions import carry_over, is_a_script
@@ -50,6 +50,7 @@ class Entering:
         # A `with` that is entered again must not count twice, as accelerate's accumulate() would.
         self._counters = Undo()
         self.first_statement = self._ahead[0][0].statement if self._ahead else None
+        # Both are set by handlers.py. The code from `tree_for` calls the first.
         self.prepare: Callable[[], None] = lambda: None
         self.on_arrival: Callable[[], None] = lambda: None
 
@@ -91,12 +92,13 @@ class Entering:
         del self._ahead[0]
         is_first, self._frame = self._frame is None, frame
         if is_first:
-            [call] = parsed(f"{MARKS}.entering.prepare()").body
+            [call] = parsed(f"{MARKS_NAME}.entering.prepare()").body
             return _like(tree, [placed(call, tree.body[0]), *variant.body])
         return _like(tree, variant.body)
 
     def code_for_a_script(self) -> types.CodeType:
-        text = f"from {Marks.__module__} import MARKS as {MARKS}; {MARKS}.entering.run_script()"
+        text = f"from {Marks.__module__} import MARKS as {MARKS_NAME}; "
+        text += f"{MARKS_NAME}.entering.run_script()"
         return compile(text, __file__, "exec")
 
     # Called by variants
@@ -106,7 +108,7 @@ class Entering:
         """With the globals that its functions have, which %run has just emptied."""
         self._frame, variant = self._ahead.pop(0)
         scope, namespace = self._frame.scope, self._frame.globals
-        namespace.update(self._script_variables, **{MARKS: marks})
+        namespace.update(self._script_variables, **{MARKS_NAME: marks})
         namespace.setdefault("__file__", scope.file)
         code = compile(variant, scope.file, "exec", dont_inherit=True)
         self._script_variables = {}
@@ -138,7 +140,7 @@ class Entering:
         for name in cells.keys() & values.keys():
             cells[name].cell_contents = values[name]
         code = self._sources.remember(function_code(variant, frame, given, shared), frame.scope)
-        frame.globals.setdefault(MARKS, marks)
+        frame.globals.setdefault(MARKS_NAME, marks)
         closure = tuple(cells[name] for name in code.co_freevars)
         function = types.FunctionType(code, frame.globals, code.co_name, None, closure)
         return function, [values.get(name) for name in given]

@@ -17,7 +17,7 @@ from ddpkernel.rank.compat import loaders, modules, trainers
 from ddpkernel.rank.loops import placing
 from ddpkernel.rank.loops.entering import Entering
 from ddpkernel.rank.loops.gradients import GradientNote
-from ddpkernel.rank.loops.marking import MARKS
+from ddpkernel.rank.loops.marking import MARKS_NAME
 from ddpkernel.rank.loops.marks import MARKS as marks
 from ddpkernel.rank.loops.places import Place
 from ddpkernel.rank.loops.positions import position_at
@@ -73,7 +73,7 @@ class Loops:
             return self._sources.compile_file(source, str(file))
         if not isinstance(source, ast.AST):
             return real(source)
-        self._namespace[MARKS] = marks
+        self._namespace[MARKS_NAME] = marks
         if entering:
             return self._sources.remember(real(entering.tree_for(source)), source)
         return self._sources.remember(self._sources.compile_marked(source, str(file), real), source)
@@ -124,7 +124,7 @@ class Loops:
 
     def end_cell(
         self, failed: tuple[BaseException, Failure] | None
-    ) -> tuple[continuing.Place, ...]:
+    ) -> tuple[continuing.PlaceSummary, ...]:
         if not self._is_following:
             return ()
         tracker, has_not_arrived = self.tracker, marks.entering is not None
@@ -132,7 +132,7 @@ class Loops:
         self._layouts = {}
         self._raised = bool(failed and not failed[1].halted)
         if has_not_arrived:
-            return (continuing.Place(_UNCHANGED, 0, 0, 0),)
+            return (continuing.PlaceSummary(_UNCHANGED, 0, 0, 0),)
         self._follow_rebinding()
         if failed is None:
             self._obstacle = "" if tracker.has_trained else self._obstacle
@@ -143,10 +143,10 @@ class Loops:
             self._layouts = self._ddp.layouts() if is_trained else tracker.first_layouts or {}
         return tuple(self._summary(place) for place in tracker.places)
 
-    def _summary(self, place: Place) -> continuing.Place:
+    def _summary(self, place: Place) -> continuing.PlaceSummary:
         counts = place.steps, place.issued, place.since_step
         is_exact = not place.skipped
-        return continuing.Place(place.serial, *counts, place.top, is_exact)
+        return continuing.PlaceSummary(place.serial, *counts, place.top, is_exact)
 
     def step_begins(self, optimizer: Any) -> None:
         """A run that trains the same weights is a new one."""
@@ -275,7 +275,11 @@ class Loops:
         return saved, summary_of(saved, False, [], [])
 
     def adopt(
-        self, position: Position, source: constructors.Place, here: constructors.Place, own: Any
+        self,
+        position: Position,
+        source: constructors.Membership,
+        here: constructors.Membership,
+        own: Any,
     ) -> None:
         """From a save. `own` are the default generators whose states this rank may take."""
         now = Note()

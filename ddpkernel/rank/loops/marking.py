@@ -24,7 +24,7 @@ from ddpkernel.rank.loops.calls import COMPREHENSIONS, LOOPS, Callees, name_of
 from ddpkernel.rank.state.position import Site
 from ddpkernel.rank.statements.uses import bound_first, names_in
 
-MARKS = "__ddp_marks__"
+MARKS_NAME = "__ddp_marks__"
 Tree = TypeVar("Tree", bound=ast.AST)
 
 _MAKE_ITERATORS = ("iter", "cycle", "enumerate", "zip", "islice", "chain")
@@ -38,7 +38,7 @@ def site_of(node: Any) -> Site:
 
 
 def attribute(name: str) -> ast.expr:
-    return ast.Attribute(ast.Name(MARKS, ast.Load()), name, ast.Load())
+    return ast.Attribute(ast.Name(MARKS_NAME, ast.Load()), name, ast.Load())
 
 
 def mark(name: str, near: ast.AST, *arguments: Any) -> ast.Call:

@@ -10,7 +10,7 @@ from ddpkernel.rank.loops import calls, routes
 from ddpkernel.rank.loops.calls import name_of
 from ddpkernel.rank.loops.marking import blocks_of
 from ddpkernel.rank.loops.redefinitions import is_a_script
-from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.constructors import Membership
 from ddpkernel.rank.state.find import attributes, is_a, is_scalar
 from ddpkernel.rank.state.position import Frame, Position
 from ddpkernel.rank.state.undo import mapping_of
@@ -36,7 +36,7 @@ _PURE = (
 )
 
 
-def fit(position: Position, source: Place, here: Place) -> list[str]:
+def fit(position: Position, source: Membership, here: Membership) -> list[str]:
     """Returns the locals that came from the rank or the size, and keep their old values."""
     stale: list[str] = []
     for frame in position.frames:
@@ -48,7 +48,7 @@ def fit(position: Position, source: Place, here: Place) -> list[str]:
     return stale
 
 
-def _renumber(values: dict[str, Any], source: Place, here: Place) -> Iterator[str]:
+def _renumber(values: dict[str, Any], source: Membership, here: Membership) -> Iterator[str]:
     objects = [one for one in values.values() if _is_a_record(one)]
     for holder in (values, *map(mapping_of, objects)):
         for name, value in holder.items():

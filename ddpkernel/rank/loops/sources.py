@@ -16,10 +16,10 @@ from ddpkernel.boundary import contained
 from ddpkernel.rank import frames, patches
 from ddpkernel.rank.loops import libraries
 from ddpkernel.rank.loops.calls import Callees
-from ddpkernel.rank.loops.marking import MARKS, marked, parsed, placed
+from ddpkernel.rank.loops.marking import MARKS_NAME, marked, parsed, placed
 from ddpkernel.rank.state.position import Scope
 
-_IMPORT = f"from ddpkernel.rank.loops.marks import MARKS as {MARKS}"
+_IMPORT = f"from ddpkernel.rank.loops.marks import MARKS as {MARKS_NAME}"
 _NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _WORTH_PARSING = re.compile(rb"step|train|fit|learn|optim|epoch|iter\(|cycle\(|yield")
 

@@ -71,6 +71,7 @@ class Loop:
 class Tracker:
     def __init__(self, sources: Sources, steps: Steps, op_log: OpLog, training: Training) -> None:
         self._sources, self._steps, self._op_log, self._training = sources, steps, op_log, training
+        # Both are set by saves/handlers.py.
         self.save_is_due: Callable[[], bool] = lambda: False
         self.save: Callable[[], None] = lambda: None
         self._serials = itertools.count()

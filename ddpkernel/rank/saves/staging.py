@@ -23,7 +23,7 @@ from ddpkernel.rank.saves import rebuilt
 from ddpkernel.rank.saves.process import Process, environment_name
 from ddpkernel.rank.saves.training_state import TrainingState
 from ddpkernel.rank.state import cell_sources, function_locals, live, randomness
-from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.constructors import Membership
 from ddpkernel.rank.state.dump import Dump
 from ddpkernel.rank.state.find import (
     all_variables,
@@ -101,7 +101,7 @@ class Stager:
         self.loops = loops
         self._shell, self._origins = shell, origins
         self._training, self._groups = training, groups
-        self.place = Place(spec.rank, spec.local_rank, spec.world_size)
+        self.place = Membership(spec.rank, spec.local_rank, spec.world_size)
         self.device, self.process = torch.device(spec.device), Process(spec)
         self.modules = OwnModules(self.process.home)
 

@@ -15,7 +15,7 @@ from ddpkernel.boundary import contained
 from ddpkernel.protocol.saves import Inventory, Item, Stepping
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.state import live
-from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.constructors import Membership
 from ddpkernel.rank.state.find import by_path, is_a, once_each
 from ddpkernel.rank.state.memory import Piece, Pieces
 from ddpkernel.rank.state.shards import Shard, Weights, is_dense, named_modules
@@ -46,7 +46,7 @@ class TrainingState:
         weights: Weights,
         seen: Training,
         pieces: Pieces,
-        place: Place,
+        place: Membership,
     ) -> None:
         self._weights, self._seen, self._pieces, self._place = weights, seen, pieces, place
         self._stored: dict[str, _Stored] = {}

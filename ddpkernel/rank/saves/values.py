@@ -14,7 +14,7 @@ from ddpkernel.protocol.errors import SaveError
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.state import cell_sources, constructors, digest
-from ddpkernel.rank.state.constructors import Place
+from ddpkernel.rank.state.constructors import Membership
 from ddpkernel.rank.state.reducers import SECRET
 from ddpkernel.rank.state.shards import shard_of
 
@@ -25,7 +25,7 @@ class Lost(Exception):
 
 @dataclass
 class Destination:
-    here: Place
+    here: Membership
     device: torch.device
     home: str
     restore_replica: Callable[[Any, Any], None]
@@ -48,7 +48,7 @@ class Values:
         self.destination, self.entries = destination, own["entries"]
         cell_sources.remember({f: cell_sources.CellSource(*c) for f, c in own["cells"].items()})
         self._variables = set(own["variables"])
-        self.source = Place(*own["place"])
+        self.source = Membership(*own["place"])
         self.remarks: dict[str, str] = {}
         self.original_ids: dict[int, int] = {}  # of the objects that a load has unpickled
         self._needed = {name for entry in self.entries.values() for name in entry["needs"]}

@@ -24,7 +24,7 @@ from ddpkernel.rank.compat import c10d, modules
 from ddpkernel.rank.compat.c10d import not_inlined
 
 
-class Place(NamedTuple):
+class Membership(NamedTuple):
     rank: int
     local_rank: int
     world_size: int
@@ -33,8 +33,8 @@ class Place(NamedTuple):
 class Loader(Protocol):
     """Whoever loads a save. A pickle passes it to the constructors that need it."""
 
-    here: Place
-    source: Place  # of the rank that wrote the pickle
+    here: Membership
+    source: Membership  # of the rank that wrote the pickle
     device: torch.device
     home: str  # where the rank started, to which paths are relative
     in_place: bool  # the values will only be used to fill live objects

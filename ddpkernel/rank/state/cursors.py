@@ -20,10 +20,11 @@ import numpy
 import torch
 from torch.utils.data import IterableDataset
 
+from ddpkernel.boundary import contained
 from ddpkernel.rank.compat import loaders, modules
 from ddpkernel.rank.state import randomness
 from ddpkernel.rank.state.find import attributes, is_a, is_among, is_scalar
-from ddpkernel.rank.state.notes import Note, Place
+from ddpkernel.rank.state.notes import Counted, Note
 from ddpkernel.rank.state.undo import Undo
 
 _MOST_KEPT, _MOST_KEPT_BYTES = 64, 256e6
@@ -43,7 +44,7 @@ class _Kept(NamedTuple):
     flags: list[Any]  # see loaders.flags_of
 
 
-class Cursor(Place):
+class Cursor(Counted):
     seconds_loading = 0.0  # that all of them have taken
 
     def __init__(self, make: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -284,9 +285,8 @@ class Cursor(Place):
 
     def length(self) -> int | None:
         """Of its first loader."""
-        with contextlib.suppress(TypeError):
-            for loader in self._loaders:
-                return len(loader)
+        if self._loaders and (length := _length_of(self._loaders[0])) is not None:
+            return length
         return next((inner.length() for inner in self._inner), None)
 
     def rescaled(self, count: int) -> int:
@@ -303,20 +303,16 @@ class Cursor(Place):
         if not any(self._call[0] is one for one in (iter, enumerate, zip)):
             return None
         lengths = [inner.total for inner in self._inner]
-        for source in (one for one in self._sources if not is_a(one, Cursor)):
-            with contextlib.suppress(TypeError, OverflowError):
-                lengths.append(len(source))
+        lengths += (_length_of(one) for one in self._sources if not is_a(one, Cursor))
         return min((one for one in lengths if one is not None), default=None)
 
     def is_at_its_end(self) -> bool:
         """As far as lengths can tell."""
         if not any(self._call[0] is one for one in (iter, enumerate, zip)):
             return False
-        for source in (one for one in self._sources if not is_a(one, Cursor)):
-            with contextlib.suppress(TypeError):
-                if self.count >= len(source):
-                    return True
-        return any(inner.is_at_its_end() for inner in self._inner)
+        lengths = [_length_of(one) for one in self._sources if not is_a(one, Cursor)]
+        # A length that it has gone past was only a guess.
+        return self.count in lengths or any(inner.is_at_its_end() for inner in self._inner)
 
     @property
     def is_empty(self) -> bool:
@@ -410,6 +406,12 @@ _SAVED = (
     "count", "skipped", "failed_at", "_before", "_recent", "_lacks_states", "_first",
     "_generators", "_inner_counts", "_had_workers", "is_named", "_epochs",
 )  # fmt: skip
+
+
+def _length_of(source: Any) -> int | None:
+    with contained:  # a dataset's `__len__` may raise anything
+        return len(source)
+    return None
 
 
 def _is_plain(value: Any) -> bool:

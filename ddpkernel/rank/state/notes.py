@@ -93,7 +93,7 @@ class _Weakly:
         self.get = weakref.ref(tensor)
 
 
-class Place:
+class Counted:
     """The base of what counts its own place, as a cursor does."""
 
     count: int
@@ -544,7 +544,7 @@ def _adder_for(kind: type) -> _Adder | None:
     is_entered = home in _ENTERED or _is_users(kind) or is_among(kind, *_ENTERED_KINDS)
     is_entered |= bool(_LIGHTNINGS_STATE.match(str(kind.__module__)))
     rows: tuple[tuple[bool, _Adder | None], ...] = (
-        (issubclass(kind, Place), Note._add_cursor),
+        (issubclass(kind, Counted), Note._add_cursor),
         (is_scalar(kind, is_kind=True) or is_among(kind, *_IGNORED_KINDS), None),
         (kind in (torch.Tensor, torch.nn.Parameter), Note._add_tensor),
         (issubclass(kind, torch.Tensor), None),

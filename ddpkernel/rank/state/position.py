@@ -8,7 +8,7 @@ from ddpkernel.rank.state.undo import Undo
 
 POSITION = "<position>"  # its entry in a save
 Site = tuple[int, int]  # a line and a column
-# At the top of a loop, before a statement, or past the cell's end.
+# At the top of a loop, before a statement, between a comprehension's results, or at the end.
 Kind = Literal["top", "statement", "result", "end"]
 
 

@@ -70,7 +70,9 @@ class Undo:
     lacks: list[str] = field(default_factory=list)  # the variables that it can't put back
 
     def changed_by_the_user(self) -> Iterator[Binding]:
-        return (b for b in self.bindings if not (b.forced or same(b.now, b.since)))
+        # One that is as it was then may have been put back by a continue that never arrived.
+        changed = (b for b in self.bindings if not (b.forced or same(b.now, b.since)))
+        return (b for b in changed if not same(b.now, b.then))
 
     def for_a_save(self) -> "Undo":
         """Without what has not changed, which may not pickle. `after` makes up for that."""

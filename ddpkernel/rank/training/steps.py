@@ -3,8 +3,8 @@
 A stop has three phases, which front/supervise/stop_at_step.py drives with MeetAt:
 
 1. Hold. The rank waits before any further step, and reports how many it has begun.
-2. Level. The limit is the largest count. A rank that is behind runs on until it has done that many.
-   It can, since whoever began that step has passed the gate (rank/gate.py).
+2. Level. The limit is the largest count, or one more if a quick iteration is under way. A rank
+   that is behind runs on to it. It can, since whoever began a step has passed rank/gate.py.
 3. Stop. Past the limit, the rank runs what follows a step (the scheduler, `step += 1`), and gets
    its KeyboardInterrupt at the top of the next iteration. If it has passed that, or its loop is not
    known (rank/loops), it gets it at the next training forward, backward or step. The front halts

@@ -1,9 +1,11 @@
 """Going on after a rank or the kernel was killed."""
 
 import shutil
+import textwrap
 
 import pytest
 from accidents import Trials, check
+from harness import until_exists
 from loops import EPOCHS, LOOPS
 from notebook_runs import attempt, write
 
@@ -63,6 +65,17 @@ def test_retries_go_on_within_the_cell_and_give_up_on_a_step_that_fails_twice(ke
     kernel.finish(cell, 200)
     assert cell.ename == "RankDied" and cell.stdout.count("Trying again") == 1
     assert "It has failed twice at step 4, so it is not tried again." in cell.traceback
+
+
+def test_stop_while_a_death_is_being_handled_ends_the_retries(kernel, folder, tmp_path):
+    fresh(kernel, folder, "--retries 3")
+    loop, held = textwrap.indent(STEPS.format("4"), "    "), until_exists(tmp_path / "go")
+    cell = kernel.submit(f"import time\ntry:{loop}finally:\n    print('leaving')\n    {held}")
+    kernel.until(lambda: "leaving" in cell.text)
+    kernel.interrupt()
+    (tmp_path / "go").touch()
+    kernel.finish(cell, 200)
+    assert cell.ename == "RankDied" and "Trying again" not in cell.stdout, cell.stdout
 
 
 def test_on_more_ranks_a_function_gets_its_own_rank(kernel, folder):

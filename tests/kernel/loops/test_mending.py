@@ -115,6 +115,29 @@ def test_stop_comes_at_the_top_of_an_iteration_and_no_batch_is_loaded_again(kern
     assert (folder / "loaded 1").read_text().split() == [*map(str, range(1, 16, 2))] * 50
 
 
+@pytest.mark.parametrize("length", ["raise NotImplementedError", "return 1"])
+def test_stop_and_saves_ask_nothing_of_a_length_that_is_no_use(kernel, length):
+    set_up(kernel)
+    cell = kernel.submit(f"""%ddp save --every 2
+class Endless:
+    def __len__(self): {length}
+    def __iter__(self): return (torch.ones(2, 4) for _ in iter(int, 1))
+for x in Endless():
+    opt.zero_grad(); model(x.to(device)).sum().backward(); opt.step(); seen.append(1)
+    if len(seen) == 5: print('trained')""")
+    kernel.until(lambda: "trained" in cell.text or cell.reply)
+    kernel.interrupt()
+    assert "line 5: for x in Endless()" in kernel.failed(cell, "KeyboardInterrupt").traceback
+
+
+def test_a_continue_that_fails_on_its_way_in_leaves_no_change_to_blame_on_the_user(kernel):
+    train = "calls = 0\n" + TRAIN.replace("opt.zero_grad()", "opt.zero_grad(); calls += 1")
+    failed_at_batch_2(kernel, train)
+    kernel.fail("fault = None; rows.bad = set(range(16))\n%ddp continue", "ValueError")
+    said = kernel.run("rows.bad = set()\n%ddp continue\nprint(calls)").stdout
+    assert "`calls`" not in said and said.endswith(WHOLE + "8\n"), said
+
+
 def test_a_function_that_is_defined_again_goes_on_in_its_new_form(kernel):
     function = "def train():\n" + "".join(f"    {line}\n" for line in TRAIN.splitlines())
     set_up(kernel)

@@ -111,7 +111,7 @@ class Resume:
         return live, newest(self._context) if is_newest else save
 
     async def show_plan(self) -> None:
-        live, save = await self._context.cell.interruptible(self._source())
+        live, save = await self._context.execution.interruptible(self._source())
         session = self._session
         entries = await asyncio.to_thread(verify, save, True) if save else session.journal.entries
         size = session.settings(self._options.layer).ranks or len(session.cluster.members)
@@ -135,7 +135,7 @@ class Resume:
     async def run(self) -> None:
         session, context = self._session, self._context
         try:
-            save, entries = await context.cell.interruptible(self._secure())
+            save, entries = await context.execution.interruptible(self._secure())
         except SaveError as error:
             raise SaveError(f"{error}\nNothing was changed.") from None
         finally:
@@ -238,7 +238,9 @@ async def _start(
 
     context.publisher.note("Starting ranks...")
     with context.session.trying_environment(changes):
-        await context.cell.interruptible(context.session.start(layer, discard=True, check=check))
+        await context.execution.interruptible(
+            context.session.start(layer, discard=True, check=check)
+        )
     context.publisher.note("")
 
 
@@ -274,7 +276,7 @@ async def restart_with(context: Context, changes: Changes) -> list[str]:
         into = None if session.cluster.remote else SaveDirectory(Path(scratch))
         save, lines = None, []
         try:
-            save = await context.cell.interruptible(context.saves.save_now("live", into=into))
+            save = await context.execution.interruptible(context.saves.save_now("live", into=into))
         except SaveError as error:
             lines = [f"Their variables could not be saved, so the set-up ran again: {error}"]
         run = session.journal.run

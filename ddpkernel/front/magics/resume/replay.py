@@ -55,7 +55,7 @@ class Replayer:
 
     async def _ask_each(self, request: Callable[[int], Request], kind: type[T]) -> list[T]:
         asking = (member.ask(request(member.rank), kind) for member in self._members)
-        return await self._context.cell.interruptible(asyncio.gather(*asking))
+        return await self._context.execution.interruptible(asyncio.gather(*asking))
 
     async def restore(self, resuming: Resuming) -> dict[int, Restored]:
         steps, token, loaded = resuming.steps(), uuid.uuid4().hex, False
@@ -121,7 +121,7 @@ class Replayer:
         self._say(f"[{entry.count}] %ddp copy {' '.join(entry.copy)}")
         try:
             copy = parse_copy(list(entry.copy), len(self._members))
-            await self._context.cell.interruptible(
+            await self._context.execution.interruptible(
                 copy_variables(self._session.cluster, copy, None)
             )
         except UsageError as error:
@@ -135,7 +135,7 @@ class Replayer:
             return {}
         async with self._context.debugging.prompts(ranks):
             job = self._job(entry, {rank: replays[rank] for rank in ranks})
-            incident = await self._context.cell.supervise(job)
+            incident = await self._context.execution.supervise(job)
         self._session.has_torch |= any(done.has_torch for done in job.results.values())
         if incident.interrupted:
             raise Interrupted
