@@ -62,6 +62,7 @@ class Entering:
         for script in scripts:  # %run has made them variables, which the user may have changed
             script.update({n: namespace[n] for n in script if n in namespace and n[:2] != "__"})
         replaced = {id(one.since): one.now for one in undo.changed_by_the_user()}
+        undo.adopt_the_users_changes()
         undo.apply()
         for cursor, count in undo.cursors:
             cursor.count = count

@@ -190,6 +190,8 @@ class Loops:
         place = next((one for one in self.tracker.places if one.serial == request.serial), None)
         if request.serial != _UNCHANGED:
             self.release(request.obstacle or self.tracker.obstacle or "it has no loop")
+        elif self.position and self._request and self._request.go_on:
+            _await_another_try(self.position, self._request.go_on)
         if place and self._request:
             try:
                 self._hold(position_at(place, self._request, self._raised))
@@ -325,6 +327,14 @@ def summary_of(
         has_raised=position.is_after_error,
         is_at_end=position.kind == "end",
     )
+
+
+def _await_another_try(position: Position, order: GoOn) -> None:
+    """After a continue that failed on its way in. The user may mend more, or skip nothing."""
+    for cursor, _ in position.undo.cursors:
+        cursor.freeze(only_if_thawed=True)
+    if order.skip is not None:
+        position.undo.cursors[order.skip[0]][0].skipped.discard(order.skip[1])
 
 
 def _versions(position: Position) -> list[int]:

@@ -220,12 +220,12 @@ class Cursor(Counted):
             for inner in (one for one in self._inner if not one.is_named):
                 inner.drop()
 
-    def freeze(self) -> None:
+    def freeze(self, only_if_thawed: bool = False) -> None:
         """From now on, a change to its sources is the user's doing."""
-        if self._birth:
+        if self._birth and not (only_if_thawed and self._frozen):
             self._frozen = self._birth.undo(), self._note()
         for inner in self._inner:
-            inner.freeze()
+            inner.freeze(only_if_thawed)
 
     @property
     def can_be_made_again(self) -> bool:

@@ -74,6 +74,13 @@ class Undo:
         changed = (b for b in self.bindings if not (b.forced or same(b.now, b.since)))
         return (b for b in changed if not same(b.now, b.then))
 
+    def adopt_the_users_changes(self) -> None:
+        """So that a later change is seen as one from those."""
+        changed = set(map(id, self.changed_by_the_user()))
+        self.bindings = [
+            b._replace(then=b.now, since=b.now) if id(b) in changed else b for b in self.bindings
+        ]
+
     def for_a_save(self) -> "Undo":
         """Without what has not changed, which may not pickle. `after` makes up for that."""
         return replace(

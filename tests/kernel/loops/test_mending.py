@@ -130,11 +130,18 @@ for x in Endless():
     assert "line 5: for x in Endless()" in kernel.failed(cell, "KeyboardInterrupt").traceback
 
 
-def test_a_continue_that_fails_on_its_way_in_leaves_no_change_to_blame_on_the_user(kernel):
+@pytest.mark.parametrize(
+    "mend",
+    [
+        "rows.bad = {}",
+        "rows = Rows(); rows.bad = {}; loader = DataLoader(rows, 2, sampler=loader.sampler)",
+    ],
+)
+def test_after_a_continue_that_fails_on_its_way_in_the_next_mend_counts(kernel, mend):
     train = "calls = 0\n" + TRAIN.replace("opt.zero_grad()", "opt.zero_grad(); calls += 1")
     failed_at_batch_2(kernel, train)
-    kernel.fail("fault = None; rows.bad = set(range(16))\n%ddp continue", "ValueError")
-    said = kernel.run("rows.bad = set()\n%ddp continue\nprint(calls)").stdout
+    kernel.fail(f"fault = None; {mend.format('range(16)')}\n%ddp continue --skip", "ValueError")
+    said = kernel.run(f"{mend.format('()')}\n%ddp continue\nprint(calls)").stdout
     assert "`calls`" not in said and said.endswith(WHOLE + "8\n"), said
 
 
