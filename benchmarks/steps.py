@@ -40,7 +40,7 @@ mine, theirs = (open(f"{DIRECTORY}/{side}", "r+b", buffering=0) for side in (SID
 if leads and SIDE == 0: mine.write(b"x")
 for name, wrap, width, depth, steps, turns in (
     ("DDP, small", DDP, 64, 3, 25, 50), ("DDP, large", DDP, 1024, 8, 2, 16), ("FSDP2, large", fsdp2, 1024, 4, 2, 16)
-)[:MODELS]:
+):
     model = wrap(torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth))))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     batch, times[name] = torch.randn(32, width), []
@@ -52,6 +52,20 @@ for name, wrap, width, depth, steps, turns in (
         times[name].append([(time.perf_counter() - start) / steps, (time.thread_time() - used) / steps])
         if leads: theirs.write(b"x")
 if leads: print(json.dumps(times))
+"""
+
+COUNTED = """
+import collections, json, os, sys, torch, ddpkernel
+calls, root = collections.Counter(), os.path.dirname(ddpkernel.__file__) + "/"
+def count(frame, event, _):
+    if event == "call" and (file := frame.f_code.co_filename).startswith(root):
+        calls[os.path.dirname(file.removeprefix(root)) or "."] += 1 / 1000
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))))
+optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-6), torch.randn(32, 64) + rank
+def train(steps):
+    for _ in range(steps): optimizer.zero_grad(); model(batch).sum().backward(); optimizer.step()
+train(1000); sys.setprofile(count); train(1000); sys.setprofile(None)
+if rank == 0: print(json.dumps(calls))
 """
 
 
@@ -66,52 +80,44 @@ def issuing():
         show(f"The calling thread's time to issue {call}, 2 ranks", column, "us", 1e6)
 
 
-def _steps_in_turn(prelude, models=3):
+def _steps_in_turn():
     with tempfile.TemporaryDirectory() as directory, Kernel(2, **ENVIRONMENT) as kernel:
-        code = [
-            f"DIRECTORY, SIDE, MODELS = {directory!r}, {side}, {models}{STEPS}" for side in (0, 1)
-        ]
+        code = [f"DIRECTORY, SIDE = {directory!r}, {side}{STEPS}" for side in (0, 1)]
         for side in "01":
             os.mkfifo(Path(directory, side))
-        kernel.run(prelude)
         cell = kernel.submit(code[0])
         theirs = json.loads(torchrun(2, code[1])[0])
         return json.loads(kernel.finish(cell).stdout.removeprefix("[rank 0] ")), theirs
 
 
-def _added(ours, theirs):
-    return statistics.median(100 * (a / b - 1) for a, b in zip(ours, theirs, strict=True))
+def _added(ours, theirs, clock):
+    return statistics.median(a[clock] - b[clock] for a, b in zip(ours, theirs, strict=True))
 
 
-def step(prelude=""):
+def _spread(values, scale, unit):
+    low, middle, high = (f(values) * scale for f in (min, statistics.median, max))
+    return f"{middle:+.2f}{unit} ({low:+.2f} to {high:+.2f})"
+
+
+def step():
     # A launch keeps its luck with the scheduler and the allocator for all its turns.
-    launches = [_steps_in_turn(prelude) for _ in range(7)]
+    launches = [_steps_in_turn() for _ in range(5)]
     for name in launches[0][0]:
-        added = [_added(ours[name], theirs[name]) for ours, theirs in launches]
-        seconds = statistics.median(time for _, theirs in launches for time in theirs[name])
+        seconds = statistics.median(time for _, theirs in launches for time, _ in theirs[name])
+        wall, cpu = ([_added(a[name], b[name], clock) for a, b in launches] for clock in (0, 1))
         print(
-            f"{name}: torchrun {seconds * 1e3:.1f} ms a step, "
-            f"ours {statistics.median(added):+.1f}% ({min(added):+.1f} to {max(added):+.1f})"
+            f"{name}: torchrun {seconds * 1e3:.1f} ms a step, ours {_spread(wall, 100 / seconds, '%')}, "
+            f"and {_spread(cpu, 1e3, ' ms')} of the main thread's CPU time"
         )
 
 
-def step_parts():
-    """With less and less of the kernel at work."""
-    unwatched = "%ddp start --no-watch\n"
-    unrecorded = unwatched + "get_ipython().kernel._parts.intercept.library._destroy()\n"
-    only_python = unrecorded + (
-        "import torch; from ddpkernel.rank.compat import c10d\n"
-        "library, below = torch.library.Library('c10d', 'IMPL'), c10d.operator('allreduce_')[1]\n"
-        "library.impl('allreduce_', lambda keys, *args: below(keys & c10d.BELOW_INTERCEPT, *args), "
-        "'BackendSelect', with_keyset=True)"
-    )
-    for title, prelude in (
-        ("With --no-watch", unwatched),
-        ("And a Python kernel in the dispatcher that records nothing", only_python),
-        ("And none at all", unrecorded),
-    ):
-        print(title)
-        step(prelude)
+def step_calls():
+    """A count, which no load on the machine moves, but for the waits for the other rank."""
+    with Kernel(2, **ENVIRONMENT) as kernel:
+        calls = json.loads(kernel.run(COUNTED).stdout.removeprefix("[rank 0] "))
+    print(f"{sum(calls.values()):.0f} calls into the kernel for each small DDP step")
+    for package, count in sorted(calls.items(), key=lambda item: -item[1]):
+        print(f"  {package:20}{count:6.1f}")
 
 
-BENCHMARKS = (issuing, step, step_parts)
+BENCHMARKS = (issuing, step, step_calls)

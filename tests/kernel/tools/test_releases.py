@@ -13,10 +13,11 @@ from ddpkernel import config
 
 SETTINGS = "print(world_size, __import__('torch').distributed.get_backend())"
 RELEASES = ROOT / "tests/releases"
+READS_THE_SAVES = pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote them")
 
 
 def releases_with(name):
-    return sorted(path.parent.name for path in RELEASES.glob(f"*/{name}"))
+    return sorted({path.parent.name for path in RELEASES.glob(f"*/{name}")})
 
 
 @pytest.fixture(params=releases_with("kernel.json"))
@@ -24,6 +25,7 @@ def release(request, tmp_path):
     return shutil.copytree(RELEASES / request.param, tmp_path / "release")
 
 
+@pytest.mark.parametrize("release", releases_with("*.ipynb"), indirect=True)
 def test_notebooks_match_their_baselines(release):
     options = "--check --rtol 1e-5 --atol 1e-8 --timeout 120 --warnings default --allow-no-baseline"
     more = "--junit report.xml --output executed"
@@ -69,7 +71,7 @@ def test_the_exported_script_runs(release):
     assert torchrun(2, release / "exported.py", cwd=release) == "3 2\n"
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="the saves were written by torch 2.13")
+@READS_THE_SAVES
 @pytest.mark.parametrize("release", releases_with("save"), indirect=True)
 def test_a_save_resumes_as_an_undisturbed_run_goes_on(release):
     def all_losses(kernel):
@@ -84,3 +86,14 @@ def test_a_save_resumes_as_an_undisturbed_run_goes_on(release):
         kernel.run("%ddp restart\n" + (release / "saved_cell.py").read_text())
         # Not bit for bit, since the save's three steps may be from another kind of processor.
         assert resumed == pytest.approx(all_losses(kernel), rel=1e-4)
+
+
+@READS_THE_SAVES
+@pytest.mark.parametrize("release", releases_with("unfinished"), indirect=True)
+def test_a_run_that_was_saved_in_its_loop_goes_on(release):
+    with Kernel(cwd=release) as kernel:
+        said = kernel.run("%ddp continue ./unfinished").stdout
+        assert "Going on from epoch 1, batch 2 (step 6).\n" in said, said
+        whole = kernel.run("%ddp restart\n" + (release / "unfinished_cell.py").read_text()).stdout
+    continued, undisturbed = (json.loads(text.rpartition("] ")[2]) for text in (said, whole))
+    assert len(continued) == 12 and continued == pytest.approx(undisturbed, rel=1e-4)
