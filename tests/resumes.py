@@ -61,7 +61,9 @@ def die_and_resume(kernel, victim, step, until):
     """Checks what the error promised, and returns the step that the resume reached."""
     fault = f"lambda: rank == {victim} and step == {step} and os._exit(1)"
     said = kernel.fail(f"train({until}, {fault})", "RankDied").traceback
-    lost = re.search(r"`%ddp continue` rebuilds all ranks .*, and loses (no|\d+) step", said)
+    # A death may come before the cell's first save is written. An earlier one has no loop to go on.
+    command = "resume" if "from the save `before-all`" in said else "continue"
+    lost = re.search(rf"`%ddp {command}` rebuilds all ranks .*, and loses (no|\d+) step", said)
     assert lost, said
     reached = resumed_at(kernel.run("%ddp resume"))
     assert reached == step - int(lost[1].replace("no", "0")), said

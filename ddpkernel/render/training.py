@@ -29,9 +29,12 @@ def about_steps(differences: Differences, world_size: int, remedy: bool = True) 
 def about_gradients(differences: Differences) -> list[str]:
     if differences.uneven or not differences.pending:
         return []
-    names = " and ".join(at_most([*map(_name, differences.pending)], 4))
+    names = [*map(_name, differences.pending)]
+    # As ZeRO holds another, with the same gradients.
+    names = [name for name in names if not any(name.startswith(f"{n[:-1]}.") for n in names)]
+    who = " and ".join(at_most(names, 4)) + (" have" if names[1:] else " has")
     return [
-        f"There are gradients that {names} has not applied, and the next backward adds to them. "
+        f"There are gradients that {who} not applied, and the next backward adds to them. "
         "To take that step from its start, begin with zero_grad()."
     ]
 

@@ -31,6 +31,10 @@ _VOLATILE = re.compile(
     r"|(?:(?<=_runtime': )|(?<=_per_second': ))'?[\d.e+-]+'?"
     r"|\bT_[0-9a-f]{5}"  # the id of a styled table
 )
+# Where no rank is the odd one, a baseline of `%ddp compare` from 0.2.0 leaves some out of its
+# headline. The table below that says who differs from whom, and is compared as it is.
+_WHO_DIFFERS = re.compile(r"(?<= differs on ranks )[\d,-]*\d")
+_ALL_DIFFER = re.compile(r"(?<= differs on ranks )0-\d+(?![\d,]*\d)")
 
 
 class Tolerance(NamedTuple):
@@ -104,7 +108,7 @@ def _diff(old: list[str], new: list[str], tolerance: Tolerance) -> list[str]:
 
 
 def _close(old: str, new: str, tolerance: Tolerance) -> bool:
-    if old == new:
+    if old == new or _WHO_DIFFERS.sub("", old) == _ALL_DIFFER.sub("", new):
         return True
     was, now = _NUMBER.split(old), _NUMBER.split(new)
     # Tables and tensors pad their numbers, so spaces don't count.

@@ -122,8 +122,9 @@ def test_hosts_that_lose_each_other_lose_nothing_else(kernel, ssh, ending):
         in kernel.fail("rank and dist.barrier(far)", "CollectiveDeadlock").traceback
     )
     assert "Nothing was changed" in kernel.fail("%ddp restart", "RankDied").traceback
+    assert "At present, hosts" in kernel.run("%ddp status").text
     ssh.isolate("off")
-    wait_for(lambda: "can't reach" not in kernel.run("%ddp status").text)
+    wait_for(lambda: "At present, hosts" not in kernel.run("%ddp status").text)
     kernel.run("rank and dist.barrier(far)")
     kernel.check_group()
 

@@ -83,3 +83,9 @@ def test_what_is_the_same(old, new):
 )
 def test_what_differs(old, new, report):
     assert compare(old, new).endswith(report)
+
+
+def test_a_baseline_whose_comparison_left_the_first_rank_out_still_passes():
+    said = "x differs on ranks {}, in 1 of 2 values\n".format
+    assert not compare(said("1-2"), said("0-2"))
+    assert compare(said("0-2"), said("1-2")) and compare(said("1-2"), said("0,2"))

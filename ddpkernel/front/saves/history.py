@@ -1,7 +1,6 @@
 """This notebook's training runs. Where it has saves, they are kept in a file beside those."""
 
 import contextlib
-import os
 import uuid
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import msgspec
 from ddpkernel.analysis.runs import Run
 from ddpkernel.front.saves.catalogue import Catalogue
 
-_VERSION = 1
+_FOLDER, _VERSION = ".runs", 1
 _MOST_RUNS = 500
 
 
@@ -23,9 +22,7 @@ class History:
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
         self._runs: list[Run] | None = None
-        self._name = (
-            f".runs-{uuid.uuid4().hex[:12]}.json"  # a notebook of the same name has another
-        )
+        self._name = f"{uuid.uuid4().hex[:12]}.json"  # a notebook of the same name has another
 
     @property
     def runs(self) -> list[Run]:
@@ -39,7 +36,7 @@ class History:
         saves = self._catalogue.sorted()[0]
         found: list[tuple[float, Path, list[Run]]] = []
         for folder in {save.path.parent for save in saves}:
-            for path in folder.glob(".runs-*.json"):
+            for path in folder.glob(f"{_FOLDER}/*.json"):
                 with contextlib.suppress(OSError, msgspec.DecodeError):
                     file = msgspec.json.decode(path.read_bytes(), type=_File)
                     lineages = {run.lineage for run in file.runs}
@@ -55,13 +52,12 @@ class History:
 
     def store(self) -> None:
         if self._runs and self._catalogue.root.is_dir() and self._catalogue.sorted()[0]:
-            path = self._catalogue.directory.path / self._name
+            path = self._catalogue.directory.path / _FOLDER / self._name
             with contextlib.suppress(OSError):  # a save has the words for a folder that fails
+                path.parent.mkdir(mode=0o700, exist_ok=True)  # it names the user's variables
+                path.with_name(".gitignore").write_text("*\n")
                 partial = path.with_suffix(".partial")
-                with open(
-                    os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb"
-                ) as file:
-                    file.write(msgspec.json.encode(_File(_VERSION, self._runs)))
+                partial.write_bytes(msgspec.json.encode(_File(_VERSION, self._runs)))
                 partial.replace(path)
 
     def last_saves(self) -> dict[int, str]:

@@ -233,7 +233,7 @@ def test_a_full_disk_spoils_no_earlier_save_and_stops_no_training(kernel, tmp_pa
     cell = kernel.run("%ddp save --every 2\ntrain(9)")
     assert cell.stderr.count("An automatic save failed") == 1
     kernel.run(f"assert step == 9; {FULL.format(-1)}\n%ddp load best\nassert step == 2")
-    kernel.until(lambda: [path.name for path in tmp_path.glob("saves/nb/*")] == ["best"])
+    kernel.until(lambda: {path.name for path in tmp_path.glob("saves/nb/*")} == {"best", ".runs"})
 
 
 @pytest.mark.parametrize(

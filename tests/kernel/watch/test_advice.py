@@ -38,7 +38,7 @@ def kernel(two):
         "import tempfile\nwith tempfile.NamedTemporaryFile('w', dir={!r}): pass",
         "random_split(TensorDataset(torch.eye(4).to_sparse()), [2, 2], torch.Generator().manual_seed(0));",
         "class Rows(list): tensors = None\nrandom_split(Rows(range(4)), [2, 2], torch.Generator().manual_seed(0));",
-        "class Odd(list): tensors = [torch.ones(())]\nrandom_split(Odd([1, 2]), [1, 1]);",
+        "class Odd(list): pass\nodd = Odd([1, 2]); odd.tensors = [torch.ones(())]\nrandom_split(odd, [1, 1], torch.Generator().manual_seed(0));",
         "os.environ.setdefault('KMP_INIT_AT_FORK', 'FALSE');",  # as importing scikit-learn does
         "with torch.no_grad(): list(DistributedSampler(range(6)))",
         "for i in DistributedSampler(range(5)): step(model)",
