@@ -132,13 +132,13 @@ def test_hosts_that_lose_each_other_lose_nothing_else(kernel, ssh, ending):
 def test_a_rank_that_dies_behind_a_partition_joins_once_it_has_closed(kernel, ssh):
     kernel.run("near = dist.new_group([0, 1])")
     ssh.isolate("on")
-    wait_for(lambda: "can't reach" in kernel.run("%ddp status").text)
+    wait_for(lambda: "At present, hosts" in kernel.run("%ddp status").text)
     code = "rank or dist.barrier(near)\nos._exit(1) if rank == 2 else time.sleep(600)"
     cell = kernel.fail(code, "RankDied")
     assert "could not be repaired" not in cell.traceback
     kernel.run("%%rank 0-1\ndist.barrier(near)")
     ssh.isolate("off")
-    wait_for(lambda: "can't reach" not in kernel.run("%ddp status").text)
+    wait_for(lambda: "At present, hosts" not in kernel.run("%ddp status").text)
     kernel.run(IMPORTS)
     kernel.check_group()
 

@@ -61,12 +61,12 @@ def is_compiled_in_place(module: Any) -> bool:
 _FEW = 4  # tensors, which are quicker to copy one by one
 _MULTIPLIED = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
 _OF_ANY_MODULE = {*vars(torch.nn.Module()), "_compiled_call_impl"}
+_OF_COMPOSABLE_APIS = "__composable_api_"  # such as FSDP2's state, under a name for one process
 
 
 def own_attributes(module: Any) -> dict[str, Any]:
     """What its class has added. That includes the buffers which its state dict lacks."""
-    added = {name: part for name, part in vars(module).items() if name not in _OF_ANY_MODULE}
-    return added | {
+    return added_attributes(module) | {
         name: buffer
         for name, buffer in module._buffers.items()
         if name in module._non_persistent_buffers_set
@@ -218,8 +218,11 @@ def buffers_of(module: Any) -> dict[str, Any]:
 
 
 def added_attributes(module: Any) -> dict[str, Any]:
-    own = vars(module)
-    return {name: own[name] for name in own.keys() - _OF_ANY_MODULE}
+    return {
+        name: part
+        for name, part in vars(module).items()
+        if name not in _OF_ANY_MODULE and not name.startswith(_OF_COMPOSABLE_APIS)
+    }
 
 
 def copies_of(tensors: list[Any]) -> list[Any]:

@@ -531,7 +531,7 @@ def _parts_of(model: Any) -> _Parts:
         [
             one
             for one in parts
-            if _is_users(type(one)) or is_among(type(one), "torchmetrics.Metric")
+            if any(map(_is_users, type(one).__mro__)) or is_among(type(one), "torchmetrics.Metric")
         ],
         [one for one in parts if _MODES[1] in vars(one)],
         weights,

@@ -145,6 +145,22 @@ def test_after_a_continue_that_fails_on_its_way_in_the_next_mend_counts(kernel, 
     assert "`calls`" not in said and said.endswith(WHOLE + "8\n"), said
 
 
+def test_a_sharded_models_own_attributes_go_back_and_fsdps_state_is_not_among_them(kernel):
+    set_up(kernel)
+    kernel.run("""from torch.distributed.fsdp import fully_shard
+class Counting(nn.Linear):
+    def forward(self, x): self.calls += 1; return super().forward(x)
+model = fully_shard(Counting(4, 4).to(device)); model.calls = 0
+opt = torch.optim.SGD(model.parameters(), lr=0.01); sched = torch.optim.lr_scheduler.StepLR(opt, 9)""")
+    kernel.fail(f"fault = 1, 2, 1\n{TRAIN}", "ValueError")
+    assert kernel.run("fault = None\n%ddp continue\nprint(model.calls)").stdout.endswith(
+        WHOLE + "8\n"
+    )
+    before = kernel.run("model.calls, len(vars(model))").text
+    kernel.run("%ddp resume")
+    assert kernel.run("model.calls, len(vars(model))").text == before
+
+
 def test_a_function_that_is_defined_again_goes_on_in_its_new_form(kernel):
     function = "def train():\n" + "".join(f"    {line}\n" for line in TRAIN.splitlines())
     set_up(kernel)
