@@ -31,6 +31,7 @@ async def prepare_continue(context: Context, command: Command) -> Run:
                 context,
                 options,
                 lambda live, save: _source(context, standings, live, save, options.is_explicit),
+                await context.execution.interruptible(unfinished.newcomers(context.session)),
             )
             await resume.run()
             more = resume.differences

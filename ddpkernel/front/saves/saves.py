@@ -15,6 +15,7 @@ from ddpkernel.front.saves.retention import prune
 from ddpkernel.front.saves.writing import Writing, those_that_succeed, whole_ranks
 from ddpkernel.front.session.session import Session
 from ddpkernel.protocol.errors import KernelError, SaveError
+from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.saves import Inventory, Kind, LiveState, Survey
 from ddpkernel.recovery.continuing import can_go_on_from, has_lost_random_states
 
@@ -33,14 +34,14 @@ class Saves:
         if self.in_background:
             await asyncio.wait(self.in_background)
 
-    async def live_state(self) -> LiveState | None:
+    async def live_state(self, without: Ranks = ()) -> LiveState | None:
         """What the living ranks hold, if that is whole."""
         cluster, survey = self._session.cluster, Survey("survey")
         await until_idle(cluster)
         asks = {
             member.rank: asyncio.wait_for(member.ask(survey, Inventory), _SURVEY_SECONDS)
             for member in cluster.members
-            if not (member.death or member.busy)
+            if not (member.death or member.busy or member.rank in without)
         }
         inventories, _ = await those_that_succeed(asks)
         with contextlib.suppress(SaveError):
@@ -115,12 +116,14 @@ class Saves:
         )
         return offer.replace("%ddp resume", "%ddp continue") if goes_on else offer, goes_on
 
-    async def save_now(self, kind: Kind, name: str = "", into: SaveDirectory | None = None) -> Save:
+    async def save_now(
+        self, kind: Kind, name: str = "", into: SaveDirectory | None = None, without: Ranks = ()
+    ) -> Save:
         await self.settle()
         await until_idle(self._session.cluster)
         cells = list(self._session.journal.entries)
         writing = Writing(self._session, self.catalogue, kind, uuid.uuid4().hex, cells)
-        return await writing.write(into or self.catalogue.directory, name)
+        return await writing.write(into or self.catalogue.directory, name, without)
 
     async def prune(self) -> None:
         def work() -> None:

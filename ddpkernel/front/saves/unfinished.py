@@ -13,6 +13,7 @@ from ddpkernel.front.syntax import parse_cell
 from ddpkernel.protocol.continuing import GetStanding, Settle, Standing
 from ddpkernel.protocol.errors import KernelError, UsageError
 from ddpkernel.protocol.incidents import Incident
+from ddpkernel.protocol.ranksets import Ranks
 from ddpkernel.protocol.requests import Request
 from ddpkernel.recovery import continuing
 from ddpkernel.render import continuing as render
@@ -75,6 +76,18 @@ async def on_the_ranks(session: Session) -> tuple[list[Standing], bool]:
             own = [found.get(rank, Standing()) for rank in needed]
             return own, all((one.cell, one.count) == (leader.cell, leader.count) for one in own)
     return list(found.values()), False
+
+
+async def newcomers(session: Session) -> Ranks:
+    """Those that took a dead rank's place after the run stopped. No copy gives them its loop."""
+    if not session.used or session.cluster.failure:
+        return ()
+    members, token = session.cluster.members, uuid.uuid4().hex
+    found = await _ask(
+        [m for m in members if not m.snapshot.gpu_error], lambda _: GetStanding(token)
+    )
+    placeless = (rank for rank, one in found.items() if not one.cell and members[rank].replacement)
+    return tuple(placeless) if continuing.leading(found.values()) else ()
 
 
 async def _ask(

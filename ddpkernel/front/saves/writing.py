@@ -53,10 +53,11 @@ class Writing:
     staged: Collection[int] | None = None
     stall: float = 0.0  # seconds for which it has held the training up
 
-    async def write(self, directory: SaveDirectory, name: str = "") -> Save:
+    async def write(self, directory: SaveDirectory, name: str = "", without: Ranks = ()) -> Save:
         cluster, partial, began = self.session.cluster, None, time.monotonic()
         idle_only = self.staged is None
         members = [m for m in cluster.members if not (m.death or (idle_only and m.busy))]
+        members = [member for member in members if member.rank not in without]
         try:
             ours = (await asyncio.to_thread(self.catalogue.sorted))[0]
             partial = await asyncio.to_thread(directory.begin)

@@ -78,6 +78,14 @@ def test_stop_while_a_death_is_being_handled_ends_the_retries(kernel, folder, tm
     assert cell.ename == "RankDied" and "Trying again" not in cell.stdout, cell.stdout
 
 
+def test_a_run_goes_on_after_its_dead_rank_was_refilled_by_a_copy(kernel, folder):
+    fresh(kernel, folder, "--save-every off")
+    kernel.fail(STEPS.format("4"), "RankDied")
+    kernel.run("%ddp copy model opt --from 0 --to 1")
+    said = kernel.run("%ddp continue\nassert len(history) == 12\n%ddp compare opt --assert").stdout
+    assert "Rank 1 gets rank 0's variables" in said and "Going on from step 4" in said
+
+
 def test_on_more_ranks_a_function_gets_its_own_rank(kernel, folder):
     fresh(kernel, folder)
     kernel.run("""

@@ -25,7 +25,8 @@ from ddpkernel.front.syntax import Command
 from ddpkernel.protocol.environment import Changes
 from ddpkernel.protocol.errors import KernelError, SaveError, UsageError
 from ddpkernel.protocol.journal import Entry
-from ddpkernel.protocol.saves import LiveState
+from ddpkernel.protocol.ranksets import Ranks
+from ddpkernel.protocol.saves import Kind, LiveState
 from ddpkernel.render.labels import at_most
 
 _SWITCHES = {"resume": ("--dry-run", "--live"), "continue": ("--skip", "--live")}
@@ -88,7 +89,11 @@ async def prepare_new_ranks(context: Context, options: Options) -> None:
 
 
 class Resume:
-    def __init__(self, context: Context, options: Options, choose: Chooser | None = None) -> None:
+    def __init__(
+        self, context: Context, options: Options, choose: Chooser | None = None, without: Ranks = ()
+    ) -> None:
+        """The ranks that it is `without` count as dead."""
+        self._without = without
         self._context, self._options, self._choose = context, options, choose
         self.differences: list[str] = []  # afterwards, why training on may differ
         self._session, self._saves = context.session, context.saves
@@ -100,7 +105,9 @@ class Resume:
         journal, name = self._session.journal, self._options.name
         # Ranks that a resume left half filled are worth keeping only if cells have run since.
         has_more = journal.entries or not journal.half_resumed
-        live = await self._saves.live_state() if self._session.used and has_more else None
+        live = (
+            await self._saves.live_state(self._without) if self._session.used and has_more else None
+        )
         if name := name or ("" if self._options.live else journal.half_resumed):
             return live, self._saves.catalogue.find(name)
         if self._options.live and not live:
@@ -189,7 +196,8 @@ class Resume:
         if live and (self._session.journal.entries or not save):
             self._context.publisher.note("Saving the live state...")
             try:
-                kept = await self._saves.save_now("replaced" if save else "live")
+                kind: Kind = "replaced" if save else "live"
+                kept = await self._saves.save_now(kind, without=self._without)
             except NotWhole:
                 save = save or newest(self._context)
                 return save, await asyncio.to_thread(verify, save, is_used)
