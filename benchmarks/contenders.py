@@ -105,7 +105,7 @@ class JupyterDistributed(Notebook):
         self.seconds(IMPORT + "rank = int(os.environ['RANK'])\n" + self.init("rank") + COLLECTIVE)
 
 
-def torchrun(ranks, code):
+def torchrun(ranks, code, **variables):
     """The first line that a rank printed, and the seconds from launch to that and to the exit."""
     with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
         script.write(f"{IMPORT}dist.init_process_group('gloo'); rank = dist.get_rank()\n{code}\n")
@@ -116,7 +116,7 @@ def torchrun(ranks, code):
         began = time.perf_counter()
         with subprocess.Popen(
             command,
-            env=clean_environment(PYTHONUNBUFFERED="1", **ENVIRONMENT),
+            env=clean_environment(PYTHONUNBUFFERED="1", **ENVIRONMENT, **variables),
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         ) as process:

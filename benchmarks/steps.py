@@ -27,6 +27,8 @@ def issuing(call):
 times = {name: statistics.median(issuing(call) for _ in range(15)) for name, call in calls.items()}
 if dist.get_rank() == 0: print(json.dumps(times))
 """
+# Or glibc gives memory back after each step in some launches, which moves a large step by 15%.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_MAX_": "0"}
 # Whole runs vary by more than the kernel adds. So ours and torchrun's ranks all stay alive, and take
 # turns of a few steps, which rank 0 of each passes on through a FIFO.
 STEPS = """
@@ -81,12 +83,15 @@ def issuing():
 
 
 def _steps_in_turn():
-    with tempfile.TemporaryDirectory() as directory, Kernel(2, **ENVIRONMENT) as kernel:
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        Kernel(2, **ENVIRONMENT, **KEEP_MEMORY) as kernel,
+    ):
         code = [f"DIRECTORY, SIDE = {directory!r}, {side}{STEPS}" for side in (0, 1)]
         for side in "01":
             os.mkfifo(Path(directory, side))
         cell = kernel.submit(code[0])
-        theirs = json.loads(torchrun(2, code[1])[0])
+        theirs = json.loads(torchrun(2, code[1], **KEEP_MEMORY)[0])
         return json.loads(kernel.finish(cell).stdout.removeprefix("[rank 0] ")), theirs
 
 
@@ -100,7 +105,7 @@ def _spread(values, scale, unit):
 
 
 def step():
-    # A launch keeps its luck with the scheduler and the allocator for all its turns.
+    # A launch keeps its luck with the scheduler for all its turns.
     launches = [_steps_in_turn() for _ in range(5)]
     for name in launches[0][0]:
         seconds = statistics.median(time for _, theirs in launches for time, _ in theirs[name])

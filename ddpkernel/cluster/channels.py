@@ -33,22 +33,20 @@ class Channels:
         self._sockets = {name: _connect(connection, name) for name in ("mux", "control")}
         self._readers = [asyncio.ensure_future(self._read(s)) for s in self._sockets.values()]
 
-    def send(
+    def prepare(
         self, queue: str, engine: str, kind: str, content: Message, buffers: Sequence[Any] = ()
-    ) -> str:
+    ) -> tuple[asyncio.Future[Message], Callable[[], None]]:
+        """A request's reply, and the function that sends the request."""
         message = self._session.msg(kind, content)
         frames = self._session.serialize(message, ident=engine.encode())
-        if not self._sockets[queue].closed:
-            self._sockets[queue].send_multipart([*frames, *buffers])
-        return str(message["msg_id"])
+        reply = self._replies[message["msg_id"]] = asyncio.get_running_loop().create_future()
+        reply.add_done_callback(lambda _: self._replies.pop(message["msg_id"], None))
 
-    def request(
-        self, queue: str, engine: str, kind: str, content: Message, buffers: Sequence[Any] = ()
-    ) -> asyncio.Future[Message]:
-        message_id = self.send(queue, engine, kind, content, buffers)
-        reply = self._replies[message_id] = asyncio.get_running_loop().create_future()
-        reply.add_done_callback(lambda _: self._replies.pop(message_id, None))
-        return reply
+        def send() -> None:
+            if not self._sockets[queue].closed:
+                self._sockets[queue].send_multipart([*frames, *buffers])
+
+        return reply, send
 
     async def _read(self, socket: zmq.asyncio.Socket) -> None:
         while True:

@@ -21,6 +21,7 @@ from ddpkernel.protocol.snapshots import ChannelSummary, Op, Snapshot, as_listed
 from ddpkernel.protocol.subshells import Outcome, RunInSubshell, StopSubshell
 
 T = TypeVar("T")
+_PING = "connect_request"
 
 
 class RankError(KernelError):
@@ -48,6 +49,7 @@ class RankHandle:
         self._dropping: DropChannels | None = None
         self.feed = Feed(notify)
         self._unanswered: dict[asyncio.Future[Message], str] = {}
+        self._unsent: list[Callable[[], None]] = []  # until it is reachable
 
     @property
     def busy(self) -> bool:
@@ -62,7 +64,11 @@ class RankHandle:
         self, queue: str, kind: str, content: Message, buffers: Sequence[Any] = ()
     ) -> asyncio.Future[Message]:
         """The future fails with RankDied if the rank does."""
-        reply = self._channels.request(queue, self.spec.uid, kind, content, buffers)
+        reply, send = self._channels.prepare(queue, self.spec.uid, kind, content, buffers)
+        if self.reachable or kind == _PING:
+            send()
+        else:
+            self._unsent.append(send)
         self._unanswered[reply] = queue
         reply.add_done_callback(self._answered)
         if self.death:
@@ -145,12 +151,14 @@ class RankHandle:
         for queue in ("control", "mux"):
             pings: list[asyncio.Future[Message]] = []
             while not any(ping.done() for ping in pings):
-                pings.append(self.request(queue, "connect_request", {}))
+                pings.append(self.request(queue, _PING, {}))
                 patience = min(0.02 * len(pings), 1)
                 await asyncio.wait(pings, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
             for ping in pings:
                 ping.cancel()
         self.reachable = True
+        while self._unsent:
+            self._unsent.pop(0)()
         self._notify()
 
     def leave_unreplaced(self) -> None:

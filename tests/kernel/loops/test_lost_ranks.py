@@ -59,6 +59,7 @@ def test_retries_go_on_within_the_cell_and_give_up_on_a_step_that_fails_twice(ke
     assert said.endswith(expected), said
     assert "SIGKILL (often a sign that memory ran out). Trying again (2 of 3)." in said
     assert said.count("Going on from step") == 2
+    assert len([*folder.glob("ddp-saves/*/auto-*")]) == 3  # as of one run
 
     fresh(kernel, folder, "--retries 3")
     cell = kernel.submit(STEPS.replace("die_at({})", "if rank == 1 and step == 4: os.abort()"))

@@ -151,7 +151,9 @@ class Resume:
         try:
             environment = save.manifest.environment if save else session.environment
             await _start(context, self._options.layer, environment, save)
-            lines = await _bring_back(context, save, entries, self._say)
+            # A continue does again what came after its save, and so leaves nothing behind.
+            redoes = self._choose is not None and not self._options.is_explicit
+            lines = await _bring_back(context, save, entries, self._say, redoes)
         except (KernelError, Interrupted) as error:
             if session.journal is old and session.used:
                 raise  # the old ranks are still there
@@ -253,7 +255,11 @@ async def _start(
 
 
 async def _bring_back(
-    context: Context, save: Save | None, entries: Sequence[Entry], say: Callable[[str], None]
+    context: Context,
+    save: Save | None,
+    entries: Sequence[Entry],
+    say: Callable[[str], None],
+    redoes: bool = False,
 ) -> list[str]:
     """Returns lines on all that is not as it was."""
     session, lines = context.session, []
@@ -267,7 +273,7 @@ async def _bring_back(
             await take_snapshots(session.cluster)  # or a rank that dies would seem to be at step 0
             newest_save = context.saves.catalogue.newest()
             branches = newest_save is None or newest_save.path != save.path
-            session.journal.go_on_from(save.manifest, str(save.path), branches)
+            session.journal.go_on_from(save.manifest, str(save.path), branches and not redoes)
         else:
             await replayer.set_up_again(entries)
     if save and save.manifest.version == 1:
