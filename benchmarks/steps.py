@@ -41,17 +41,18 @@ DDP, leads, times = torch.nn.parallel.DistributedDataParallel, dist.get_rank() =
 mine, theirs = (open(f"{DIRECTORY}/{side}", "r+b", buffering=0) for side in (SIDE, 1 - SIDE))
 if leads and SIDE == 0: mine.write(b"x")
 for name, wrap, width, depth, steps, turns in (
-    ("DDP, small", DDP, 64, 3, 25, 50), ("DDP, large", DDP, 1024, 8, 2, 16), ("FSDP2, large", fsdp2, 1024, 4, 2, 16)
+    ("DDP, small", DDP, 64, 3, 50, 25), ("DDP, large", DDP, 1024, 8, 4, 9), ("FSDP2, large", fsdp2, 1024, 4, 4, 9)
 ):
     model = wrap(torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth))))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     batch, times[name] = torch.randn(32, width), []
     for _ in range(turns):
         if leads: mine.read(1)
-        for step in range(steps + 1):
+        for step in range(steps + 2):
             if step == 1: start, used = time.perf_counter(), time.thread_time()  # the first has woken the other rank
+            if step > steps:  # in the loop, whose end costs what an epoch's does
+                times[name].append([(time.perf_counter() - start) / steps, (time.thread_time() - used) / steps]); break
             optimizer.zero_grad(); model(batch).sum().backward(); optimizer.step()
-        times[name].append([(time.perf_counter() - start) / steps, (time.thread_time() - used) / steps])
         if leads: theirs.write(b"x")
 if leads: print(json.dumps(times))
 """
