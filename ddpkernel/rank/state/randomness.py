@@ -94,6 +94,7 @@ def _fields_of(instance: Any, kind: type) -> ctypes.Array[ctypes.c_char]:
 
 
 _PYTHONS: Any = random.seed.__self__  # type: ignore[attr-defined]
+_NUMPYS: Any = numpy.random.mtrand._rand
 _pythons = _Cached(random.getstate, _fields_of(_PYTHONS, random.Random.__mro__[1]))
 
 
@@ -102,16 +103,15 @@ def _numpys(bits: Any) -> Callable[[], Any]:
     if type(bits) is not numpy.random.MT19937:
         return lambda: state_of(numpy.random)
     key = (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
-    owner = numpy.random.mtrand._rand
-    spare_normal = _fields_of(owner, type(owner))
-    return _Cached(lambda: _look_at_numpys(owner), key, spare_normal).state
+    spare_normal = _fields_of(_NUMPYS, type(_NUMPYS))
+    return _Cached(lambda: _look_at_numpys(_NUMPYS), key, spare_normal).state
 
 
 def look_at(generator: Any) -> Any:
     if generator is random:
         return (*_pythons.state()[:2], _PYTHONS.gauss_next)
     if generator is numpy.random:
-        return _numpys(numpy.random.get_bit_generator())()
+        return _numpys(_NUMPYS._bit_generator)()
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, numpy.random.Generator):
