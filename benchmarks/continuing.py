@@ -17,11 +17,11 @@ KILLS = """
 import os
 def die():
     mark = f'died {len(history)}'
-    if KILLS and len(history) % 2 and rank == len(history) % 4 // 2 and not os.path.exists(mark):
+    if KILLS and 3 <= len(history) <= 201 and len(history) % 2 and rank == len(history) % 4 // 2 and not os.path.exists(mark):
         open(mark, 'w').close(); os.kill(os.getpid(), 9)
 """
 RUN = """
-for epoch in range(50):
+for epoch in range(51):
     for x in loader:
         die()
         opt.zero_grad(); loss = model(x.to(device)).square().mean(); loss.backward()
@@ -69,6 +69,7 @@ def accidents():
 
 
 def many_kills():
+    """They begin after the first save that shows the ranks to have values of their own."""
     results = []
     for kills in (False, True):
         _, kernel = in_a_folder()
@@ -90,7 +91,7 @@ def continue_cost():
     with kernel:
         print(f"A tight loop takes {kernel.run(f'%%rank 0{TIGHT}').text.strip()} times as long")
         kernel.run(LOOPS["epochs"].cells()[0] + "KILLS = False" + KILLS)
-        source, seconds = RUN.replace("50", "10**6").replace("die()", "print('batch!')"), []
+        source, seconds = RUN.replace("51", "10**6").replace("die()", "print('batch!')"), []
         for _ in range(10):
             began, cell = time.monotonic(), kernel.submit(source)
             kernel.until(lambda cell=cell: "batch!" in cell.text)

@@ -336,18 +336,22 @@ class RankShell(ZMQInteractiveShell):  # type: ignore[misc]
 
     def init_magics(self) -> None:
         super().init_magics()
-        real = self.find_cell_magic("capture")
+        # These show an error and return, the last two in IPython 7.
+        for kind, name in (("cell", "capture"), ("cell", "time"), ("line", "time")):
+            failing = self._failing_with_training(self.find_magic(name, kind))
+            self.register_magic_function(failing, kind, name)
 
+    def _failing_with_training(self, real: Any) -> Any:
         @functools.wraps(real)
-        def capture(line: str, cell: str) -> None:
-            # It shows an error and returns. But training that has failed must fail its cell.
+        def magic(*args: Any, **kwargs: Any) -> Any:
             shown = [] if self._shown is None or frames.in_subshell() else self._shown
             before = len(shown)
-            real(line, cell)
+            result = real(*args, **kwargs)
             if shown[before:] and self.loops.is_training:
                 raise shown[-1][0]
+            return result
 
-        self.register_magic_function(capture, "cell", "capture")
+        return magic
 
     def safe_execfile(self, *args: Any, **kwargs: Any) -> None:
         """So that a script goes through our compiler, which passes on no `__future__` to it."""

@@ -28,6 +28,8 @@ _PASSING = (
     "/ipykernel/zmqshell.py",
     "/launchers/",
     "/IPython/",
+    "/decorator.py",  # around the magics of IPython 7
+    "/decorator/",
     "/click/",
     "/fire/",
     "/hydra/",
