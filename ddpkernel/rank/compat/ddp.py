@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
 
@@ -217,3 +217,16 @@ def may_differ_by_design(model: Any) -> bool:
 def replicated_named(model: Any) -> list[tuple[str, Any]]:
     ignored = model.parameters_to_ignore
     return [(name, p) for name, p in model.module.named_parameters() if name not in ignored]
+
+
+class _WithoutReducer(DistributedDataParallel):
+    def _build_params_for_reducer(self) -> Any:
+        raise StopIteration
+
+
+def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """With the defaults that torch gives to a model which an earlier torch has pickled."""
+    blank: Any = object.__new__(_WithoutReducer)
+    with suppress(StopIteration):
+        blank.__setstate__(dict(state))
+    return {name: one for name, one in vars(blank).items() if name != "process_group"} | state

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import numpy
 import torch
 
-from ddpkernel.rank.compat import c10d, modules
+from ddpkernel.rank.compat import c10d, ddp, modules
 from ddpkernel.rank.compat.c10d import not_inlined
 
 
@@ -284,7 +284,7 @@ def is_plain_handler(handler: logging.Handler) -> bool:
 
 def set_replica(model: Any, state: tuple[Loader, dict[str, Any], Any]) -> None:
     loader, attributes, description = state
-    vars(model).update(attributes)
+    vars(model).update(ddp.upgraded(attributes))
     if model.device_ids:
         model.device_ids, model.output_device = [loader.device.index], loader.device.index
     if not loader.in_place:  # its module may not be whole yet
