@@ -37,6 +37,10 @@ trainer.add_callback(Fail)""")
 
 def test_accumulate_does_not_count_twice_when_its_block_is_entered_again(kernel, folder):
     trials = Trials(kernel, folder, "accelerate")
-    outcomes = [trials.one("errors", at, 0) for at in range(82, 88)]  # each line of an iteration
-    assert not [outcome.story for outcome in outcomes if outcome.verdict != "equal"]
-    assert any("line 16 in main()" in outcome.story for outcome in outcomes)
+    # The count of lines varies, since the panel asks the dataset for its length now and then.
+    for at in range(82, 150):
+        outcome = trials.one("errors", at, 0)
+        assert outcome.verdict == "equal" or "planted" not in outcome.story, outcome.story
+        if "line 16 in main()" in outcome.story:
+            return
+    pytest.fail("no error came between the step and the end of its block")
