@@ -160,6 +160,15 @@ def test_a_saved_page_is_a_baseline(server, folder):
     assert status == 1 and "- loss 5" in said
 
 
+NOTE_THE_END = """() => {
+    let failed = false;
+    jupyterapp.shell.currentWidget.sessionContext.session.kernel.iopubMessage.connect((_, message) => {
+        failed ||= message.header.msg_type == 'error';
+        window.hasEnded ||= failed && message.content.execution_state == 'idle';
+    });
+}"""
+
+
 def test_a_tab_that_was_closed_learns_how_the_run_ended(server, folder):
     waits = "print('begun')\nwhile not os.path.exists('end'): time.sleep(0.05)\nprint('later'); 1 / rank"
     notebook = server("closed.ipynb", ["import os, time", waits, "%ddp output", "print('next')"])
@@ -168,7 +177,9 @@ def test_a_tab_that_was_closed_learns_how_the_run_ended(server, folder):
     notebook.page.close()
     notebook = server("closed.ipynb", is_busy=True)
     expect(notebook.finish(2)).to_have_text(re.compile(r"Cell 2 has been running for .*\s+begun"))
+    notebook.page.evaluate(NOTE_THE_END)
     (folder / "end").touch()
+    notebook.page.wait_for_function("() => window.hasEnded")  # a queued cell would be dropped
     news = r"Cell 2 failed after .*ZeroDivisionError.* `%ddp output 2` shows its output.\s+next"
     expect(notebook.finish(3)).to_have_text(re.compile(news))
     notebook.put(2, "%ddp output 2")
