@@ -313,15 +313,15 @@ class Execution:
         if request.is_no_cell or code.once_per_host or cell.changes_the_machine:
             return await self.supervise(job, keep_going)
         entry = Entry(request.count, self._typed, size, (code.start, code.stop))
-        following = CellProgress(self._context, request, job, self._count_warnings)
-        recording, outcome = Recording(self._context, job, entry, following), "failed"
+        progress = CellProgress(self._context, request, job, self._count_warnings)
+        recording, outcome = Recording(self._context, job, entry, progress), "failed"
         try:
             incident = await self.supervise(job, keep_going)
             outcome = how_it_ended(incident, self._sources)
         finally:
             recording.end()
-            following.end(outcome)
-        following.store()
+            progress.end(outcome)
+        progress.store()
         await recording.finish(incident)
         return incident
 

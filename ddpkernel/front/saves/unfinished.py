@@ -5,6 +5,7 @@ import contextlib
 import uuid
 from collections.abc import Callable, Iterable
 
+from ddpkernel.cluster.cluster import Cluster
 from ddpkernel.cluster.rank_handle import RankHandle
 from ddpkernel.front.saves.saves import until_idle
 from ddpkernel.front.session.session import Session
@@ -67,9 +68,7 @@ async def on_the_ranks(session: Session) -> tuple[list[Standing], bool]:
     if not session.used or cluster.failure:
         return [], False
     await until_idle(cluster)
-    token = uuid.uuid4().hex
-    alive = [m for m in cluster.members if not m.snapshot.gpu_error]
-    found = await _ask(alive, lambda _: GetStanding(token))
+    found = await _standings(cluster)
     with contextlib.suppress(UsageError):
         if leader := continuing.leading(found.values()):
             needed = parse_cell(leader.cell).selected(len(cluster.members))
@@ -82,12 +81,15 @@ async def newcomers(session: Session) -> Ranks:
     """Those that took a dead rank's place after the run stopped. No copy gives them its loop."""
     if not session.used or session.cluster.failure:
         return ()
-    members, token = session.cluster.members, uuid.uuid4().hex
-    found = await _ask(
-        [m for m in members if not m.snapshot.gpu_error], lambda _: GetStanding(token)
-    )
+    members, found = session.cluster.members, await _standings(session.cluster)
     placeless = (rank for rank, one in found.items() if not one.cell and members[rank].replacement)
     return tuple(placeless) if continuing.leading(found.values()) else ()
+
+
+async def _standings(cluster: Cluster) -> dict[int, Standing]:
+    token = uuid.uuid4().hex
+    alive = [m for m in cluster.members if not m.snapshot.gpu_error]
+    return await _ask(alive, lambda _: GetStanding(token))
 
 
 async def _ask(

@@ -115,9 +115,11 @@ class Progress:
         if step % stepper.stride and now < stepper.stride_holds_until:
             return
         pace = self._steps.recent_rate()
-        stepper.stride, stepper.stride_holds_until = _stride(pace, self._rate), now + 1 / self._rate
+        stepper.stride = stride_within(pace / self._rate)
+        stepper.stride_holds_until = now + 1 / self._rate
         if stepper.taken == 1 or step % stepper.stride == 0:
-            has_pace = is_main and step % _stride(pace, min(self._rate, _PACES_A_SECOND)) == 0
+            between_paces = stride_within(pace / min(self._rate, _PACES_A_SECOND))
+            has_pace = is_main and step % between_paces == 0
             news = None
             if stepper.taken > 2 * stepper.described:
                 stepper.described, news = stepper.taken, self._settings(run)
@@ -207,6 +209,6 @@ class Progress:
         self._reporter.sample(make, *tensors)
 
 
-def _stride(steps_a_second: float, times_a_second: float) -> int:
+def stride_within(steps: float) -> int:
     # A power of two, so that ranks which judge their pace differently still meet.
-    return 1 << max(int(steps_a_second / times_a_second).bit_length() - 1, 0)
+    return 1 << max(int(steps).bit_length() - 1, 0)

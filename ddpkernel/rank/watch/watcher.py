@@ -23,7 +23,7 @@ from ddpkernel.rank.watch.data import Data
 from ddpkernel.rank.watch.files import Files
 from ddpkernel.rank.watch.forwards import Forwards
 from ddpkernel.rank.watch.observer import observer
-from ddpkernel.rank.watch.progress import Progress
+from ddpkernel.rank.watch.progress import Progress, stride_within
 from ddpkernel.rank.watch.reporter import Reporter
 
 _SECONDS_BETWEEN, _MOST_STEPS_BETWEEN = 2.0, 1024
@@ -100,9 +100,8 @@ class Watcher:
                 self._sample(optimizer, f"{self._steps.begun}")
 
     def _is_sampled(self, count: int) -> bool:
-        # Always at a power of two, so that ranks which judge their pace differently still meet.
         between = min(self._steps.per_second * _SECONDS_BETWEEN, _MOST_STEPS_BETWEEN)
-        return count & (count - 1) == 0 or count % (1 << max(int(between).bit_length() - 1, 0)) == 0
+        return count & (count - 1) == 0 or count % stride_within(between) == 0
 
     def _sample(self, optimizer: Any, when: str) -> None:
         place = self._reporter.place()
