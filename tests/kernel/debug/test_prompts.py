@@ -30,7 +30,7 @@ def test_torchs_distributed_breakpoint(two):
     cell = two.submit("def f(mine):\n    dist.breakpoint(rank=1)\n    print('on')\nf(rank + 40)")
     assert two.answer("p mine") == "[rank 1] ipdb> "
     two.prompt()
-    assert "[rank 1] 41" in cell.text
+    two.until(lambda: "[rank 1] 41" in cell.text)  # prompts come on a socket of their own
     assert "on\n" not in cell.stdout
     two.client.input("c")
     assert two.finish(cell).stdout.endswith("\non\n")
