@@ -314,7 +314,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             places,
             self._loops.is_training,
             self._loops.layouts,
-            tuple(self._loops.tracker.caught),
+            self._loops.caught_errors,
         )
 
     @contextlib.contextmanager

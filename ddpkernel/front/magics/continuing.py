@@ -1,7 +1,12 @@
 """`%ddp continue`: takes up the training that last did not finish, after a resume if need be."""
 
 from ddpkernel.front.context import Context, Run
-from ddpkernel.front.magics.resume.command import Resume, parse_resume, prepare_new_ranks
+from ddpkernel.front.magics.resume.command import (
+    ForAContinue,
+    Resume,
+    parse_resume,
+    prepare_new_ranks,
+)
 from ddpkernel.front.saves import unfinished
 from ddpkernel.front.saves.directory import Save
 from ddpkernel.front.syntax import Command
@@ -27,12 +32,11 @@ async def prepare_continue(context: Context, command: Command) -> Run:
         )
         more: list[str] = []
         if asks_for_new_ranks or not is_here:
-            resume = Resume(
-                context,
-                options,
+            going_on = ForAContinue(
                 lambda live, save: _source(context, standings, live, save, options.is_explicit),
                 await context.execution.interruptible(unfinished.newcomers(context.session)),
             )
+            resume = Resume(context, options, going_on)
             await resume.run()
             more = resume.differences
             standings, is_here = await unfinished.on_the_ranks(context.session)

@@ -51,8 +51,9 @@ class History:
         return runs
 
     def store(self) -> None:
-        if self._runs and self._catalogue.root.is_dir() and self._catalogue.sorted()[0]:
-            path = self._catalogue.directory.path / _FOLDER / self._name
+        catalogue = self._catalogue
+        if self._runs and catalogue.root.is_dir() and (catalogue.runs or catalogue.sorted()[0]):
+            path = catalogue.directory.path / _FOLDER / self._name
             with contextlib.suppress(OSError):  # a save has the words for a folder that fails
                 path.parent.mkdir(mode=0o700, exist_ok=True)  # it names the user's variables
                 path.with_name(".gitignore").write_text("*\n")

@@ -25,6 +25,7 @@ from ddpkernel.rank.loops.routes import NoWay
 from ddpkernel.rank.loops.sources import Sources
 from ddpkernel.rank.loops.tracker import Tracker
 from ddpkernel.rank.state import constructors, digest, randomness
+from ddpkernel.rank.state.changes import undo_to
 from ddpkernel.rank.state.find import identities, is_a, parameter_groups
 from ddpkernel.rank.state.notes import Note
 from ddpkernel.rank.state.position import Position
@@ -186,6 +187,10 @@ class Loops:
     def layouts(self) -> dict[str, Any]:
         return self._layouts
 
+    @property
+    def caught_errors(self) -> tuple[Failure, ...]:
+        return tuple(marks.caught_errors)
+
     def settle(self, request: Settle) -> Standing:
         place = next((one for one in self.tracker.places if one.serial == request.serial), None)
         if request.serial != _UNCHANGED:
@@ -217,6 +222,7 @@ class Loops:
             if not any(cursor is other for other in held):
                 cursor.let_go()
         self.tracker.clear()
+        marks.caught_errors.clear()
 
     def release(self, why: str = "") -> None:
         self.position, self._obstacle = None, why
@@ -288,7 +294,7 @@ class Loops:
         now.add_names(position.reads, self._namespace)
         for frame in position.frames:
             now.add_variables(dict(frame.locals))
-        undo = now.finish().undo()
+        undo = undo_to(now.finish())
         for name, optimizer in now.optimizers:
             GradientNote(name, optimizer, self._optimizers, True, False).add_to(undo, False)
         position.undo.after(undo)  # so that looking costs nothing here too

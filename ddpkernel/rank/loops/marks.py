@@ -10,10 +10,15 @@ import os
 import sys
 import threading
 import types
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from torch.compiler import is_compiling
 
+from ddpkernel.boundary import contained
+from ddpkernel.protocol.execute import Failure
+from ddpkernel.protocol.snapshots import Site
+from ddpkernel.rank import frames
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.state.cursors import Cursor, is_of_data
 
@@ -41,6 +46,7 @@ class Marks:
     def __init__(self) -> None:
         self.tracker: Tracker | None = None  # while a cell runs
         self.entering: Entering | None = None  # until it has come to its position
+        self.caught_errors: deque[Failure] = deque(maxlen=8)  # that the loops have gone on from
         os.register_at_fork(after_in_child=lambda: setattr(self, "tracker", None))
 
     def __reduce__(self) -> Any:
@@ -79,8 +85,11 @@ class Marks:
 
     @untraced
     def caught(self, _: int) -> None:
-        if not is_compiling() and (tracker := self._here()):
-            tracker.note_caught(sys.exc_info()[1])
+        if not is_compiling() and self._here():
+            error = sys.exc_info()[1]
+            if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                with contained:  # its text is the user's code
+                    self.caught_errors.append(_summary(error))
 
     @untraced
     def recorded(self, _: int, function: Any) -> Any:
@@ -105,6 +114,15 @@ class Marks:
         if not is_compiling() and (tracker := self._here()):
             tracker.add_result(sys._getframe(1), site, value)
         return value
+
+
+def _summary(error: Exception) -> Failure:
+    own = [
+        Site(entry.tb_frame.f_code.co_filename, entry.tb_lineno)
+        for entry in frames.entries(error.__traceback__)
+        if entry.tb_frame.f_code.co_filename in frames.cell_files
+    ]
+    return Failure(type(error).__name__, str(error)[:300], where=own[-1] if own else None)
 
 
 @untraced

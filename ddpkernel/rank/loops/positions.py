@@ -13,8 +13,9 @@ from ddpkernel.rank.loops import libraries, routes
 from ddpkernel.rank.loops.marking import site_of
 from ddpkernel.rank.loops.places import Held, Place
 from ddpkernel.rank.loops.routes import Leg, NoWay
+from ddpkernel.rank.state.changes import module_of, undo_to
 from ddpkernel.rank.state.find import KEPT, is_a, is_scalar
-from ddpkernel.rank.state.notes import held, module_of
+from ddpkernel.rank.state.notes import held
 from ddpkernel.rank.state.position import Frame, Position
 from ddpkernel.rank.state.undo import Unbound, read
 from ddpkernel.rank.statements.uses import bound_first, names_in, root_of
@@ -31,7 +32,9 @@ def position_at(place: Place, request: Execute, is_after_error: bool) -> Positio
         return position
     legs = list(zip(place.route.legs, place.held, strict=True))
     loops = [loop for leg, _ in legs for loop in leg.loops]
-    position.undo = undo = place.note.undo({name for loop in loops for name in bound_first(loop)})
+    position.undo = undo = undo_to(
+        place.note, {name for loop in loops for name in bound_first(loop)}
+    )
     for gradients in place.gradients:
         gradients.add_to(undo, is_dropped=bool(place.skipped))
     position.frames = [_frame(leg, one, position) for leg, one in legs]

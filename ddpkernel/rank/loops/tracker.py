@@ -12,8 +12,6 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ddpkernel.boundary import contained
-from ddpkernel.protocol.execute import Failure
-from ddpkernel.protocol.snapshots import Site as FileSite
 from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.op_log import OpLog
 from ddpkernel.rank.compat import cuda
@@ -93,7 +91,6 @@ class Tracker:
         self._last_step: tuple[Any, ...] = (None,)  # its loop, the iteration, and its optimizer
         self._just_stepped: set[int] = set()  # the optimizers, until an iteration begins
         self._issued_at_step = self._op_log.issued
-        self.caught: list[Failure] = []  # the last few errors that the loops have gone on from
         self.has_looped = False
         self.has_trained = False  # in this cell, or before the accident that it goes on from
         forget_kinds()
@@ -167,24 +164,6 @@ class Tracker:
         if self.has_trained and self.has_looped and self._window is None:
             is_frequent = bool(self._running) and self._running[-1].site in self._trained
             self._add(frame, "statement", site, thorough=not is_frequent, whole=True)
-
-    def note_caught(self, error: BaseException | None) -> None:
-        if isinstance(error, Exception) and not isinstance(error, StopIteration):
-            with contained:  # its text is the user's code
-                own = [
-                    e
-                    for e in frames.entries(error.__traceback__)
-                    if e.tb_frame.f_code.co_filename in frames.cell_files
-                ]
-                where = (
-                    FileSite(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno)
-                    if own
-                    else None
-                )
-                self.caught = [
-                    *self.caught[-7:],
-                    Failure(type(error).__name__, str(error)[:300], where=where),
-                ]
 
     def begin_sweep(self, frame: types.FrameType, site: Site, items: Any) -> Any:
         if not isinstance(items, types.GeneratorType):

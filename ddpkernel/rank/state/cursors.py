@@ -13,7 +13,7 @@ import itertools
 import time
 import types
 from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -23,6 +23,7 @@ from torch.utils.data import IterableDataset
 from ddpkernel.boundary import contained
 from ddpkernel.rank.compat import loaders, modules
 from ddpkernel.rank.state import randomness
+from ddpkernel.rank.state.changes import undo_to
 from ddpkernel.rank.state.find import attributes, is_a, is_among, is_scalar
 from ddpkernel.rank.state.notes import Counted, Note
 from ddpkernel.rank.state.undo import Undo
@@ -223,7 +224,7 @@ class Cursor(Counted):
     def freeze(self, only_if_thawed: bool = False) -> None:
         """From now on, a change to its sources is the user's doing."""
         if self._birth and not (only_if_thawed and self._frozen):
-            self._frozen = self._birth.undo(), self._note()
+            self._frozen = undo_to(self._birth), self._note()
         for inner in self._inner:
             inner.freeze(only_if_thawed)
 
@@ -252,7 +253,7 @@ class Cursor(Counted):
     def _sources_have_changed(self) -> bool:
         if not self._frozen:
             return False
-        changes = self._frozen[1].undo()
+        changes = undo_to(self._frozen[1])
         bindings = (one for one in changes.bindings if one.then is not one.since)
         return bool(any(bindings) or changes.items or changes.data or changes.lacks)
 
@@ -297,22 +298,22 @@ class Cursor(Counted):
         self._recent, self.skipped = {}, set()
         return count * now // was
 
+    def _ends(self) -> Iterator[tuple["Cursor", int]]:
+        """The lengths at which it would end, each with the cursor that counts towards it."""
+        if any(self._call[0] is one for one in (iter, enumerate, zip)):
+            for source in self._sources:
+                if is_a(source, Cursor):
+                    yield from source._ends()
+                elif (length := _length_of(source)) is not None:
+                    yield self, length
+
     @property
     def total(self) -> int | None:
-        """As far as its sources' lengths can tell."""
-        if not any(self._call[0] is one for one in (iter, enumerate, zip)):
-            return None
-        lengths = [inner.total for inner in self._inner]
-        lengths += (_length_of(one) for one in self._sources if not is_a(one, Cursor))
-        return min((one for one in lengths if one is not None), default=None)
+        return min((length for _, length in self._ends()), default=None)
 
     def is_at_its_end(self) -> bool:
-        """As far as lengths can tell."""
-        if not any(self._call[0] is one for one in (iter, enumerate, zip)):
-            return False
-        lengths = [_length_of(one) for one in self._sources if not is_a(one, Cursor)]
         # A length that it has gone past was only a guess.
-        return self.count in lengths or any(inner.is_at_its_end() for inner in self._inner)
+        return any(cursor.count == length for cursor, length in self._ends())
 
     @property
     def is_empty(self) -> bool:
@@ -334,9 +335,8 @@ class Cursor(Counted):
         if not self.can_be_made_again:
             raise RuntimeError("This iterator can't go back to where it was. Make it again.")
         outside, now = self._states(), self._note()
-        if undo := self._frozen[0] if self._frozen else self._birth and self._birth.undo():
-            undo.apply()
-        back = now.undo()
+        self._undo_to_birth().apply()
+        back = undo_to(now)
         back.bindings = [b for b in back.bindings if not any(b.holder is o for o in self._owned)]
         back.generators, self._frozen = [], None
         try:
@@ -349,6 +349,11 @@ class Cursor(Counted):
             back.apply()
             if outside is not None:
                 randomness.go_back_all([], outside)
+
+    def _undo_to_birth(self) -> Undo:
+        if self._frozen:
+            return self._frozen[0]
+        return undo_to(self._birth) if self._birth else Undo()
 
     def _start(self) -> None:
         make, args, kwargs = self._call
@@ -384,11 +389,10 @@ class Cursor(Counted):
 
     def __getstate__(self) -> dict[str, Any]:
         make, args, kwargs = self._call
-        undo = self._frozen[0] if self._frozen else self._birth.undo() if self._birth else Undo()
         return {
             # Another process would take a set in another order.
             "call": (make, [list(a) if is_a(a, set | frozenset) else a for a in args], kwargs),
-            "birth": undo.for_a_save(),
+            "birth": self._undo_to_birth().for_a_save(),
             "length": self.length(),
             **{name: vars(self)[name] for name in _SAVED},
         }

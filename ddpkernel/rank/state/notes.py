@@ -2,18 +2,17 @@
 
 It has each name's value, short containers, the lengths of long ones, small tensors and arrays,
 modes, random states and the places of iterators. Of the rest it only has enough to tell that it
-has changed. Nothing here waits for a GPU or runs the user's code.
+has changed. Nothing here waits for a GPU or runs the user's code. changes.py reads a note.
 """
 
 import functools
 import io
-import os
 import re
 import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -33,22 +32,15 @@ from ddpkernel.rank.state.find import (
     parameter_groups,
 )
 from ddpkernel.rank.state.undo import (
-    Binding,
-    Data,
-    Items,
     Slot,
     Unbound,
-    Undo,
-    equal,
     has_values,
-    mapping_of,
     read,
-    same,
 )
 
 _DEEPEST, _MOST_ENTERED = 40, 64
 _SMALL, _SMALL_WHEN_THOROUGH = 4096, 1 << 20  # elements
-_ENDS = 8  # of a long list, that show whether it has only grown
+ENDS = 8  # of a long list, that show whether it has only grown
 # The libraries whose objects are plain state. Another's may belong to a thread or a connection.
 _ENTERED = frozenset({
     "accelerate", "argparse", "collections", "diffusers", "gym", "gymnasium", "timm", "torch",
@@ -114,19 +106,19 @@ class Note:
         self._parts, self._of_data = {} if parts is None else parts, of_data
         self._small = _SMALL_WHEN_THOROUGH if thorough else _SMALL
         self._seen: set[int] = set()
-        self._owned: set[int] = set()
-        self._globals: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
-        self._mappings: list[tuple[str, Any, dict[Any, Any], bool]] = []
-        self._opaque: list[tuple[str, Any, dict[Any, Any]]] = []
-        self._sequences: list[tuple[str, Any, int, list[Any]]] = []
-        self._tensors: list[Any] = []
-        self._copies: list[Any] = []
-        self._arrays: list[tuple[Any, Any]] = []
-        self._versions: list[tuple[str, Callable[[], Any], int]] = []
-        self._models: list[tuple[_Parts, list[bool], list[dict[str, Any]]]] = []
-        self._files: list[Any] = []
+        self.owned: set[int] = set()
+        self.globals: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self.mappings: list[tuple[str, Any, dict[Any, Any], bool]] = []
+        self.opaque: list[tuple[str, Any, dict[Any, Any]]] = []
+        self.sequences: list[tuple[str, Any, int, list[Any]]] = []
+        self.tensors: list[Any] = []
+        self.copies: list[Any] = []
+        self.arrays: list[tuple[Any, Any]] = []
+        self.versions: list[tuple[str, Callable[[], Any], int]] = []
+        self.modes: list[tuple[_Parts, list[bool], list[dict[str, Any]]]] = []
+        self.files: list[Any] = []
         self._weights: list[tuple[str, Any, list[Any]]] = []
-        self._samples: list[tuple[str, Callable[[], Any], Any]] = []
+        self.samples: list[tuple[str, Callable[[], Any], Any]] = []
         self.models: dict[int, str] = {}  # by their ids
         self.generators: list[tuple[Any, Any]] = []
         self.cursors: list[tuple[Any, int]] = []
@@ -153,13 +145,13 @@ class Note:
                     values[name] = _Weakly(value)
 
     def leave_out(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
-        self._noted_in(namespace).update(dict.fromkeys(names, Unbound))
+        self.globals_in(namespace).update(dict.fromkeys(names, Unbound))
 
     def add_globals(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         self.add_names(_names_in(code), namespace)
 
     def add_names(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
-        noted = self._noted_in(namespace)
+        noted = self.globals_in(namespace)
         for name in names:
             if name in namespace and name not in noted:
                 value = noted[name] = namespace[name]
@@ -171,7 +163,7 @@ class Note:
     def finish(self) -> "Note":
         for name, model, weights in self._weights:
             self._add_untrained(name, model, weights)
-        self._copies = modules.copies_of(self._tensors)
+        self.copies = modules.copies_of(self.tensors)
         self._seen.clear()
         return self
 
@@ -194,21 +186,18 @@ class Note:
 
     def let_go(self, names: Collection[str], *locals_: dict[str, Any]) -> None:
         """Of what an iteration made, since the next one needs the room."""
-        for values in (*locals_, *(noted for _, noted in self._globals.values())):
+        for values in (*locals_, *(noted for _, noted in self.globals.values())):
             for name in values.keys() & names:
                 value = values[name]
                 if is_a(value, torch.Tensor) and value.numel() > _SMALL:
                     values[name] = _Weakly(value)
                 elif is_a(value, Mapping | tuple | list):
                     values[name] = _Weakly(torch.empty(0, device="cpu"))
-        self._mappings = [one for one in self._mappings if one[0] not in names]
-        self._sequences = [one for one in self._sequences if one[0] not in names]
+        self.mappings = [one for one in self.mappings if one[0] not in names]
+        self.sequences = [one for one in self.sequences if one[0] not in names]
 
     def globals_in(self, namespace: dict[str, Any]) -> dict[str, Any]:
-        return self._noted_in(namespace)
-
-    def _noted_in(self, namespace: dict[str, Any]) -> dict[str, Any]:
-        return self._globals.setdefault(id(namespace), (namespace, {}))[1]
+        return self.globals.setdefault(id(namespace), (namespace, {}))[1]
 
     # By kind
 
@@ -221,10 +210,10 @@ class Note:
 
     def _add_dictionary(self, name: str, value: Any, depth: int) -> None:
         if len(value) > self._small:
-            self._sequences.append((name, value, len(value), []))
+            self.sequences.append((name, value, len(value), []))
             self.unread.append(name)
             return
-        self._mappings.append((name, value, copy := dict(dict.items(value)), True))
+        self.mappings.append((name, value, copy := dict(dict.items(value)), True))
         if len(copy) <= 4 * _MOST_ENTERED:
             self._add_values(name, copy, depth)
         elif not is_scalar(next(iter(copy.values()))):
@@ -233,9 +222,9 @@ class Note:
     def _add_sequence(self, name: str, value: Any, depth: int) -> None:
         is_short = (length := len(value)) <= self._small // 4 or not is_a(value, list)
         if is_short and length > self._small:
-            self._sequences.append((name, value, length, []))
+            self.sequences.append((name, value, length, []))
             return
-        self._sequences.append((name, value, length, list(value) if is_short else _ends(value)))
+        self.sequences.append((name, value, length, list(value) if is_short else ends(value)))
         self._add_tuple(name, value, depth)
 
     def _add_tuple(self, name: str, value: Any, depth: int) -> None:
@@ -254,12 +243,12 @@ class Note:
             copy = dict(attributes(value))
         if is_a_loader := self._of_data and _LOADERS_ITERATOR in copy:
             del copy[_LOADERS_ITERATOR]
-        self._mappings.append((name, value, copy, not is_a_loader))
+        self.mappings.append((name, value, copy, not is_a_loader))
         self._add_values(name, copy, depth)
         self.add(name, kind)
 
     def _add_opaque(self, name: str, value: Any, _: int) -> None:
-        self._opaque.append((name, value, dict(attributes(value))))
+        self.opaque.append((name, value, dict(attributes(value))))
 
     def _add_loader(self, name: str, loader: Any, depth: int) -> None:
         if self._of_data:
@@ -288,18 +277,18 @@ class Note:
         for method in found[1]:
             self.add_globals(method.__code__, method.__globals__)
         for base, names in found[2]:
-            self._mappings.append((name, base, {n: vars(base).get(n) for n in names}, False))
-            self._add_values(name, self._mappings[-1][2], 1)
+            self.mappings.append((name, base, {n: vars(base).get(n) for n in names}, False))
+            self._add_values(name, self.mappings[-1][2], 1)
 
     def _add_function(self, name: str, function: Any, depth: int) -> None:
         if _is_users_code(function.__code__):
             self.add_globals(function.__code__, function.__globals__)
             self._add_tuple(name, function.__defaults__ or (), depth)
             if vars(function):
-                self._mappings.append((name, function, copy := dict(vars(function)), True))
+                self.mappings.append((name, function, copy := dict(vars(function)), True))
                 self._add_values(name, copy, depth)
             for cell in function.__closure__ or ():
-                self._mappings.append((name, cell, {"": (value := read(cell, ""))}, False))
+                self.mappings.append((name, cell, {"": (value := read(cell, ""))}, False))
                 self.add(name, value, depth)
         else:
             self.add(name, vars(function).get("__wrapped__"), depth)
@@ -322,7 +311,7 @@ class Note:
             self.with_graphs.add(name)
         is_plain = has_values(tensor)
         if is_plain and tensor.numel() <= self._small and not self._of_data:
-            self._tensors.append(tensor)
+            self.tensors.append(tensor)
         elif is_plain and not (self._of_data or tensor.grad_fn):
             self._add_sample(name, tensor)
         else:
@@ -332,14 +321,14 @@ class Note:
         """A write through `.data` leaves its version as it is."""
         self._add_version(name, tensor, 0)
         if has_values(tensor):
-            self._samples.append((name, weakref.ref(tensor), sample(tensor, _ENDS)))
+            self.samples.append((name, weakref.ref(tensor), sample(tensor, ENDS)))
 
     def _add_version(self, name: str, tensor: Any, _: int) -> None:
-        self._versions.append((name, weakref.ref(tensor), modules.version(tensor)))
+        self.versions.append((name, weakref.ref(tensor), modules.version(tensor)))
 
     def _add_array(self, name: str, array: Any, _: int) -> None:
         if array.size <= self._small and not array.dtype.hasobject:
-            self._arrays.append((array, array.copy()))
+            self.arrays.append((array, array.copy()))
         else:
             self.unread.append(name)
 
@@ -348,7 +337,7 @@ class Note:
 
     def _add_cursor(self, _: str, cursor: Any, __: int) -> None:
         if not self._of_data:
-            self._owned.update(map(id, cursor.noted()))
+            self.owned.update(map(id, cursor.noted()))
             self.cursors.append((cursor, cursor.count))
 
     def _add_iterator(self, name: str, *_: Any) -> None:
@@ -356,7 +345,7 @@ class Note:
 
     def _add_file(self, name: str, file: Any, _: int) -> None:
         if not file.closed and type(getattr(file, "name", None)) is str:
-            self._files.append(file)
+            self.files.append(file)
 
     def _add_optimizer(self, name: str, optimizer: Any, depth: int) -> None:
         if not self._of_data:
@@ -374,85 +363,15 @@ class Note:
             parts = self._parts[id(model)] = _parts_of(model)
         self._seen.update(map(id, parts.modules))
         modes = [{key: vars(one)[key] for key in _MODES[1:]} for one in parts.wrappers]
-        self._models.append((parts, [one.training for one in parts.modules], modes))
+        self.modes.append((parts, [one.training for one in parts.modules], modes))
         self.models[id(model)] = name
         self._weights.append((name, model, parts.weights))
         for module in parts.with_buffers:
             self._add_dictionary(name, modules.buffers_of(module), depth)
         for module in parts.with_attributes:
-            self._mappings.append((name, module, copy := modules.added_attributes(module), False))
+            self.mappings.append((name, module, copy := modules.added_attributes(module), False))
             self._add_values(name, copy, depth)
             self.add(name, type(module))
-
-    # Afterwards
-
-    def undo(self, forced: Collection[str] = ()) -> Undo:
-        """`forced` are the variables that go back even if the user binds them again."""
-        undo = Undo(generators=self.generators)
-        undo.cursors = [one for one in self.cursors if id(one[0]) not in self._owned]
-        for namespace, noted in self._globals.values():
-            holder = module_of(namespace) or namespace
-            for name, value in noted.items():
-                now = namespace.get(name, Unbound)
-                if value is not Unbound and (then := held(value)) is not Unbound:
-                    undo.bindings.append(Binding(name, holder, name, then, now, name in forced))
-        for name, holder, copy, is_whole in self._mappings:
-            if id(holder) not in self._owned:
-                self._undo_mapping(undo, name, holder, copy, is_whole)
-        for name, holder, length, items in self._sequences:
-            _undo_sequence(undo, name, holder, length, items)
-        self._undo_data(undo)
-        for parts, training, modes in self._models:
-            flags = [(m, {"training": on}) for m, on in zip(parts.modules, training, strict=True)]
-            for module, values in (*flags, *zip(parts.wrappers, modes, strict=True)):
-                undo.bindings += (Binding("", module, k, v, v, True) for k, v in values.items())
-        undo.files = [_how_to_open(file) for file in self._files if file.closed]
-        undo.lacks += self._changed_out_of_reach()
-        return undo
-
-    def _undo_mapping(
-        self, undo: Undo, name: str, holder: Any, copy: dict[Any, Any], is_whole: bool
-    ) -> None:
-        keys = (
-            [*copy, *(key for key in mapping_of(holder) if key not in copy)] if is_whole else copy
-        )
-        for key in keys:
-            then, now = held(was := copy.get(key, Unbound)), read(holder, key)
-            if then is Unbound and was is not Unbound:
-                undo.lacks.append(name)
-            elif not same(then, now):
-                undo.bindings.append(Binding(name, holder, key, then, now))
-
-    def _undo_data(self, undo: Undo) -> None:
-        buffers = {
-            id(buffer)
-            for parts, *_ in self._models
-            for module in parts.with_buffers
-            for buffer in modules.buffers_of(module).values()
-        }
-        for tensor, copy in zip(self._tensors, self._copies, strict=True):
-            if not has_values(tensor):
-                continue
-            if id(tensor) in buffers:  # a forward moves them, and looking must cost nothing
-                undo.data.append(Data(tensor, copy, None))
-            elif tensor.shape == copy.shape and not equal(tensor, copy):
-                undo.data.append(Data(tensor, copy, tensor.detach().clone()))
-        undo.data += (Data(a, copy, a.copy()) for a, copy in self._arrays if not equal(a, copy))
-
-    def _changed_out_of_reach(self) -> Iterator[str]:
-        for name, reference, version in self._versions:
-            if (tensor := reference()) is not None and modules.version(tensor) != version:
-                yield name
-        for name, reference, values in self._samples:
-            is_there = (tensor := reference()) is not None and has_values(tensor)
-            if is_there and not equal(sample(tensor, _ENDS), values):
-                yield name
-        for name, value, copy in self._opaque:
-            now = attributes(value)
-            if id(value) not in self._owned and not all(
-                same(v, now.get(k)) for k, v in copy.items()
-            ):
-                yield name
 
 
 def held(value: Any) -> Any:
@@ -471,33 +390,9 @@ def _is_large_result(tensor: Any) -> bool:
     return tensor.grad_fn is not None and bool(tensor.numel() > _SMALL)
 
 
-def _ends(items: list[Any], length: int | None = None) -> list[Any]:
+def ends(items: list[Any], length: int | None = None) -> list[Any]:
     length = len(items) if length is None else length
-    return items[:_ENDS] + items[length - _ENDS : length]
-
-
-def _undo_sequence(undo: Undo, name: str, holder: Any, length: int, items: list[Any]) -> None:
-    if len(items) == length:
-        if len(holder) != length or not all(map(same, holder, items)):
-            undo.items.append(Items(holder, items, len(holder)))
-        return
-    has_grown = len(holder) >= length and (
-        all(map(same, _ends(holder, length), items)) if items else is_a(holder, dict)
-    )
-    if has_grown:
-        undo.items += [Items(holder, length, len(holder))] * (len(holder) > length)
-    elif items or len(holder) != length or getattr(holder, "maxlen", None) == length:
-        undo.lacks.append(name)
-
-
-def _how_to_open(file: Any) -> tuple[Any, str, str, str | None]:
-    mode = "r" if is_a(getattr(file, "buffer", file), io.BufferedReader) else "a"
-    return file, os.path.abspath(file.name), mode, getattr(file, "encoding", None)
-
-
-def module_of(namespace: dict[str, Any]) -> Any:
-    module = sys.modules.get(name := namespace.get("__name__", ""))
-    return module if name != "__main__" and getattr(module, "__dict__", 0) is namespace else None
+    return items[:ENDS] + items[length - ENDS : length]
 
 
 @functools.lru_cache(maxsize=4096)

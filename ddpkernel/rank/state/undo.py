@@ -1,4 +1,4 @@
-"""Puts back what has changed since a note (notes.py), but for what the user has changed since.
+"""Puts back what has changed since a note (changes.py), but for what the user has changed since.
 
 An `Undo` goes into saves, so its classes and their fields are part of their format.
 """

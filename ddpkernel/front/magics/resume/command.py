@@ -30,8 +30,12 @@ from ddpkernel.protocol.saves import Kind, LiveState
 from ddpkernel.render.labels import at_most
 
 _SWITCHES = {"resume": ("--dry-run", "--live"), "continue": ("--skip", "--live")}
-# Given the live state and the save that a resume would take, it returns the save to take, if any.
-Chooser = Callable[[LiveState | None, Save | None], Save | None]
+
+
+class ForAContinue(NamedTuple):
+    # Given the live state and the save that a resume would take, it returns the one to take.
+    choose: Callable[[LiveState | None, Save | None], Save | None]
+    newcomers: Ranks  # which lack the run's place, and so count as dead
 
 
 class Options(NamedTuple):
@@ -90,11 +94,10 @@ async def prepare_new_ranks(context: Context, options: Options) -> None:
 
 class Resume:
     def __init__(
-        self, context: Context, options: Options, choose: Chooser | None = None, without: Ranks = ()
+        self, context: Context, options: Options, going_on: ForAContinue | None = None
     ) -> None:
-        """The ranks that it is `without` count as dead."""
-        self._without = without
-        self._context, self._options, self._choose = context, options, choose
+        self._context, self._options, self._going_on = context, options, going_on
+        self._without = going_on.newcomers if going_on else ()
         self.differences: list[str] = []  # afterwards, why training on may differ
         self._session, self._saves = context.session, context.saves
         self._say = context.publisher.print
@@ -152,7 +155,7 @@ class Resume:
             environment = save.manifest.environment if save else session.environment
             await _start(context, self._options.layer, environment, save)
             # A continue does again what came after its save, and so leaves nothing behind.
-            redoes = self._choose is not None and not self._options.is_explicit
+            redoes = self._going_on is not None and not self._options.is_explicit
             lines = await _bring_back(context, save, entries, self._say, redoes)
         except (KernelError, Interrupted) as error:
             if session.journal is old and session.used:
@@ -188,7 +191,7 @@ class Resume:
     async def _secure(self) -> tuple[Save | None, list[Entry]]:
         """Puts the live state on disk, also if another is asked for, and checks what is to load."""
         live, save = await self._source()
-        save = self._choose(live, save) if self._choose else save
+        save = self._going_on.choose(live, save) if self._going_on else save
         entries, is_used = list(self._session.journal.entries), self._session.used
         if save:
             entries = await asyncio.to_thread(verify, save, is_used)
