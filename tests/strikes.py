@@ -33,7 +33,8 @@ def arm(at=None, what="", kernel=0):
         if frame.f_code.co_name == "step" and "/optim/" in file and "lr_sched" not in file:
             steps.append(lines)
         is_users = "ipykernel_" in file or file.startswith((HOME, "<timed"))
-        return on_line if is_users else None
+        # The kernel asks for lengths too, at times that the clock chooses.
+        return on_line if is_users and frame.f_code.co_name != "__len__" else None
 
     sys.settrace(on_call)
 

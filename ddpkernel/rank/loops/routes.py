@@ -12,9 +12,9 @@ from ddpkernel.rank import frames
 from ddpkernel.rank.loops import calls, libraries
 from ddpkernel.rank.loops.calls import COMPREHENSIONS, LOOPS, name_of
 from ddpkernel.rank.loops.marking import (
+    MARKS_NAME,
     blocks_of,
     expressions_of,
-    is_mark,
     is_resumable,
     marked,
     site_of,
@@ -111,7 +111,9 @@ def _leg(
         raise NoWay(f"{name} is a generator or a coroutine")
     if (scope := sources.scope_of(call.code)) is None:
         raise NoWay(f"the source of {name} can't be found")
-    path = path_to(scope.node, site if following is None and site else _place_of(call))
+    callee = "" if following is None else stack[following].code.co_name
+    place = site if following is None and site else _place_of(call, scope.node, callee)
+    path = path_to(scope.node, place)
     if not (path or isinstance(scope.node, ast.Expression | ast.Lambda)):
         raise NoWay(f"the source of {name} has changed")
     for node, inner in itertools.pairwise(path):
@@ -124,7 +126,7 @@ def _leg(
     if following is None or not is_function(stack[following].code):
         return Leg(at, scope, path, None)
     statement = path[-1] if path else scope.node
-    made = _call_in(statement, call, stack[following].code.co_name)
+    made = _call_in(statement, call, callee)
     for sweep in (one for one in expressions_of(statement) if isinstance(one, COMPREHENSIONS)):
         if any(made is one for one in ast.walk(sweep)) and site_of(sweep) not in call.loops:
             raise NoWay(f"the comprehension at line {sweep.lineno} can't be taken up")
@@ -140,9 +142,26 @@ def _span(call: Call) -> tuple[Any, ...]:
     return (call.line, call.line, None, None) if None in span else span
 
 
-def _place_of(call: Call) -> tuple[int, int | None]:
+def _place_of(call: Call, scope: ast.AST, callee: str) -> tuple[int, int | None]:
     line, _, column, _ = _span(call)
+    if column is None and callee:
+        simple = [one for one in _statements_on(scope, line) if not any(blocks_of(one))]
+        if len(simple) > 1:
+            naming = [one for one in simple if callee in map(name_of, expressions_of(one))]
+            if len(naming) != 1:
+                raise NoWay(f"line {line} has no single call that leads to {callee}()")
+            return site_of(naming[0])
     return line, column
+
+
+def _statements_on(scope: ast.AST, line: int) -> list[ast.stmt]:
+    """Of a compound statement, only its first line counts."""
+    return [
+        node
+        for node in ast.walk(scope)
+        if isinstance(node, ast.stmt)
+        and node.lineno <= line <= (node.lineno if any(blocks_of(node)) else node.end_lineno or 0)
+    ]
 
 
 def path_to(scope: ast.AST, place: tuple[int, int | None]) -> tuple[ast.stmt, ...]:
@@ -246,18 +265,30 @@ def can_go_on_as_it_is(sources: Sources, leg: Leg, call: Call) -> bool:
     """Whether the statement that runs lies between two steps, and is light or has yet to begin."""
     if not leg.path:
         return False
-    tree, site = (
-        marked(leg.scope.node, sources.callees_in(leg.scope.file), call.loops),
-        site_of(leg.path[-1]),
-    )
+    site = site_of(leg.path[-1])
+    if type(leg.path[-1]) not in LOOPS and site not in call.loops and _is_at_note(call, site):
+        return True
+    if _span(call)[2] is None and len(_statements_on(leg.scope.node, call.line)) > 1:
+        return False
+    tree = marked(leg.scope.node, sources.callees_in(leg.scope.file), call.loops)
     statements = (one for one in ast.walk(tree) if isinstance(one, ast.stmt))
-    here = [one for one in statements if site_of(one) == site]
-    line, last_line, column, last_column = _span(call)
-    has_a_note = any(is_mark(one) and isinstance(one, ast.Expr) for one in here)
-    is_before_it = (line, column) == (last_line, last_column) == site and site not in call.loops
-    return any(map(is_resumable, here)) or (
-        has_a_note and is_before_it and type(leg.path[-1]) not in LOOPS
-    )
+    return any(site_of(one) == site and is_resumable(one) for one in statements)
+
+
+def _is_at_note(call: Call, site: Site) -> bool:
+    """Whether the frame is in the mark before that statement."""
+    begins, arguments = 0, list[Any]()
+    for one in dis.get_instructions(call.code):
+        if one.opname == "EXTENDED_ARG":
+            continue
+        if one.argval == MARKS_NAME:
+            begins, arguments = one.offset, []
+        arguments.append(one.argval)
+        if one.opname == "POP_TOP" and one.offset >= call.offset:
+            return begins <= call.offset and arguments[:3] == [MARKS_NAME, "note", site]
+        if one.opname == "POP_TOP":
+            arguments = []
+    return False
 
 
 def is_kernels(code: types.CodeType) -> bool:

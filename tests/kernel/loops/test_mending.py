@@ -1,5 +1,7 @@
 """What the user may do between an accident and `%ddp continue`, and what it says."""
 
+import re
+
 import pytest
 from loops import LOOPS
 
@@ -44,7 +46,7 @@ def failed_at_batch_2(kernel, train=TRAIN):
 def test_the_error_ends_with_the_one_command_which_runs_the_rest_of_the_cell(kernel):
     said = failed_at_batch_2(kernel, TRAIN + "!echo after\nprint('last')")
     assert said.endswith("\n`%ddp continue` goes on from epoch 1, batch 2 (step 6).")
-    assert "----> 7             raise ValueError('planted')" in said
+    assert re.search(r"\n----> 7 +raise ValueError\('planted'\)\n", said)  # IPython 8 dedents it
     assert said.count("%ddp") == 1 and "zero_grad" not in said.rpartition("planted")[2]
     cell = kernel.run("fault = None\n%ddp continue")
     first = "Going on from epoch 1, batch 2 (step 6), with your changes to `fault`.\n"
@@ -275,3 +277,20 @@ def test_a_rank_that_has_finished_the_cell_goes_back_for_one_that_failed_in_its_
     set_up(kernel)
     kernel.fail(f"fails = 1\n{TRAIN}{test}", "ZeroDivisionError")
     assert kernel.run("fails = 9\n%ddp continue").stdout.endswith("\ntested\n")
+
+
+def test_of_several_statements_on_a_line_only_the_right_one_runs_again(kernel):
+    """Python 3.10 tells only the line at which a frame stands."""
+    set_up(kernel)
+    kernel.run("""
+def look():
+    if fault and len(seen) == 2: raise ValueError
+def train():
+    for x in loader:
+        opt.zero_grad(); model(x.to(device)).sum().backward(); opt.step()
+        seen.append('step'); look()
+def main():
+    seen.append('first'); train(); seen.append('last')""")
+    kernel.fail("fault = True; main()", "ValueError")
+    assert "may differ" not in kernel.run("fault = None\n%ddp continue").stdout
+    assert kernel.run("seen").text == f"{['first', *['step'] * 4, 'last']}\n"

@@ -37,7 +37,6 @@ trainer.add_callback(Fail)""")
 
 def test_accumulate_does_not_count_twice_when_its_block_is_entered_again(kernel, folder):
     trials = Trials(kernel, folder, "accelerate")
-    # The count of lines varies, since the panel asks the dataset for its length now and then.
     for at in range(82, 150):
         outcome = trials.one("errors", at, 0)
         assert outcome.verdict == "equal" or "planted" not in outcome.story, outcome.story
