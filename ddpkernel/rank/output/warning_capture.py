@@ -14,6 +14,9 @@ from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.output.event_writer import EventWriter
 from ddpkernel.rank.output.streams import EventStream
 
+# IPython's advice after any SystemExit, such as Lightning's answer to Stop. It ends no rank.
+_HOW_TO_EXIT = "To exit: use 'exit'"
+
 
 class WarningCapture:
     def __init__(self, event_writer: EventWriter, describe_file: Callable[[str], str]) -> None:
@@ -53,6 +56,8 @@ class WarningCapture:
         file: TextIO | None = None,
         line: str | None = None,
     ) -> None:
+        if str(message).startswith(_HOW_TO_EXIT):
+            return
         stream = file or sys.stderr
         if self._event_writer.forked or not isinstance(stream, EventStream):
             if stream is not None:

@@ -48,9 +48,13 @@ class Optimizers:
         self.last: Callable[[], Any] = lambda: None  # that stepped
         self.last_step = 0
         self._applied: weakref.WeakKeyDictionary[Any, _Gradient] = weakref.WeakKeyDictionary()
+        # The gradients that an error has found waiting, so that later cells' errors are silent.
+        self._found: dict[int, _Gradient] = {}
+        self._found_earlier: dict[int, _Gradient] = {}
         self.begin_cell()
 
     def begin_cell(self) -> None:
+        self._found_earlier = dict(self._found)
         self._stepped: weakref.WeakKeyDictionary[Any, _InThisCell] = weakref.WeakKeyDictionary()
         self._stepped_last: Callable[[], Any] = lambda: None  # quicker to ask than those
         self._schedulers: list[tuple[weakref.ref[Any], int]] = []  # each with its count at first
@@ -98,8 +102,15 @@ class Optimizers:
         for optimizer in {id(one): one for one in (*stepped, *named)}.values():
             with contained:  # then nothing is claimed of it
                 state = _state(optimizer, stepped.get(optimizer), held, replicated)
-                states.append(replace(state, pending=self.has_new_gradients(optimizer)))
+                states.append(replace(state, pending=self._finds_new_gradients(optimizer)))
         return states
+
+    def _finds_new_gradients(self, optimizer: Any) -> bool:
+        if not self.has_new_gradients(optimizer):
+            return False
+        gradient = last_gradient(optimizer)
+        self._found[id(optimizer)] = weakref.ref(gradient), modules.version(gradient)
+        return not _is_still(gradient, self._found_earlier.get(id(optimizer)))
 
     def has_new_gradients(self, optimizer: Any) -> bool:
         if (gradient := last_gradient(optimizer)) is None:
@@ -107,8 +118,11 @@ class Optimizers:
         return not self.has_applied(optimizer, gradient) and bool(c10d.local_part(gradient).any())
 
     def has_applied(self, optimizer: Any, gradient: Any) -> bool:
-        applied, version = self._applied.get(optimizer, (lambda: None, 0))
-        return applied() is gradient and version == modules.version(gradient)
+        return _is_still(gradient, self._applied.get(optimizer))
+
+
+def _is_still(gradient: Any, seen: _Gradient | None) -> bool:
+    return seen is not None and seen[0]() is gradient and seen[1] == modules.version(gradient)
 
 
 def last_gradient(optimizer: Any) -> Any:

@@ -72,6 +72,7 @@ def test_the_gradients_are_still_there_for_a_step_in_the_next_cell(kernel):
         unapplied
         in kernel.fail("backward(); 1 / rank; optimizer.step()", "ZeroDivisionError").traceback
     )
+    assert unapplied not in kernel.fail("1 / rank", "ZeroDivisionError").traceback  # it is no news
     kernel.run("""optimizer.step(); twin = DDP(mlp()); its = sgd(twin)
 for _ in range(2): its.zero_grad(); loss_of(twin).backward(); its.step()
 assert_alike(model, twin)""")
