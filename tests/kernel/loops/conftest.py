@@ -1,5 +1,5 @@
 import pytest
-from harness import Kernel
+from harness import PRELOADED, Kernel
 
 
 @pytest.fixture(scope="module")
@@ -9,7 +9,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared(folder):
-    with Kernel(2, cwd=folder, JPY_SESSION_NAME=str(folder / "nb.ipynb")) as running:
+    notebook = str(folder / "nb.ipynb")
+    with Kernel(2, cwd=folder, JPY_SESSION_NAME=notebook, PYTHONPATH=PRELOADED) as running:
         yield running
 
 

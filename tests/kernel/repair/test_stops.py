@@ -55,9 +55,13 @@ def test_a_stop_at_the_next_forward_shows_none_of_torchs_frames(kernel):
     assert "def _call_impl" not in cell.traceback
 
 
-@pytest.mark.core
-@pytest.mark.nccl_core
-@pytest.mark.parametrize("kind", stops.KINDS)
+def marked(kind):
+    on_colab = [pytest.mark.core] * (kind in ("Run", "Fsdp2", "Fsdp1", "Scaled"))
+    on_nccl = [pytest.mark.nccl_core] * (kind in ("Run", "Fsdp2", "Zero", "Scaled", "GPipe"))
+    return pytest.param(kind, marks=on_colab + on_nccl)
+
+
+@pytest.mark.parametrize("kind", [*map(marked, stops.KINDS)])
 def test_seeded_stops_and_failures_leave_an_undisturbed_run(two, kind):
     assert len(stops.disturb(two, kind, 2, 8)) == 4
 
@@ -306,6 +310,7 @@ def test_a_librarys_own_loop_ends_at_a_whole_step(library):
             kernel.until(lambda cell=cell: "stop now" in cell.text or cell.idle)
             kernel.interrupt()
             kernel.failed(cell, "KeyboardInterrupt")
+            assert "To exit" not in cell.text
             [count] = set(stops.claims(cell, 2).values())
             kernel.run(
                 f"twin, train = build({count}); train()\n"
