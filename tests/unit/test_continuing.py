@@ -117,3 +117,12 @@ def test_marked_code_does_what_it_did_and_fails_at_the_same_line(block):
     expected = run(ast.parse(text), None)
     assert run(with_marks(text), marks) == expected
     assert run(with_marks(text), pickle.loads(pickle.dumps(marks))) == expected
+
+
+def test_a_traceback_adds_nothing_to_later_copies_and_saves_of_syntax(monkeypatch):
+    tree = ast.parse("for x in data:\n    opt.step(not x + 1 < 2 or y)")
+    size = len(pickle.dumps(marked(tree, Callees())))
+    for node in ast.walk(ast.parse("a = not b + 1 < 2 or c")):  # as IPython 8's tracebacks do
+        for child in ast.iter_child_nodes(node):
+            monkeypatch.setattr(child, "parent", node, raising=False)
+    assert len(pickle.dumps(marked(tree, Callees()))) == size

@@ -20,6 +20,7 @@ from ddpkernel.rank.loops.marking import MARKS_NAME, marked, parsed, placed
 from ddpkernel.rank.state.position import Scope
 
 _IMPORT = f"from ddpkernel.rank.loops.marks import MARKS as {MARKS_NAME}"
+_MOST_FILES = 32  # whose syntax is kept
 _NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _WORTH_PARSING = re.compile(rb"step|train|fit|learn|optim|epoch|iter\(|cycle\(|yield")
 
@@ -77,10 +78,9 @@ class Sources:
             return tree
         if code.co_name == "<module>":
             return tree and Scope(tree, code.co_filename)
-        for node, name in functions_in(tree or syntax_of(code.co_filename)):
-            first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
-            if (getattr(node, "name", "<lambda>"), first) == (code.co_name, code.co_firstlineno):
-                return Scope(node, code.co_filename, name)
+        functions = _by_name_and_line(tree or syntax_of(code.co_filename))
+        if found := functions.get((code.co_name, code.co_firstlineno)):
+            return Scope(found[0], code.co_filename, found[1])
         return None
 
     def _learn_cells(self, running: str) -> None:
@@ -126,12 +126,21 @@ def syntax_of(file: str) -> ast.AST:
     return _parse("".join(linecache.getlines(file)), file in frames.cell_files)
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=_MOST_FILES)
 def _parse(text: str, is_cell: bool) -> ast.AST:
     blank = "\n" * (len(text) - len(text.lstrip("\n")))  # IPython would drop them
     with contextlib.suppress(SyntaxError, ValueError):
         return ast.parse(blank + TransformerManager().transform_cell(text) if is_cell else text)
     return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=_MOST_FILES)
+def _by_name_and_line(tree: ast.AST) -> dict[tuple[str, int], tuple[Any, str]]:
+    found: dict[tuple[str, int], tuple[Any, str]] = {}
+    for node, name in functions_in(tree):
+        first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+        found.setdefault((getattr(node, "name", "<lambda>"), first), (node, name))
+    return found
 
 
 def functions_in(node: ast.AST, prefix: str = "") -> Iterator[tuple[Any, str]]:

@@ -1,5 +1,7 @@
 """Where a training cell can go on. It goes into saves, so these fields are part of their format."""
 
+import ast
+import copyreg
 import types
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,6 +12,12 @@ POSITION = "<position>"  # its entry in a save
 Site = tuple[int, int]  # a line and a column
 # At the top of a loop, before a statement, between a comprehension's results, or at the end.
 Kind = Literal["top", "statement", "result", "end"]
+
+# All syntax trees share these nodes, and IPython's tracebacks give each a `parent`. Through that, a
+# copy or a pickle of any tree would take along the whole of the last file in a traceback.
+for _base in (ast.expr_context, ast.operator, ast.unaryop, ast.boolop, ast.cmpop):
+    for _kind in _base.__subclasses__():
+        copyreg.pickle(_kind, lambda node: (type(node), ()))
 
 
 class Scope(NamedTuple):

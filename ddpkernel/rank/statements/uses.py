@@ -101,7 +101,8 @@ def bound_by_each_step(statement: ast.stmt, stack: Sequence[types.FrameType]) ->
     for frame in stack:
         is_function = frame.f_locals is not frame.f_globals
         own = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars} if is_function else set()
-        loop = _innermost_loop(statement if frame is stack[-1] else _parsed(frame), frame)
+        text = "".join(linecache.getlines(frame.f_code.co_filename))
+        loop = _innermost_loop(statement if frame is stack[-1] else _parsed(text), frame.f_lineno)
         bound = set(bound_first(loop)) if loop else own
         names |= {f"{KEPT}.{name}" if name in own else name for name in bound}
         if loop:
@@ -109,19 +110,20 @@ def bound_by_each_step(statement: ast.stmt, stack: Sequence[types.FrameType]) ->
     return set()
 
 
-def _parsed(frame: types.FrameType) -> ast.AST:
+@functools.lru_cache(maxsize=8)
+def _parsed(text: str) -> ast.AST:
     with contextlib.suppress(SyntaxError, ValueError):
-        return ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        return ast.parse(text)
     return ast.Pass()
 
 
-def _innermost_loop(tree: ast.AST, frame: types.FrameType) -> Any:
-    line, loop = frame.f_lineno, None
-    for node in ast.walk(tree):  # outermost first
-        if isinstance(node, _LOOPS + _DEFINITIONS) and node.lineno <= line <= (
-            node.end_lineno or 0
-        ):
-            loop = node if isinstance(node, _LOOPS) else None
+def _innermost_loop(tree: ast.AST, line: int) -> Any:
+    loop, nodes = None, [tree]
+    for node in nodes:  # outermost first
+        if getattr(node, "lineno", line) <= line <= getattr(node, "end_lineno", line):
+            if isinstance(node, _LOOPS + _DEFINITIONS):
+                loop = node if isinstance(node, _LOOPS) else None
+            nodes += ast.iter_child_nodes(node)
     return loop
 
 
