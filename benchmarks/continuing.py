@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from accidents import FATAL, LIVE, Trials
-from harness import Kernel
+from harness import PRELOADED, Kernel
 from loops import LOOPS, MODELS
 
 CASES = [*((name, "DDP") for name in LOOPS), *(("epochs", model) for model in list(MODELS)[1:])]
@@ -42,9 +42,9 @@ print(f"{min(a for a, _ in pairs) / min(b for _, b in pairs):.3f}")
 """
 
 
-def in_a_folder(size=2):
+def in_a_folder(**environment):
     folder = Path(tempfile.mkdtemp())
-    return folder, Kernel(size, cwd=folder, JPY_SESSION_NAME=str(folder / "nb.ipynb"))
+    return folder, Kernel(2, cwd=folder, JPY_SESSION_NAME=str(folder / "nb.ipynb"), **environment)
 
 
 def accidents():
@@ -53,7 +53,7 @@ def accidents():
     share, shares = map(int, os.environ.get("SHARE", "0/1").split("/"))
     total = Counter()
     for name, model in CASES[share::shares]:
-        folder, kernel = in_a_folder()
+        folder, kernel = in_a_folder(PYTHONPATH=PRELOADED)
         chance, verdicts = random.Random(f"{name} {model}"), Counter()
         with kernel:
             trials = Trials(kernel, folder, name, model)

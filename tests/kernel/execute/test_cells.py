@@ -185,3 +185,7 @@ def test_the_kernel_still_answers_when_every_warning_is_an_error(two):
     two.run("filters = warnings.filters[:]; warnings.simplefilter('error')")
     two.fail("1 / rank; dist.barrier()", "ZeroDivisionError")
     assert two.run("warnings.filters[:] = filters").text == ""
+
+
+def test_a_cell_that_exits_gets_no_advice_on_how_to_end_the_kernel(two):
+    assert not two.fail("sys.exit(3)", "SystemExit").stderr

@@ -2,7 +2,7 @@
 
 import pytest
 from accidents import LIVE, Trials, check
-from harness import Kernel
+from harness import PRELOADED, Kernel
 from loops import LOOPS
 
 LIBRARIES = ("accelerate", "Trainer", "Lightning")
@@ -26,7 +26,7 @@ def test_so_it_does_with_each_kind_of_model(kernel, folder, model):
 
 
 def test_three_ranks_sum_their_gradients_in_the_same_order_after_a_repair(tmp_path):
-    with Kernel(3, cwd=tmp_path) as kernel:
+    with Kernel(3, cwd=tmp_path, PYTHONPATH=PRELOADED) as kernel:
         check(Trials(kernel, tmp_path, "accumulation", size=3), ["error"], 4)
 
 

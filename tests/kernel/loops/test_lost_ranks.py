@@ -31,9 +31,11 @@ print(digest(model.module[0], opt, history))
     [
         pytest.param("epochs", "DDP", "kernel", marks=pytest.mark.nccl_core),
         ("accumulation", "DDP", "rank"),
-        ("functions", "DDP", "kernel"),
-        ("generator", "DDP", "kernel"),
+        ("functions", "DDP", "rank"),
+        ("generator", "DDP", "rank"),
         ("log file", "DDP", "rank"),
+        pytest.param("functions", "DDP", "kernel", marks=pytest.mark.extended),
+        pytest.param("generator", "DDP", "kernel", marks=pytest.mark.extended),
         ("script", "DDP", "kernel"),
         ("main", "FSDP2", "rank"),
     ],

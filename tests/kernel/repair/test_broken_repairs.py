@@ -128,7 +128,7 @@ def test_nothing_needs_the_temporary_directory(in_own_directories, tmp_path):
     kernel.check_group()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.extended)])
 def test_ranks_start_although_the_working_directory_is_gone(in_own_directories, tmp_path, method):
     kernel = in_own_directories
     kernel.run(f"%ddp restart --start-method {method}\n{IMPORTS}")

@@ -1,9 +1,9 @@
 from faults import footprint, inject, own_memory
-from harness import Kernel, wait_for
+from harness import PRELOADED, Kernel, wait_for
 
 
 def test_random_faults_leave_right_sums_and_a_flat_footprint():
-    with Kernel(3) as kernel:
+    with Kernel(3, PYTHONPATH=PRELOADED) as kernel:
         for index in inject(kernel, 3, 60, deaths=False):
             if index == 15:
                 threads, descriptors, memory = footprint(kernel, own_memory)

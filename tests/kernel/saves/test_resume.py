@@ -11,9 +11,10 @@ from resumes import BUILD, WRAPS, build, die_and_resume, resumed_at, state_at
 DDP, FSDP2 = (BUILD.format(WRAPS[kind]) for kind in ("DDP", "FSDP2"))
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.core] * (k == "FSDP2")) for k in WRAPS]
-)
+MARKS = {"FSDP2": pytest.mark.core, "FSDP1, original parameters": pytest.mark.extended}
+
+
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=MARKS.get(k, ())) for k in WRAPS])
 def test_a_death_and_a_resize_leave_an_undisturbed_run(kernel, kind):
     after_the_resize = resumes.disturb(kernel, kind, 1)
     assert after_the_resize < 1e-4

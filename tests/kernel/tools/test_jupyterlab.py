@@ -37,6 +37,7 @@ def code_cells(name):
     ]
 
 
+@pytest.mark.extended
 def test_the_tour(lab):
     page = lab("tour.ipynb")
     hello, _, train, plot, warning, mistake, after, _ = code_cells("tour.ipynb")
@@ -229,6 +230,7 @@ def test_steady_bars_a_subshell_console_and_errors_in_interact(lab):
     expect(running).to_contain_text(re.compile(r"^\[\d\]:\s*7$"))
 
 
+@pytest.mark.extended
 def test_the_extension_in_a_plain_kernel(lab):
     cells = ["%load_ext ddpkernel", "import ipywidgets\nprint(rank)\ns = ipywidgets.IntSlider(); s"]
     notebook = lab("host.ipynb", [*cells, "print(s.value, world_size)"], "python3")

@@ -188,6 +188,7 @@ def test_a_tab_that_was_closed_learns_how_the_run_ended(server, folder):
     notebook.close()
 
 
+@pytest.mark.extended
 def test_saves_follow_a_rename(server):
     notebook = server("before.ipynb", ["kept = 'precious'\n%ddp save", "%ddp resume\nprint(kept)"])
     notebook.finish(0)

@@ -30,7 +30,7 @@ def run(directory, *arguments):
 @pytest.mark.parametrize(
     ("fault", "status", "words"),
     [
-        ("sharded", 0, "the same at 1, 2 ranks"),
+        pytest.param("sharded", 0, "the same at 1, 2 ranks", marks=pytest.mark.extended),
         pytest.param("sum", 1, "cell 4 (total = ", marks=pytest.mark.extended),
         ("scale", 1, "0.weight differs between 1 and 2 ranks"),
         pytest.param("dropped", 1, "after cell 3", marks=pytest.mark.extended),
