@@ -122,6 +122,18 @@ def loop(train, setup="", **options):
 LOOPS = {
     "epochs": Loop(EPOCHS + "history.append('done')"),
     "workers": Loop(EPOCHS, "loader = make_loader(num_workers=1)"),
+    "one line": loop(
+        "for x in itertools.chain(loader, loader, loader): update(x); log(); step += 1",
+        """
+        def update(x):
+            opt.zero_grad(); model(x.to(device)).square().mean().backward(); opt.step()
+        def log():
+            history.append(random.random())
+            sched.step()
+            history.append(sched.get_last_lr())
+        """,
+        state=STATE + ", step",
+    ),
     "while": loop(
         """
         while step < 12:

@@ -286,8 +286,10 @@ class Tracker:
                         return []
                     place = self._place(self._way(stack[:end], loop.site), "top", loop.site)
                     assert place.route is not None
-                    last = place.route.legs[-1].path[-1].end_lineno
-                    if line != loop.site[0]:  # or it was interrupted as it came round
+                    node: Any = place.route.legs[-1].path[-1]
+                    last = node.end_lineno
+                    # At a line that holds only the loop's head, it was stopped as it came round.
+                    if line != loop.site[0] or line == node.body[0].lineno:
                         place.skipped = f"lines {line}-{last}" if last != line else f"line {line}"
                     return [place]
         return []

@@ -294,3 +294,15 @@ def main():
     kernel.fail("fault = True; main()", "ValueError")
     assert "may differ" not in kernel.run("fault = None\n%ddp continue").stdout
     assert kernel.run("seen").text == f"{['first', *['step'] * 4, 'last']}\n"
+
+
+@pytest.mark.parametrize("head", ["for _ in range(4)", "while len(seen) < 4"])
+def test_a_loop_on_one_line_finishes_the_iteration_that_failed_after_its_step(kernel, head):
+    set_up(kernel)
+    kernel.run("""
+def update(): opt.zero_grad(); model(torch.randn(2, 4).to(device)).sum().backward(); opt.step()
+def look():
+    if fault and rank == 1 and len(seen) == 2: raise ValueError""")
+    kernel.fail(f"fault = True\n{head}: update(); look(); seen.append(0)", "ValueError")
+    assert "may differ" not in kernel.run("fault = None\n%ddp continue").stdout
+    assert kernel.run("len(seen), int(opt.state[model.module[0].bias]['step'])").text == "(4, 4)\n"
