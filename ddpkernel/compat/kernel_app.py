@@ -61,3 +61,10 @@ class KernelApp(kernelapp.IPKernelApp):  # type: ignore[misc]
         self.shell_channel_thread = None  # the front routes to its own subshells
         super().init_kernel()
         control.listen_on_its_own_thread(self.kernel.control_stream)
+
+    def close(self) -> None:
+        # First, or it may still be publishing its last status on a socket that is being closed.
+        if self.control_thread and self.control_thread.is_alive():
+            self.control_thread.stop()
+            self.control_thread.join()
+        super().close()

@@ -99,3 +99,23 @@ def test_no_thread_uses_a_socket_that_it_has_handed_to_another(tmp_path):
     with Kernel(2, PYTHONPATH=str(tmp_path)) as kernel:
         kernel.run("import sitecustomize; assert sitecustomize.users\n%ddp stacks")
     assert report.read_text() == ""
+
+
+SLOW_CONTROL = """
+import threading, time
+from ipykernel.iostream import IOPubThread
+send = IOPubThread.send_multipart
+def late(iopub, *args, **kwargs):
+    if threading.current_thread().name == 'Control':
+        time.sleep(0.2); print('closed' if iopub.closed else 'open', file=open(REPORT, 'a'), flush=True)
+    return send(iopub, *args, **kwargs)
+IOPubThread.send_multipart = late
+"""
+
+
+def test_a_shutdown_closes_no_socket_that_the_control_thread_still_uses(tmp_path):
+    report = tmp_path / "report"
+    (tmp_path / "sitecustomize.py").write_text(f"REPORT = {str(report)!r}{SLOW_CONTROL}")
+    with Kernel(1, PYTHONPATH=str(tmp_path)):
+        pass
+    assert set(report.read_text().split()) == {"open"}
