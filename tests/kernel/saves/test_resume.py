@@ -224,6 +224,7 @@ def test_a_new_kernel_resumes_its_own_notebook_at_the_saves_size(tmp_path):
     with Kernel(
         3, cwd=tmp_path, JPY_SESSION_NAME=str(tmp_path / "one.ipynb"), PYTHONPATH=PRELOADED
     ) as first:
+        first.run("def meet():\n    dist.barrier()")
         first.run(f"{IMPORTS}{DDP}%ddp save --every 4")
         expected = state_at(first, 10)
     with Kernel(cwd=tmp_path, JPY_SESSION_NAME="two.ipynb") as other:
@@ -239,4 +240,6 @@ def test_a_new_kernel_resumes_its_own_notebook_at_the_saves_size(tmp_path):
         cell = renamed.finish(renamed.follow(request["msg_id"]))
         assert "Resumed at step 10, from `auto-10`, on 3 ranks." in cell.stdout, cell.traceback
         assert state_at(renamed, 10) == expected and state_at(renamed, 11)
+        said = renamed.fail("1 / rank; meet()", "ZeroDivisionError").traceback
+        assert "(cell 1, line 2: dist.barrier())" in said
         assert "before-10" in renamed.run("%ddp load --list").text

@@ -60,6 +60,9 @@ class Replayer:
     async def restore(self, resuming: Resuming) -> dict[int, Restored]:
         steps, token, loaded = resuming.steps(), uuid.uuid4().hex, False
 
+        for entry in resuming.entries:
+            self._note_source(entry)
+
         async def load_values() -> bool:
             await self._ask_each(lambda r: RestoreValues(token, resuming.withheld(r)), NoneType)
             return True
@@ -149,10 +152,15 @@ class Replayer:
         self._say(f"{messages.replay_line(entry, statement)}  (failed: {error.ename}: {first})")
         return {}
 
+    def _note_source(self, entry: Entry) -> str:
+        """Returns the cell's file."""
+        file = self._context.debugging.router.files.path(entry.code)
+        self._context.sources.add(file, entry.count, entry.code)
+        return file
+
     def _job(self, entry: Entry, replays: Mapping[int, Replay]) -> Job:
         context, cluster, token = self._context, self._session.cluster, uuid.uuid4().hex
-        cell, file = parse_cell(entry.code), context.debugging.router.files.path(entry.code)
-        context.sources.add(file, entry.count, entry.code)
+        cell, file = parse_cell(entry.code), self._note_source(entry)
         is_format_1 = self._save is not None and self._save.manifest.version == 1
         requests = {
             rank: Execute(
