@@ -113,6 +113,7 @@ class Progress(Struct, frozen=True):
     seconds: float = 0.0  # from its first step to its last
     halted: bool = False
     communicated: bool = False
+    importing: bool = False  # a library, which an interrupt would leave broken for good
     paused: bool = False  # it waits before its next step, for a subshell or for its peers
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -23,6 +24,7 @@ _OF_THE_LOOPS = tuple(KERNEL_DIRECTORY + part for part in ("rank/loops/", "rank/
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _NOT_THE_USERS = (KERNEL_DIRECTORY, _TORCH, _STANDARD, "<")
+_WRITTEN_BY_TORCH = ("torch.", "_remote_module_")  # modules, in temporary folders
 _DISTRIBUTED = _TORCH + "distributed" + os.sep
 _COMMUNICATION = frozenset({
     "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all",
@@ -169,8 +171,16 @@ def is_users(frame: FrameType) -> bool:
     return frame.f_code.co_filename in cell_files or is_users_file(frame.f_code.co_filename)
 
 
+@looks_at_main_thread
+def is_importing_a_library() -> bool:
+    inner = itertools.takewhile(lambda frame: not is_users(frame), users_stack(main_frame()))
+    return any(frame.f_code.co_name == "_find_and_load" for frame in inner)
+
+
 def is_users_module(module: ModuleType) -> bool:
-    file = vars(module).get("__file__")
+    file, name = vars(module).get("__file__"), str(vars(module).get("__name__"))
+    if name.startswith(_WRITTEN_BY_TORCH):
+        return False
     return type(file) is str and file.endswith(".py") and is_users_file(file)
 
 

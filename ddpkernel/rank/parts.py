@@ -14,6 +14,7 @@ from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.hosts import Descriptors, RankSpec
 from ddpkernel.protocol.snapshots import Channel
 from ddpkernel.protocol.training import GetTrainingState, MeetAt, Progress, TrainingState
+from ddpkernel.rank import frames
 from ddpkernel.rank.collectives.board import Board
 from ddpkernel.rank.collectives.claims import Claims
 from ddpkernel.rank.collectives.groups import Groups
@@ -92,7 +93,11 @@ class Parts:
 
     def meet_at(self, request: MeetAt) -> Progress:
         progress = self.steps.meet_at(request)
-        return replace(progress, communicated=self.op_log.issued > self._issued_before)
+        return replace(
+            progress,
+            communicated=self.op_log.issued > self._issued_before,
+            importing=request.purpose == "stop" and frames.is_importing_a_library(),
+        )
 
     def training_state(self, request: GetTrainingState) -> TrainingState:
         graphs, passed = self._graphs.take_reset(), self.op_log.ran_past()

@@ -36,4 +36,4 @@ def in_lockstep(progress: ByRank) -> set[int]:
 
 def may_be_halted(one: Progress, limit: int) -> bool:
     settled = one.begun >= limit and one.idle > GRACE_SECONDS and not one.scheduler_due
-    return not one.in_step and (one.halted or settled)
+    return not (one.in_step or one.importing) and (one.halted or settled)

@@ -56,12 +56,13 @@ def unresponsive(ranks: Ranks, places: Places, sources: Sources) -> str:
     return "\n".join([*_whereabouts(ranks, places, sources), advice])
 
 
-def stopping_at_step(ranks: Ranks, places: Places, sources: Sources, interrupted: bool) -> str:
+def stopping_at_step(
+    ranks: Ranks, places: Places, sources: Sources, interrupted: bool, imports: bool
+) -> str:
     again = "Another interrupt stops" if interrupted else "Two interrupts stop"
-    advice = (
-        f"Waiting for {name_ranks(ranks)} to finish the optimizer step. {again} at once, and "
-        "may tear it."
-    )
+    work = "an import" if imports else "the optimizer step"
+    harm = "leave that library broken" if imports else "tear it"
+    advice = f"Waiting for {name_ranks(ranks)} to finish {work}. {again} at once, and may {harm}."
     return "\n".join([*_whereabouts(ranks, places, sources), advice])
 
 

@@ -1,5 +1,6 @@
 import gc
 import threading
+import types
 import weakref
 
 import pytest
@@ -56,3 +57,12 @@ def test_a_function_that_returns_during_a_look_has_its_variables_freed_on_its_ow
     looking.join()
     wait_for(lambda: freed_on)
     assert freed_on == [threading.main_thread()]
+
+
+def test_a_module_that_torch_wrote_to_a_temporary_folder_is_not_the_users(tmp_path):
+    def is_users(name):
+        (module := types.ModuleType(name)).__file__ = str(tmp_path / f"{name}.py")
+        return frames.is_users_module(module)
+
+    assert is_users("torch_helpers") and not is_users("_remote_module_non_scriptable")
+    assert not is_users("torch._inductor.runtime.compile_tasks.c4x")

@@ -1,4 +1,4 @@
-"""Brings the ranks of a job to one whole optimizer step, before they are halted."""
+"""Brings the ranks of a job to one whole optimizer step, and out of any import, before a halt."""
 
 import asyncio
 import contextlib
@@ -37,6 +37,14 @@ class StopAtStep:
         return tuple(sorted(self._awaited & self._job.running())) if slow else ()
 
     @property
+    def awaits_only_imports(self) -> bool:
+        return self._importing().issuperset(self.awaited)
+
+    def _importing(self) -> set[int]:
+        importing = {rank for rank, one in self._progress.items() if one.importing}
+        return importing & self._job.running() - self._stuck()
+
+    @property
     def _seconds(self) -> float:
         return time.monotonic() - self._began
 
@@ -45,12 +53,16 @@ class StopAtStep:
         try:
             await asyncio.wait([holding], timeout=_ANSWER_SECONDS + 0.01 * len(self._job.ranks))
             seen = any(self._cluster.members[rank].snapshot.training for rank in self._job.ranks)
-            if not (seen or stop_at_step.furthest(self._progress)):
+            if not (seen or stop_at_step.furthest(self._progress) or self._importing()):
                 self.unanswered = not holding.done()
                 return
             await holding
         finally:
             holding.cancel()
+        while importing := self._importing():
+            self._awaited = importing
+            await asyncio.sleep(_POLL_SECONDS)
+            await self._ask(None)
         if stop_at_step.furthest(self._progress):
             await self._level()
 

@@ -317,9 +317,8 @@ class Supervisor:
         if self._phase is Phase.UNRESPONSIVE:
             parts.append(notes.unresponsive(busy, {} if self._tries else places, sources))
         elif self._stopping and (awaited := self._stopping.awaited):
-            parts.append(
-                notes.stopping_at_step(awaited, places, sources, self._incident.interrupted)
-            )
+            interrupted, imports = self._incident.interrupted, self._stopping.awaits_only_imports
+            parts.append(notes.stopping_at_step(awaited, places, sources, interrupted, imports))
         elif self._phase is Phase.OVERDUE:
             parts.append(notes.repairing(busy))
         elif diagnosis and self._phase in (Phase.RUNNING, Phase.GRACE_PERIOD):

@@ -3,10 +3,11 @@ import random
 import re
 import signal
 import time
+import uuid
 
 import psutil
 import pytest
-from harness import wait_for
+from harness import until_exists, wait_for
 
 pytestmark = pytest.mark.core
 
@@ -171,3 +172,31 @@ def test_a_loaders_workers_outlast_the_signal_that_a_slow_rank_gets(two):
 it = iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=list)); next(it)
 os.kill(it._workers[0].pid, signal.SIGINT)
 assert len(list(it)) == 8""")
+
+
+def slow_library(kernel, tmp_path):
+    """Its import waits for a file. Returns that, and its name."""
+    (packages := tmp_path / "site-packages").mkdir()
+    name, go = f"slow_{uuid.uuid4().hex}", tmp_path / "go"
+    text = f"import os, time\nprint('importing')\n{until_exists(go)}\nis_whole = True"
+    (packages / f"{name}.py").write_text(text)
+    kernel.run(f"sys.path.append({str(packages)!r})")
+    return go, name
+
+
+def test_another_ranks_error_cuts_no_import_short(two, tmp_path):
+    go, name = slow_library(two, tmp_path)
+    cell = two.submit(f"1 / (1 - rank)\nimport {name}\ntime.sleep(600)")
+    two.until(lambda: "Waiting for rank 0 to finish an import" in cell.text)
+    go.touch()
+    two.failed(cell, "ZeroDivisionError")
+    two.run(f"%rank 0 assert sys.modules[{name!r}].is_whole")
+
+
+def test_a_second_stop_ends_an_import(two, tmp_path):
+    cell = two.submit(f"import {slow_library(two, tmp_path)[1]}")
+    two.until(lambda: "importing" in cell.text)
+    two.interrupt()
+    two.until(lambda: "to finish an import. Another interrupt stops at once" in cell.text)
+    two.interrupt()
+    two.failed(cell, "KeyboardInterrupt")
