@@ -102,13 +102,13 @@ def test_no_thread_uses_a_socket_that_it_has_handed_to_another(tmp_path):
 
 
 SLOW_CONTROL = """
-import threading, time
+import time
 from ipykernel.iostream import IOPubThread
 send = IOPubThread.send_multipart
-def late(iopub, *args, **kwargs):
-    if threading.current_thread().name == 'Control':
-        time.sleep(0.2); print('closed' if iopub.closed else 'open', file=open(REPORT, 'a'), flush=True)
-    return send(iopub, *args, **kwargs)
+def late(iopub, parts, *args, **kwargs):
+    if all(word in b''.join(parts) for word in (b'shutdown_request', b'idle')):
+        time.sleep(1); print('closed' if iopub.closed else 'open', file=open(REPORT, 'a'), flush=True)
+    return send(iopub, parts, *args, **kwargs)
 IOPubThread.send_multipart = late
 """
 
@@ -118,4 +118,4 @@ def test_a_shutdown_closes_no_socket_that_the_control_thread_still_uses(tmp_path
     (tmp_path / "sitecustomize.py").write_text(f"REPORT = {str(report)!r}{SLOW_CONTROL}")
     with Kernel(1, PYTHONPATH=str(tmp_path)):
         pass
-    assert set(report.read_text().split()) == {"open"}
+    assert report.read_text() == "open\n"
