@@ -8,6 +8,8 @@ Execute.go_on     runs the cell from there
 
 from msgspec import Struct
 
+NO_FIT = "the ranks have stopped at places that don't fit together"
+
 
 class PlaceSummary(Struct, frozen=True, array_like=True):
     serial: int

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 
-from ddpkernel.protocol.continuing import PlaceSummary, Standing
+from ddpkernel.protocol.continuing import NO_FIT, PlaceSummary, Standing
 from ddpkernel.protocol.saves import Contents
 
 Places = Mapping[int, Sequence[PlaceSummary]]
@@ -36,7 +36,8 @@ def _common(places: Places, key: Callable[[int, PlaceSummary], Hashable]) -> dic
 
 
 def obstacle_in(standings: Iterable[Standing]) -> str:
-    return next((one.obstacle for one in standings if one.obstacle), "")
+    obstacles = (one.obstacle for one in standings if one.obstacle)
+    return min(obstacles, key=NO_FIT.__eq__, default="")  # a rank's own reason says more
 
 
 def leading(standings: Iterable[Standing]) -> Standing | None:

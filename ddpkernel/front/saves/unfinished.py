@@ -11,7 +11,7 @@ from ddpkernel.front.saves.saves import until_idle
 from ddpkernel.front.session.session import Session
 from ddpkernel.front.supervise.job import Job
 from ddpkernel.front.syntax import parse_cell
-from ddpkernel.protocol.continuing import GetStanding, Settle, Standing
+from ddpkernel.protocol.continuing import NO_FIT, GetStanding, Settle, Standing
 from ddpkernel.protocol.errors import KernelError, UsageError
 from ddpkernel.protocol.incidents import Incident
 from ddpkernel.protocol.ranksets import Ranks
@@ -40,7 +40,7 @@ async def settle(session: Session, job: Job, incident: Incident, has_trained: bo
     chosen = continuing.choose(places, job.issued_before) if places else None
     obstacle = _spoiled(incident)
     if not (chosen or obstacle) and any(places.values()):
-        obstacle = "the ranks have stopped at places that don't fit together"
+        obstacle = NO_FIT
     layouts = next((one.layouts for one in done.values() if one.layouts), {})
     serials, token = (chosen or {}) if not obstacle else {}, uuid.uuid4().hex
     await until_idle(session.cluster)

@@ -4,6 +4,7 @@
     marks.py       what those marks call
     tracker.py     takes a note (state/notes.py) at each place from which the run could go on
     positions.py   turns a note into a position, or says why there is none
+    routes.py      finds the way down to a place, and what runs twice on it (repeats.py)
     entering.py    goes in again, through variants of the user's code (variants.py)
     handlers.py    serves the front, and holds the position between cells
 

@@ -24,6 +24,7 @@ _LIGHT_METHODS = frozenset({
     "numpy", "perf_counter", "set_description", "set_postfix", "size", "step", "sum", "time",
     "tolist", "update", "write", "zero_grad", "zero_",
 })  # fmt: skip
+_CHANGING_METHODS = frozenset({"add", "append", "extend", "step", "update", "write"})
 _HEAVY_BUILTINS = ("next", "exec", "eval", "input", "open", "breakpoint", "list", "iter")
 
 
@@ -59,6 +60,8 @@ def is_light(node: ast.AST) -> bool:
     """Whether a statement that fails in it has done nothing yet, as far as names can tell."""
     if isinstance(node, ast.For | ast.While | ast.With | ast.Try | ast.Match):
         return False
+    if sum(name_of(call) in _CHANGING_METHODS for call in calls_in(node)) > 1:
+        return False
     return all(
         (name_of(call) in _LIGHT_METHODS or _is_a_mode(call))
         if isinstance(call.func, ast.Attribute)
@@ -74,6 +77,7 @@ class Callees:
         self._callees: dict[str, set[str]] = {}
         self._bound: set[str] = set(vars(builtins))
         self.batch_generators: set[str] = set()
+        self.shared: set[str] = set()  # the names that some function binds outside itself
         self.namespace: Mapping[str, Any] = {}
 
     def learn(self, tree: ast.AST) -> None:
@@ -96,6 +100,8 @@ class Callees:
                 self._bound.add(node.arg)
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 self._bound.add(node.id)
+            elif isinstance(node, ast.Global | ast.Nonlocal):
+                self.shared.update(node.names)
 
     def _learn_function(self, name: str, function: Any) -> None:
         nodes = list(own_nodes(function))
@@ -118,6 +124,11 @@ class Callees:
             elif not name.startswith("&") and self._is_suspect(name, bare):
                 return True
         return False
+
+    def trains_itself(self, call: ast.Call) -> bool:
+        """And not through its arguments."""
+        parts = (*call.args, *call.keywords, call.func)
+        return self.may_train(call) and not any(map(self.may_train, parts))
 
     def _is_suspect(self, name: str, bare: str) -> bool:
         is_to_come = name == bare != "" and name not in self._bound and name not in self.namespace

@@ -194,7 +194,9 @@ class Loops:
     def settle(self, request: Settle) -> Standing:
         place = next((one for one in self.tracker.places if one.serial == request.serial), None)
         if request.serial != _UNCHANGED:
-            self.release(request.obstacle or self.tracker.obstacle or "it has no loop")
+            own = self.tracker.obstacle
+            is_the_cause = own and request.obstacle == continuing.NO_FIT and not self.tracker.places
+            self.release(own if is_the_cause else request.obstacle or own or "it has no loop")
         elif self.position and self._request and self._request.go_on:
             _await_another_try(self.position, self._request.go_on)
         if place and self._request:

@@ -181,8 +181,8 @@ class _Marker:
         for sweep in (one for one in expressions_of(node) if isinstance(one, COMPREHENSIONS)):
             if not isinstance(sweep, ast.GeneratorExp) and self._callees.may_train(sweep):
                 _Sweep(self._callees, site_of(sweep)).generic_visit(sweep)
-                first = sweep.generators[0]
-                first.iter = mark("sweep", first.iter, site_of(sweep), first.iter)
+                for at, one in enumerate(sweep.generators):
+                    one.iter = mark("inner" if at else "sweep", one.iter, site_of(sweep), one.iter)
 
     def _makes_an_iterator(self, call: ast.Call) -> bool:
         name = name_of(call)
@@ -207,9 +207,9 @@ class _Sweep(ast.NodeTransformer):
         self._callees, self._site = callees, site
 
     def visit_Call(self, call: ast.Call) -> ast.AST:
-        if any(map(self._callees.may_train, (*call.args, *call.keywords, call.func))):
-            return self.generic_visit(call)
-        return mark("result", call, self._site, call) if self._callees.may_train(call) else call
+        if self._callees.trains_itself(call):
+            return mark("result", call, self._site, call)
+        return self.generic_visit(call)
 
     def visit_Lambda(self, function: ast.Lambda) -> ast.AST:
         return function

@@ -20,7 +20,7 @@ from ddpkernel.protocol.execute import Failure
 from ddpkernel.protocol.snapshots import Site
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat.c10d import untraced
-from ddpkernel.rank.state.cursors import Cursor, is_of_data
+from ddpkernel.rank.state.cursors import Cursor, is_of_data, repeats_its_items
 
 if TYPE_CHECKING:
     from ddpkernel.rank.loops.entering import Entering
@@ -51,7 +51,8 @@ class Marks:
 
     def __reduce__(self) -> Any:
         second = dict[Any, Any]().get
-        passing = dict.fromkeys(("loop", "recorded", "recorded_if_data", "sweep", "result"), second)
+        names = ("loop", "recorded", "recorded_if_data", "sweep", "inner", "result")
+        passing = dict.fromkeys(names, second)
         others = {"top": bool, "note": bool, "caught": bool, "around": contextlib.nullcontext}
         return types.SimpleNamespace, (), passing | others
 
@@ -108,6 +109,12 @@ class Marks:
         if is_compiling() or not (tracker := self._here()):
             return items
         return tracker.begin_sweep(sys._getframe(1), site, items)
+
+    @untraced
+    def inner(self, site: Any, items: Any) -> Any:
+        if not is_compiling() and (tracker := self._here()) and not repeats_its_items(items):
+            tracker.give_up_sweep(sys._getframe(1), site)
+        return items
 
     @untraced
     def result(self, site: Any, value: Any) -> Any:

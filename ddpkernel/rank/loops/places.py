@@ -51,6 +51,7 @@ class Place:
     top: str = ""  # equal on ranks that are at the top of the same iteration
     in_window: bool = False
     skipped: str = ""  # the lines that going on here leaves out
+    repeated: str = ""  # the function that had begun its work, and is called again
 
 
 def stack_from(top: types.FrameType | None) -> Stack:

@@ -55,7 +55,9 @@ def position_at(place: Place, request: Execute, is_after_error: bool) -> Positio
         name if " " in name else f"`{name}`" for name in dict.fromkeys(undo.lacks) if name
     ]:
         position.differs.append(f"what the accident did to {', '.join(lacks)} can't be undone")
-    position.differs += (f"it goes on without {name}" for name in place.route.left_out)
+    if place.repeated:
+        position.differs.append(f"{place.repeated} had begun its work, and is called again")
+    position.differs += place.route.remarks
     return position
 
 

@@ -5,12 +5,12 @@ import dis
 import inspect
 import itertools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ddpkernel.rank import frames
-from ddpkernel.rank.loops import calls, libraries
-from ddpkernel.rank.loops.calls import COMPREHENSIONS, LOOPS, name_of
+from ddpkernel.rank.loops import calls, libraries, repeats
+from ddpkernel.rank.loops.calls import COMPREHENSIONS, LOOPS, Callees, name_of
 from ddpkernel.rank.loops.marking import (
     MARKS_NAME,
     blocks_of,
@@ -40,6 +40,7 @@ _PASSING = (
 )
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_LONGEST_QUOTE = 40
 _READ_THE_VALUE = ("item", "detach", "data", "shape", "size", "argmax")
 
 
@@ -71,7 +72,7 @@ class Leg(NamedTuple):
 
 class Route(NamedTuple):
     legs: tuple[Leg, ...]
-    left_out: tuple[str, ...]  # libraries' functions on the way, which won't be called again
+    remarks: tuple[str, ...]  # on how going in again differs from the first time
     needs_graphs_of: frozenset[str]  # the variables that a backward in this iteration may reach
 
 
@@ -87,19 +88,41 @@ def find(sources: Sources, stack: Sequence[Call], site: Site | None) -> Route:
     """`stack` begins with the outermost. With no `site`, its last user's frame says where it is."""
     own = [at for at, call in enumerate(stack) if sources.knows(call.code)]
     own = [at for at in own if not is_comprehension(stack[at].code)]
-    left_out = []
+    remarks = []
     for at, call in enumerate(stack):
         file, name = call.code.co_filename, call.code.co_name
         if at in own or is_comprehension(call.code) or any(part in file for part in _PASSING):
             continue
         if _is_in_a_loop(call) or (name == "_call_impl" and at < own[-1]):
             raise NoWay(f"its loop is inside {_library_of(file)}'s {name}()")
-        left_out += [f"{_library_of(file)}'s {name}()"] * (at < own[-1])
+        remarks += [f"it goes on without {_library_of(file)}'s {name}()"] * (at < own[-1])
     legs = [
         _leg(sources, stack, at, None if at == own[-1] else following, site)
         for at, following in zip(own, [*own[1:], 0], strict=True)
     ]
-    return Route(tuple(legs), tuple(left_out), _with_graphs(sources, legs))
+    for leg in (one for one in legs if not libraries.is_on_the_way(one.scope.file)):
+        if again := _computed_again(leg, stack[leg.at].loops, sources.callees, site):
+            remarks.append(f"`{ast.unparse(again):.{_LONGEST_QUOTE}}` is computed again")
+    return Route(tuple(legs), tuple(remarks), _with_graphs(sources, legs))
+
+
+def _computed_again(
+    leg: Leg, running: Collection[Site], callees: Callees, site: Site | None
+) -> ast.AST | None:
+    """The first such part of the statement that it enters. Raises NoWay if one may train."""
+    if site and not leg.call:
+        return None
+    statement = leg.path[-1] if leg.path else leg.scope.node
+    sweeps = (one for one in expressions_of(statement) if isinstance(one, COMPREHENSIONS))
+    sweep = next((one for one in sweeps if site_of(one) in running), None)
+    if not (part := sweep or leg.call):
+        return None
+    found = list(repeats.computed_before(statement, part, callees))
+    others = repeats.trainings_in(sweep, callees)[1:] if sweep else []
+    if others or any(map(callees.may_train, found)):
+        raise NoWay(f"line {part.lineno} has more than one call that may train")
+    found += repeats.computed_for_each(sweep, callees) if sweep else ()
+    return found[0] if found else None
 
 
 def _leg(
@@ -129,7 +152,10 @@ def _leg(
     made = _call_in(statement, call, callee)
     for sweep in (one for one in expressions_of(statement) if isinstance(one, COMPREHENSIONS)):
         if any(made is one for one in ast.walk(sweep)) and site_of(sweep) not in call.loops:
-            raise NoWay(f"the comprehension at line {sweep.lineno} can't be taken up")
+            raise NoWay(
+                f"the comprehension at line {sweep.lineno} can't go through its items again, "
+                "as a `for` loop could"
+            )
     if isinstance(statement, LOOPS):
         raise NoWay(f"it trains in the head of the loop at line {statement.lineno}")
     return Leg(at, scope, path, made)
@@ -273,6 +299,18 @@ def can_go_on_as_it_is(sources: Sources, leg: Leg, call: Call) -> bool:
     tree = marked(leg.scope.node, sources.callees_in(leg.scope.file), call.loops)
     statements = (one for one in ast.walk(tree) if isinstance(one, ast.stmt))
     return any(site_of(one) == site and is_resumable(one) for one in statements)
+
+
+def half_done(sources: Sources, stack: Sequence[tuple[types.FrameType, int, int]]) -> str:
+    """Names the first of the user's functions there that may have changed something."""
+    for frame, offset, line in stack:
+        if frames.is_users(frame) and (scope := sources.scope_of(code := frame.f_code)):
+            call = Call(code, offset, line, ())
+            path = path_to(scope.node, _place_of(call, scope.node, ""))
+            shares_its_line = _span(call)[2] is None and len(_statements_on(scope.node, line)) > 1
+            if shares_its_line or repeats.may_have_changed_something(scope.node, path):
+                return f"{scope.qualified_name}()"
+    return ""
 
 
 def _is_at_note(call: Call, site: Site) -> bool:

@@ -22,7 +22,7 @@ from ddpkernel.rank.loops.places import Held, Place, Stack, Sweep, Way, stack_fr
 from ddpkernel.rank.loops.routes import Call, NoWay, Route
 from ddpkernel.rank.loops.sources import Sources
 from ddpkernel.rank.state import live, randomness
-from ddpkernel.rank.state.cursors import Cursor
+from ddpkernel.rank.state.cursors import Cursor, repeats_its_items
 from ddpkernel.rank.state.notes import Note, forget_kinds
 from ddpkernel.rank.state.position import Kind, Site
 from ddpkernel.rank.training.optimizers import set_count, steps_of
@@ -166,13 +166,19 @@ class Tracker:
             self._add(frame, "statement", site, thorough=not is_frequent, whole=True)
 
     def begin_sweep(self, frame: types.FrameType, site: Site, items: Any) -> Any:
-        if not isinstance(items, types.GeneratorType):
+        if repeats_its_items(items):
             items = list(items) if hasattr(items, "__next__") else items
             self._loops.setdefault(id(frame), {})[site] = Sweep(items, [])
+        else:
+            self.give_up_sweep(frame, site)
         return items
 
+    def give_up_sweep(self, frame: types.FrameType, site: Site) -> None:
+        self._loops.get(id(_outside_comprehensions(frame)), {}).pop(site, None)
+        self.places = [place for place in self.places if place.kind != "result"]
+
     def add_result(self, frame: types.FrameType, site: Site, value: Any) -> None:
-        owner = next(f for f in frames.walk(frame) if not routes.is_comprehension(f.f_code))
+        owner = _outside_comprehensions(frame)
         if isinstance(sweep := self._loops.get(id(owner), {}).get(site), Sweep):
             sweep.results.append(value)
             self.places = []  # they hold a model that the next trial needs the room of
@@ -185,6 +191,7 @@ class Tracker:
     def step_ends(self, optimizer: Any) -> None:
         self.places, self._window, self.has_trained, self._noted_error = [], None, True, 0
         self._issued_at_step = self._op_log.issued
+        Cursor.steps_taken += 1
         self._just_stepped.add(id(live.local_optimizer(optimizer)))
         loop = self._running[-1] if self._running else None
         if (seen := (loop, loop and loop.tops, id(optimizer))) == self._last_step or (
@@ -271,7 +278,12 @@ class Tracker:
                     call = Call(frame.f_code, offset, line, tuple(self._loops.get(id(frame), ())))
                     if routes.can_go_on_as_it_is(self._sources, leg, call):
                         site = leg.path[-1].lineno, leg.path[-1].col_offset
-                        return [self._place(self._way(stack[:end], site), "statement", site)]
+                        begun = routes.half_done(self._sources, stack[end:])
+                        if begun and any(p.issued == self._op_log.issued for p in self.places):
+                            return []  # that note undoes it
+                        place = self._place(self._way(stack[:end], site), "statement", site)
+                        place.repeated = begun
+                        return [place]
         return []
 
     def _next_iteration(self, stack: Stack) -> list[Place]:
@@ -430,3 +442,7 @@ class Tracker:
         del self._loops[frame_id][site]
         if not self._loops[frame_id]:
             del self._loops[frame_id]
+
+
+def _outside_comprehensions(frame: types.FrameType) -> types.FrameType:
+    return next(one for one in frames.walk(frame) if not routes.is_comprehension(one.f_code))

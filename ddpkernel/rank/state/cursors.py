@@ -8,6 +8,7 @@ won't do, it makes the call again and draws up to its place.
 import contextlib
 import copy
 import dis
+import gc
 import inspect
 import itertools
 import time
@@ -47,6 +48,8 @@ class _Kept(NamedTuple):
 
 class Cursor(Counted):
     seconds_loading = 0.0  # that all of them have taken
+    steps_taken = 0  # by any optimizer
+    _trains = False  # as it draws, so that drawing again would repeat steps
 
     def __init__(self, make: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.count = 0  # of the draws that the user's code has made
@@ -158,6 +161,7 @@ class Cursor(Counted):
         before = self._recent[at] = self._states()
         self._recent.pop(at - _MOST_KEPT - 2, None)
         began, loaded = time.perf_counter(), Cursor.seconds_loading  # which an inner one adds to
+        steps = Cursor.steps_taken
         try:
             item = self._draw()
         except StopIteration:
@@ -166,6 +170,8 @@ class Cursor(Counted):
         except BaseException:
             self.failed_at, self._is_broken = at, True
             raise
+        finally:
+            self._trains |= Cursor.steps_taken != steps
         Cursor.seconds_loading = loaded + time.perf_counter() - began
         self._keep(at, item, before)
         return item
@@ -231,7 +237,9 @@ class Cursor(Counted):
     @property
     def can_be_made_again(self) -> bool:
         one_shot = (o for o in self._sources if hasattr(type(o), "__next__") and not attributes(o))
-        return not any(True for _ in one_shot) and all(i.can_be_made_again for i in self._inner)
+        if self._trains or any(True for _ in one_shot):
+            return False
+        return all(inner.can_be_made_again for inner in self._inner)
 
     def doubt(self) -> str:
         """Why its items may be others once it is made again."""
@@ -388,6 +396,8 @@ class Cursor(Counted):
                 self._drawn += 1
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._trains:
+            raise TypeError("this iterator trains as it goes, so it can't be made again")
         make, args, kwargs = self._call
         return {
             # Another process would take a set in another order.
@@ -422,6 +432,18 @@ def _is_plain(value: Any) -> bool:
     return (
         value.is_plain if is_a(value, Cursor) else is_scalar(value) or is_a(value, _PLAIN + _VIEWS)
     )
+
+
+def repeats_its_items(items: Any) -> bool:
+    """Whether going through it runs no code, and so gives the same items whenever that is done."""
+    if is_among(type(items), "tqdm.tqdm"):
+        return _is_plain(items.iterable)
+    if not hasattr(type(items), "__next__") or is_a(items, Cursor):
+        return _is_plain(items)
+    is_builtin = type(items).__module__ in ("builtins", "itertools")
+    held = [p for one in gc.get_referents(items) for p in (one if type(one) is tuple else [one])]
+    runs_code = is_a(items, types.GeneratorType | map | filter) or not is_builtin
+    return not runs_code and all(repeats_its_items(p) for p in held if hasattr(type(p), "__next__"))
 
 
 def _has_side_effects(function: Any) -> bool:

@@ -120,7 +120,7 @@ def _parsed(text: str) -> ast.AST:
 def _innermost_loop(tree: ast.AST, line: int) -> Any:
     loop, nodes = None, [tree]
     for node in nodes:  # outermost first
-        if getattr(node, "lineno", line) <= line <= getattr(node, "end_lineno", line):
+        if getattr(node, "lineno", line) <= line <= (getattr(node, "end_lineno", 0) or line):
             if isinstance(node, _LOOPS + _DEFINITIONS):
                 loop = node if isinstance(node, _LOOPS) else None
             nodes += ast.iter_child_nodes(node)
