@@ -62,9 +62,10 @@ class KernelApp(kernelapp.IPKernelApp):  # type: ignore[misc]
         super().init_kernel()
         control.listen_on_its_own_thread(self.kernel.control_stream)
 
-    def close(self) -> None:
-        # First, or it may still be publishing its last status on a socket that is being closed.
+    def start(self) -> None:
+        super().start()
+        # It may still be publishing its last status, on a socket that the exit is about to close.
+        # libzmq would then abort the process.
         if self.control_thread and self.control_thread.is_alive():
             self.control_thread.stop()
             self.control_thread.join()
-        super().close()

@@ -107,7 +107,7 @@ from ipykernel.iostream import IOPubThread
 send = IOPubThread.send_multipart
 def late(iopub, parts, *args, **kwargs):
     if all(word in b''.join(parts) for word in (b'shutdown_request', b'idle')):
-        time.sleep(1); print('closed' if iopub.closed else 'open', file=open(REPORT, 'a'), flush=True)
+        time.sleep(1); print('open' if iopub.thread.is_alive() else 'closed', file=open(REPORT, 'a'), flush=True)
     return send(iopub, parts, *args, **kwargs)
 IOPubThread.send_multipart = late
 """
