@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Collection, Iterator
+from operator import length_hint
 from typing import Any
 
 from ddpkernel.rank.compat import modules
@@ -83,6 +84,9 @@ def _changed_out_of_reach(note: Note) -> Iterator[str]:
     for name, reference, values in note.samples:
         is_there = (tensor := reference()) is not None and has_values(tensor)
         if is_there and not equal(sample(tensor, ENDS), values):
+            yield name
+    for name, iterator, left in note.items_left:
+        if id(iterator) not in note.owned and length_hint(iterator, -1) != left:
             yield name
     for name, value, copy in note.opaque:
         now = attributes(value)

@@ -13,6 +13,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy
@@ -123,6 +124,7 @@ class Note:
         self.generators: list[tuple[Any, Any]] = []
         self.cursors: list[tuple[Any, int]] = []
         self.optimizers: list[tuple[str, Any]] = []
+        self.items_left: list[tuple[str, Any, int]] = []  # of Python's own iterators
         self.iterators: list[str] = []  # the variables with one whose place is not known
         self.unread: list[str] = []  # and those with a large array, or many objects
         self.with_graphs: set[str] = set()
@@ -340,8 +342,11 @@ class Note:
             self.owned.update(map(id, cursor.noted()))
             self.cursors.append((cursor, cursor.count))
 
-    def _add_iterator(self, name: str, *_: Any) -> None:
-        self.iterators.append(name)
+    def _add_iterator(self, name: str, iterator: Any, _: int) -> None:
+        if type(iterator).__module__ == "builtins" and (left := length_hint(iterator, -1)) >= 0:
+            self.items_left.append((name, iterator, left))
+        else:
+            self.iterators.append(name)
 
     def _add_file(self, name: str, file: Any, _: int) -> None:
         if not file.closed and type(getattr(file, "name", None)) is str:

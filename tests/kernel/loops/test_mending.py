@@ -211,6 +211,15 @@ def test_what_cannot_be_undone_is_named(kernel):
     assert said.endswith("undisturbed run: what the accident did to `bank` can't be undone.")
 
 
+def test_an_iterator_inside_an_object_is_named_only_if_it_has_moved(kernel):
+    # A Gymnasium vector environment keeps one over its last actions.
+    held = "envs = {'actions': iter(np.arange(20))}\n"
+    assert failed_at_batch_2(kernel, held + TRAIN).endswith("epoch 1, batch 2 (step 6).")
+    train = TRAIN.replace("        if fault", "        next(envs['actions'])\n        if fault")
+    said = failed_at_batch_2(kernel, held + train)
+    assert said.endswith("what the accident did to `envs` can't be undone.")
+
+
 def test_a_loop_that_cannot_go_on_says_so_at_its_first_save_and_changes_nothing(kernel):
     set_up(kernel)
     train = TRAIN.replace("enumerate(tqdm(loader, disable=True))", "((0, x) for x in loader)")
