@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import linecache
 import logging
 import sys
 import time
@@ -96,7 +97,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
             self.shell, spec, self._loops, steps, training, op_log, parts.groups, parts.health, emit
         )
         self._environment = self.shell.environment = Environment(spec)
-        reporter = Reporter(spec, emit, self._describe_file)
+        reporter = Reporter(spec, emit, self._describe_line)
         progress = Progress(
             namespace, steps, op_log, self._loops.tracker, reporter, self._saves.no_settings
         )
@@ -108,7 +109,7 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         self.shell.interrupts = self._interrupts
         self.shell.from_op = op_log.came_from_an_operation
         self.shell.after_statement = WarningCapture(
-            self._event_writer, self._describe_file
+            self._event_writer, self._describe_line
         ).raise_pending
         self._debugger = Debugger(self._interrupts, self._push)
         self._prompts = RankPrompts(self._event_writer, self._debugger)
@@ -393,9 +394,11 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
         stream, ident = self.control_stream, self._parent_ident["control"]
         stream.io_loop.add_callback(self.session.send, stream, requests.PUSH, content, ident=ident)
 
-    def _describe_file(self, file: str) -> str:
+    def _describe_line(self, file: str, line: int) -> str:
         """The running cell goes unnamed, so that its output is the same whatever its number."""
-        if file == self._running_file:
-            return ""
-        number = self.shell.compile.numbers.get(file)
-        return f"{file}, " if number is None else f"cell {number}, "
+        place, code = f"line {line}", linecache.getline(file, line).strip()
+        if file != self._running_file:
+            number = self.shell.compile.numbers.get(file)
+            place = f"{file}, {place}" if number is None else f"cell {number}, {place}"
+        is_typed = code and not code.startswith("get_ipython().")  # what a magic is turned into
+        return f"{place}: {code}" if is_typed else place

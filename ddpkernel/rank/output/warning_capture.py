@@ -1,7 +1,6 @@
 """Sends warnings to the front as warnings, and puts those from C++ through Python's filters."""
 
 import functools
-import linecache
 import sys
 import threading
 import warnings
@@ -19,9 +18,9 @@ _HOW_TO_EXIT = "To exit: use 'exit'"
 
 
 class WarningCapture:
-    def __init__(self, event_writer: EventWriter, describe_file: Callable[[str], str]) -> None:
+    def __init__(self, event_writer: EventWriter, describe_line: Callable[[str, int], str]) -> None:
         self._event_writer = event_writer
-        self._describe_file = describe_file
+        self._describe_line = describe_line
         self._native: Warned | None = None
         # A C++ warning has no Python frame to raise in, so `error` takes effect a little later.
         self._errors: list[Warning] = []
@@ -65,8 +64,7 @@ class WarningCapture:
         elif self._native and self._native.message == str(message):
             self._event_writer.emit(self._native)
         else:
-            code = (line or linecache.getline(filename, lineno)).strip()
-            location = f"{self._describe_file(filename)}line {lineno}" + (code and f": {code}")
+            location = self._describe_line(filename, lineno)
             self._event_writer.emit(Warned(category.__name__, str(message), location))
 
     def _catch_up_before_filters_change(self) -> None:

@@ -1,6 +1,5 @@
 """Sends observations to the front, each once the device has computed the numbers in it."""
 
-import linecache
 import os
 import sys
 import warnings
@@ -28,9 +27,9 @@ class Reporter:
         self,
         spec: RankSpec,
         emit: Callable[[Observed | Sampled], None],
-        describe_file: Callable[[str], str],
+        describe_line: Callable[[str, int], str],
     ) -> None:
-        self._emit, self._describe_file, self._pid = emit, describe_file, os.getpid()
+        self._emit, self._describe_line, self._pid = emit, describe_line, os.getpid()
         self.everyone = tuple(range(spec.world_size))
         self.on_this_host, self.device = spec.on_this_host, torch.device(spec.device)
         self.watching = False
@@ -42,12 +41,9 @@ class Reporter:
 
     def place(self, top: FrameType | None = None) -> tuple[str, tuple[tuple[str, str], ...]]:
         """The user's line, and the filters in force there."""
-        frame = frames.cell_frame(top or sys._getframe())
-        file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
-        location = (
-            f"{self._describe_file(file)}line {line}: {linecache.getline(file, line).strip()}"
-        )
-        return location if frame else "", _filters()
+        frame = next(filter(frames.is_users, frames.users_stack(top or sys._getframe(1))), None)
+        location = self._describe_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+        return location, _filters()
 
     def report(
         self, key: str, ranks: Ranks, make: Make, *tensors: torch.Tensor, place: Any = None

@@ -172,6 +172,12 @@ def test_what_is_healthy_earns_none(healthy, name):
     assert not training_warnings(healthy.run(HEALTHY[name]))
 
 
+def test_its_place_is_a_line_that_the_user_wrote(healthy):
+    healthy.run("%%rank 0\nopen('saver.py', 'w').write('import torch\\ntorch.save(1, \"s.pt\")')")
+    assert 'saver.py, line 2: torch.save(1, "s.pt")\n' in healthy.run("%run saver.py").stderr
+    assert healthy.run("%time torch.save(1, 't.pt')").stderr.endswith("  at line 1\n")
+
+
 def test_pythons_filters_govern_it(healthy):
     cell = "with warnings.catch_warnings():\n  warnings.filterwarnings({})\n  torch.save(1, 'w.pt')"
     ours = "category=ddpkernel.TrainingWarning"
