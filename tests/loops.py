@@ -13,7 +13,7 @@ from tqdm import tqdm
 warnings.simplefilter('ignore')
 rank, world_size = dist.get_rank(), dist.get_world_size()
 device = torch.device('cuda', torch.cuda.current_device()) if torch.cuda.is_available() else torch.device('cpu')
-torch.set_default_device(None)
+if torch.get_default_device().type != 'cpu': torch.set_default_device(None)
 torch.manual_seed(rank); random.seed(rank); np.random.seed(rank)
 
 class Noisy(Dataset):

@@ -100,7 +100,9 @@ def default_device() -> torch.device | None:
 @contextlib.contextmanager
 def no_default_device() -> Iterator[None]:
     """Suspends torch.set_default_device."""
-    chosen = default_device()
+    if (chosen := default_device()) is None:
+        yield  # on torch 2.7, get_default_device() raises once the default has been set to None
+        return
     torch.set_default_device(None)
     try:
         yield

@@ -61,6 +61,12 @@ def test_weights_that_an_evaluation_left_gathered_are_saved_and_loaded(kernel, k
     assert kernel.run(evaluate).stdout == before
 
 
+def test_the_default_device_is_left_as_it_was(kernel):
+    """On torch 2.7, asking for it raises once it has been set to None, and accelerate asks."""
+    kernel.run(DDP + "before = torch.get_default_device(); train(1)\n%ddp save\n%ddp load")
+    kernel.run("%ddp copy model --from 0 --to 1\nassert torch.get_default_device() == before")
+
+
 def test_a_batch_that_is_a_view_of_the_data_is_not_loaded_into_it(kernel):
     kernel.run(
         DDP
