@@ -1,5 +1,7 @@
 """Training in the middle of a statement goes on exactly, says what differs, or is refused."""
 
+import sys
+
 import pytest
 from loops import SETUP
 
@@ -34,6 +36,8 @@ meter = Meter()
 """
 STATE = "print(rank, out, ids, count, meter.sum, digest(model, opt))"
 FOR = "for x in data:\n    "
+KNOWS_COLUMNS = sys.version_info >= (3, 11)  # 3.10 can't tell the parts of one line apart
+THEN = "; " if KNOWS_COLUMNS else "\n    "
 
 
 def broken(kernel, code, where):
@@ -50,7 +54,7 @@ def broken(kernel, code, where):
     [
         (FOR + "out.append((x, learn(x), weight()))", "after"),
         (FOR + "out.append((weight(), learn(x)))", "before"),
-        (FOR + "quietly(x); meter.update(x)", "at once"),
+        (f"{FOR}quietly(x){THEN}meter.update(x)", "at once"),
         (FOR + "learn(x); meter.update(x)", "midway"),
         (FOR + "quietly(x); out.append(x), meter.update(x)", "midway"),
         (
@@ -72,7 +76,7 @@ def test_it_is_exact(kernel, code, where):
         (FOR + "out.append((ids.pop(0), learn(x)))", "after", "`ids.pop(0)` is computed again"),
         (FOR + "out.append((count, learn(x)))", "after", "`count` is computed again"),
         ("out = [(learn(x), weight()) for x in data]", "before", "`weight()` is computed again"),
-        (FOR + "quietly(x); meter.update(x)", "midway", "Meter.update() had begun its work"),
+        (f"{FOR}quietly(x){THEN}meter.update(x)", "midway", "Meter.update() had begun its work"),
     ],
 )
 def test_it_names_what_runs_twice(kernel, code, where, said):
@@ -92,7 +96,7 @@ def test_it_names_what_runs_twice(kernel, code, where, said):
         (
             "for x in data: out.append(learn(x) + learn(x) + learn(x))",
             "after",
-            "more than one call",
+            "more than one call" if KNOWS_COLUMNS else "no single call",
         ),
     ],
 )
