@@ -19,8 +19,9 @@ def of_optimizer(number: int, optimizer: Any) -> dict[str, str]:
     name = "optimizer" + f" {number}" * (number > 1)
     found = {name: type(live.local_optimizer(optimizer)).__name__}
     for at, group in enumerate(parameter_groups(optimizer)[:8]):
-        # A scheduler may have changed the rate already.
-        options = {**group, "lr": group.get("initial_lr", group.get("lr")), "initial_lr": []}
+        options = dict(group)
+        if repr(options.get("initial_lr")) == repr(options.get("lr")):  # there is no warm-up
+            options.pop("initial_lr", None)
         prefix = name + f"[{at}]" * (at > 0)
         found |= {f"{prefix}.{key}": repr(one) for key, one in options.items() if _is_small(one)}
     return found

@@ -143,6 +143,14 @@ def test_a_sweep_starts_each_trial_from_one_point_and_the_runs_outlast_the_kerne
         assert last_runs(later, 3)[0] == runs
 
 
+def test_a_rate_that_is_set_after_the_scheduler_was_made_is_the_one_shown(kernel):
+    kernel.run("torch.optim.lr_scheduler.StepLR(opt, 100);")
+    for rate in (0.25, 0.5):
+        kernel.run(f"opt.param_groups[0]['lr'] = {rate}\nfor _ in range(3): step()")
+    runs, _ = last_runs(kernel, 2)
+    assert [run["optimizer.lr"] for run in runs] == ["0.25", "0.5"]
+
+
 def test_a_load_changes_what_is_named_and_otherwise_says_what_it_changed(kernel):
     kernel.run("lr, curves = 1, []\nfor lr in (1,): step(); curves.append(1)\n%ddp save one")
     kernel.run("was = net.bias.item()\nfor lr in (2,): step(); curves.append(2)")
