@@ -58,8 +58,13 @@ def _optimizers(states: States) -> list[Optimizer]:
         # From the last, since some ranks may have freed an earlier trial's.
         for key, one in (*named.items(), *enumerate(unnamed, -len(unnamed))):
             found.setdefault(key, {})[rank] = one
-    ranks = len(found.get(-1, ()))
-    return [one for key, one in found.items() if type(key) is str or len(one) >= ranks]
+    stepped = (one for one in found.values() if any(part.stepped for part in one.values()))
+    ranks = max(map(len, stepped), default=0)
+    return [
+        one
+        for key, one in found.items()
+        if type(key) is str or len(one) >= ranks or any(p.torn or p.spoiled for p in one.values())
+    ]
 
 
 def _is_uneven(optimizer: Optimizer) -> bool:

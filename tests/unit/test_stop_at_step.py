@@ -44,3 +44,10 @@ def test_a_copy_is_advised_only_of_replicas_and_from_the_furthest_whole_rank(par
         source = parts[differences.source]
         assert not source.torn and source.steps == max(p.steps for p in parts if not p.torn)
         assert len({p.sample for p in parts}) == 1 and not any(p.sharded for p in parts)
+
+
+def test_an_earlier_trials_optimizer_that_only_one_rank_still_holds_is_not_reported():
+    current, earlier = (OptimizerState(name, "SGD", 7, stepped=True) for name in ("opt", ""))
+    held = {0: (earlier, current), 1: (current,)}
+    states = {rank: TrainingState(optimizers=own) for rank, own in held.items()}
+    assert find_differences(states, (1,), (), True).even == [{0: current, 1: current}]
