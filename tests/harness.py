@@ -197,7 +197,7 @@ class Kernel:
         """Reads messages until the condition holds."""
         deadline = time.monotonic() + seconds
         while not (found := condition()):
-            shown = [cell.text for cell in list(self.cells.values())[-1:]]
+            shown = [cell.outputs for cell in list(self.cells.values())[-1:]]
             assert time.monotonic() < deadline, f"still waiting; the page has {shown}"
             try:
                 message = self.client.get_iopub_msg(timeout=0.05)

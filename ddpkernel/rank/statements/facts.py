@@ -238,7 +238,10 @@ class Statements:
         if changed := (binds | set(map(uses.root_of, targets))) & namespace.keys():
             data = (n for n in sorted(running.uses.reads) if not is_a(namespace.get(n), _CODE))
             inputs = [namespace.get(n) if n == "world_size" else recipes.get(n) for n in data]
-            recipe = digest.of_bytes(repr((uses.text_digest(running.code), inputs)).encode())
+            # From Python 3.13, the code of a class has the number of its first line.
+            is_class = isinstance(running.node, ast.ClassDef)
+            text = ast.dump(running.node) if is_class else uses.text_digest(running.code)
+            recipe = digest.of_bytes(ascii((text, inputs)).encode())
             recipes.update(dict.fromkeys(changed, recipe))
 
     def _drawn_from(self, running: Running) -> RandomStates:
