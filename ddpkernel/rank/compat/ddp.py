@@ -186,6 +186,13 @@ def state_without_reducer(model: Any) -> dict[str, Any]:
     return state | {"device_ids": bool(model.device_ids) or None, "output_device": None}
 
 
+def hook_states(model: Any) -> list[Any]:
+    """Of the communication hooks anywhere in it, if those keep any."""
+    wrappers = (one for one in model.modules() if isinstance(one, DistributedDataParallel))
+    states = (state for one in wrappers for _, state in vars(one).get("_comm_hooks", ()))
+    return [one for one in states if one is not None and not isinstance(one, dist.ProcessGroup)]
+
+
 def uses_power_sgd(model: Any) -> bool:
     return any(_is_power_sgd(state) for _, state in model._comm_hooks)
 

@@ -55,6 +55,7 @@ class Loops:
         self._is_following = self._has_looked = self._raised = False
         self._weights: list[int] = []  # their versions at the accident
         self._layouts: dict[str, Any] = {}
+        self._op_log, self._issued_at_end = op_log, 0
         trainers.follow_lightning(
             lambda loader: marks.recorded_if_data(0, iter)(loader),
             lambda: bool(marks.tracker and self.tracker.places and self.is_training),
@@ -130,7 +131,7 @@ class Loops:
             return ()
         tracker, has_not_arrived = self.tracker, marks.entering is not None
         marks.tracker, marks.entering, self._is_following = None, None, False
-        self._layouts = {}
+        self._layouts, self._issued_at_end = {}, self._op_log.issued
         self._raised = bool(failed and not failed[1].halted)
         if has_not_arrived:
             return (continuing.PlaceSummary(_UNCHANGED, 0, 0, 0),)
@@ -201,10 +202,12 @@ class Loops:
             _await_another_try(self.position, self._request.go_on)
         if place and self._request:
             try:
-                self._hold(position_at(place, self._request, self._raised))
+                self._hold(position := position_at(place, self._request, self._raised))
                 self._has_looked = False
                 for model in self._ddp.models():
                     self._ddp.set_layout(model, request.layouts.get(self._ddp.key(model)), True)
+                if self._ddp.has_moved_a_hook(place.issued != self._issued_at_end):
+                    position.differs.append("the state of DDP's communication hook can't go back")
             except NoWay as error:
                 self.release(str(error))
             except Exception as error:  # it compares the user's values

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from ddpkernel.rank import patches
+from ddpkernel.rank.state.constructors import raw_file
 
 
 class FileGuard:
@@ -59,12 +60,16 @@ class FileGuard:
         self._undo.close()
 
     def _while_on(self, wrapper: Callable[..., Any]) -> Callable[[Any], Any]:
-        # A module that is imported meanwhile may keep hold of the result.
-        return lambda real: (
-            lambda *args, **kwargs: (
-                wrapper(real, *args, **kwargs) if self._on else real(*args, **kwargs)
-            )
-        )
+        """A module that is imported meanwhile, or a log's handler, may keep hold of the result."""
+
+        def guard(real: Any) -> Any:
+            def guarded(*args: Any, **kwargs: Any) -> Any:
+                return wrapper(real, *args, **kwargs) if self._on else real(*args, **kwargs)
+
+            vars(guarded)["__wrapped__"] = real  # which a save holds in its place
+            return guarded
+
+        return guard
 
     def _guards(self, file: Any, dir_fd: int | None = None, new_too: bool = False) -> bool:
         """Asked before each change to a file, and notes the answer."""
@@ -97,6 +102,7 @@ class FileGuard:
         if "a" in mode and len(self.kept) > known:  # as a saved log is opened: that is no news
             self.kept.popitem()
         handle = real(self._stand_in(), mode, *args, **kwargs)
+        raw_file(handle).name = os.fspath(file)
         self._handles += [(weakref.ref(handle), os.path.abspath(file))] * os.path.isfile(file)
         return handle
 

@@ -142,6 +142,9 @@ class Load:
         saved, details = self.own["optimizers"][name], self.details[name]
         if "groups" not in details:
             raise SaveError(f"the settings of `{name}` can't be read.")
+        kind = type(local := live.local_optimizer(optimizer)).__name__
+        if saved.get("class", kind) != kind:
+            raise SaveError(f"`{name}` is now {kind}, and the saved one was {saved['class']}.")
         settings = [dict(group) for group in details["groups"]]
         names = [sorted(n for named in group for n, _ in named) for group in groups]
         if names != [sorted(group.pop("params")) for group in settings]:
@@ -152,7 +155,6 @@ class Load:
             fields.setdefault(weight, []).append(field)
         if saved["with state"] is not None:
             fields = {weight: fields.get(weight, []) for weight in saved["with state"]}
-        local = live.local_optimizer(optimizer)
         own = {id(p) for group in local.param_groups for p in group["params"]}
         for named in (named for group in groups for named in group):
             (first, shard), makers = named[0], {}

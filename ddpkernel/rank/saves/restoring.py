@@ -19,7 +19,7 @@ from ddpkernel.rank.saves.staging import LOGGING, Stager
 from ddpkernel.rank.saves.storage import Storage
 from ddpkernel.rank.saves.training_state import details_of
 from ddpkernel.rank.saves.values import Destination, Lost, Values
-from ddpkernel.rank.state import function_locals, live, own_modules
+from ddpkernel.rank.state import function_locals, live, own_modules, randomness
 from ddpkernel.rank.state.constructors import NotSaved
 from ddpkernel.rank.state.dump import DICTIONARIES
 from ddpkernel.rank.state.find import (
@@ -192,8 +192,10 @@ class Restore:
         return self._parts[path][name]
 
     def _take_computed(self, found: dict[str, Any]) -> tuple[str, ...]:
-        names = []
+        names, is_own = [], self._values.source.rank == self._stager.place.rank
         for (name, field), value in self._computed.items():
+            if name in found and is_own:
+                _carry_random_states(field_of(found[name], field), value)
             if name in found and not field:
                 if hasattr(value, "set_epoch") and hasattr(found[name], "epoch"):
                     value.set_epoch(found[name].epoch)
@@ -201,7 +203,8 @@ class Restore:
             elif name in found:
                 set_field(found[name], field, value)
             part = f"[{field!r}]" if is_a(found.get(name), dict) else f".{field}"
-            names += [name + part * bool(field)] * (name in found)
+            has_carried = is_own and randomness.is_generator(value)
+            names += [name + part * bool(field)] * (name in found and not has_carried)
         return tuple(names)
 
     def _tie_up(self) -> None:
@@ -272,6 +275,14 @@ class Restore:
     def _note_step(self, found: Mapping[str, Any]) -> None:
         last = by_path(found).get(self._own["last optimizer"])
         self._training.optimizers.adopt(last, self._storage.manifest.step)
+
+
+def _carry_random_states(saved: Any, computed: Any) -> None:
+    """A generator that is seeded again would repeat what this rank has drawn."""
+    before, after = (by_path({"": one}, randomness.is_generator) for one in (saved, computed))
+    for path in before.keys() & after.keys():
+        if type(before[path]) is type(after[path]):
+            randomness.set_state(after[path], randomness.state_of(before[path]))
 
 
 def _kept_training(found: Mapping[str, Any]) -> tuple[str, ...]:

@@ -9,10 +9,12 @@ import types
 from collections.abc import Collection
 from typing import Any
 
+import numpy
 import torch
 
 from ddpkernel.protocol.errors import SaveError, suggest
 from ddpkernel.protocol.saves import Restored
+from ddpkernel.rank.compat import ddp
 from ddpkernel.rank.saves import rebuilt
 from ddpkernel.rank.saves.loading import Load
 from ddpkernel.rank.saves.staging import Stager
@@ -35,6 +37,13 @@ def _is_filled_in_place(key: str) -> bool:
 
 def _contains(model: Any, part: Any) -> bool:
     return is_a(model, torch.nn.Module) and any(one is part for one in model.modules())
+
+
+def _refill_hooks(refill: Refill, model: Any, saved: list[Any]) -> None:
+    for ours, theirs in zip(ddp.hook_states(model), saved, strict=False):
+        if hasattr(ours, "process_group"):  # PowerSGD's own pickle drops it
+            theirs.process_group = ours.process_group
+        refill.value(ours, theirs, True)
 
 
 class Rewind:
@@ -113,7 +122,7 @@ class Rewind:
             is_as_made = self._now.recipes.get(name) == self._then.recipes.get(name)
             if is_a(value, types.ModuleType) and not is_as_made:
                 left.add(value.__name__)
-        present = sorted(self._stager.modules.state().keys() & self._own["in modules"])
+        present = filter(self._stager.modules.state().__contains__, self._own["in modules"])
         differing = (name for name in present if not self._values.with_needs(name) <= self._same)
         return [name for name in differing if own_modules.module_of(name) not in left]
 
@@ -177,16 +186,22 @@ class Rewind:
                 self._missing[name] = f"{type(error).__name__}: {error}"
         for name, saved in self._in_modules.items():
             with contextlib.suppress(LookupError):  # it holds a model that is no longer there
-                own_modules.assign(name, refill.value(own_modules.current(name), saved))
+                is_filled = not is_a(saved, torch.Tensor | numpy.ndarray)  # which may be a view
+                own_modules.assign(name, refill.value(own_modules.current(name), saved, is_filled))
         for path, details in self._load.details.items():
             if self._is_as_made(variable_of(path)) and "attributes" in details:
                 self._refill_attributes(refill, self._objects[path], details["attributes"])
+            if details.get("hook states") and self._values.source == self._stager.place:
+                _refill_hooks(refill, self._objects[path], details["hook states"])
         self._now.results |= self._then.results
         self._now.used |= self._then.used
         unfilled = [path for path in self._load.missing if variable_of(path) not in self._rewound]
         unfilled = [path for path in unfilled if variable_of(path) in self._only or not self._only]
         missing = dict.fromkeys(unfilled, "there is none to load it into") | self._missing
-        filled = (variable_of(path) for path in self._load.filled)
+        filled = (
+            variable_of(path) if is_held(one) or variable_of(path) in self._rewound else path
+            for path, one in self._load.filled.items()
+        )
         loaded = dict.fromkeys((*filled, *self._rewound, *self._in_modules))
         return Restored(
             missing, left=tuple(self._left), loaded=tuple(n for n in loaded if n not in missing)

@@ -37,7 +37,7 @@ from ddpkernel.rank.state.find import (
 from ddpkernel.rank.state.memory import Pieces
 from ddpkernel.rank.state.own_modules import SEPARATOR, OwnModules
 from ddpkernel.rank.state.position import POSITION, Position
-from ddpkernel.rank.state.reducers import NAMESPACE, SECRET, Shared
+from ddpkernel.rank.state.reducers import EMPTY_CACHE, NAMESPACE, SECRET, Shared
 from ddpkernel.rank.state.shards import Weights
 from ddpkernel.rank.statements.facts import Origins
 from ddpkernel.rank.training.state import Training
@@ -204,6 +204,7 @@ class Stager:
             for name, why in dump.left_out.items()
             if name in in_modules and name not in dump.unpicklable  # such as a client or a pool
         }
+        remarks |= {n.replace(SEPARATOR, "."): EMPTY_CACHE for n in self.modules.filled_caches()}
         if why := (dump.left_out | dump.not_whole).get(LOGGING):
             remarks["logging.root"] = why
         contents = Contents(

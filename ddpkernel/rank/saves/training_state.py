@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ddpkernel.boundary import contained
 from ddpkernel.protocol.saves import Inventory, Item, Stepping
-from ddpkernel.rank.compat import modules
+from ddpkernel.rank.compat import ddp, modules
 from ddpkernel.rank.state import live
 from ddpkernel.rank.state.constructors import Membership
 from ddpkernel.rank.state.find import by_path, is_a, once_each
@@ -157,6 +157,7 @@ class TrainingState:
                 for prefix, m in parts
                 if not live.is_wrapper(m)
             },
+            "hook states": ddp.hook_states(model),
         }
         return {
             "names": list(shards),
@@ -209,6 +210,7 @@ class TrainingState:
         }
         return {
             "steps": stepping.steps,
+            "class": type(local).__name__,
             "on host": on_host,
             "placements": placements,
             # Other ranks' state counts too, where the ranks share it out.

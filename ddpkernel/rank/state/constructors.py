@@ -6,7 +6,6 @@ Saves refer to this module and its names, so both are part of their format, as a
 import csv
 import functools
 import importlib
-import io
 import linecache
 import logging
 import marshal
@@ -256,10 +255,12 @@ def csv_writer(file: Any, options: dict[str, Any]) -> Any:
 
 def closed_file(name: Any, mode: str) -> Any:
     with open(os.devnull, mode.replace("x", "w")) as file:
-        raw = getattr(buffer := getattr(file, "buffer", file), "raw", buffer)
-        assert isinstance(raw, io.FileIO)
-        raw.name = name
+        raw_file(file).name = name
     return file
+
+
+def raw_file(file: Any) -> Any:
+    return getattr(buffer := getattr(file, "buffer", file), "raw", buffer)
 
 
 def lock(reentrant: bool) -> Any:

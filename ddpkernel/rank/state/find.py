@@ -26,6 +26,7 @@ _DEEPEST, _WIDEST, _MOST_FOLLOWED, _MOST_ENTERED = 4, 2000, 100, 2000
 _MOST_OBJECTS = 200_000  # that are searched for tensors, in one value
 KERNELS_OWN = ("rank", "local_rank", "world_size", "device")
 KEPT = "_kept"  # the variable for a function's locals
+CACHED = type(functools.lru_cache(len))
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _NUMBERS_AND_TEXTS = (*_SCALARS, complex, range, numpy.number, numpy.bool_)
 _IPYTHONS = ("In", "Out", "exit", "quit")
@@ -93,6 +94,15 @@ def class_data(members: Mapping[str, Any]) -> dict[str, Any]:
         for name, member in members.items()
         if not (name.startswith(("__", "_abc_")) or hasattr(type(member), "__get__"))
     }
+
+
+def function_data(function: Any) -> dict[str, Any]:
+    """Its attributes, such as a counter."""
+    return {name: part for name, part in vars(function).items() if not name.startswith("__")}
+
+
+def is_cached(value: Any) -> bool:
+    return type(value) is CACHED
 
 
 def variables(namespace: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,23 +8,24 @@ import pathlib
 import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ddpkernel.rank import frames
 from ddpkernel.rank.state import digest
 from ddpkernel.rank.state.data_reducers import portable
-from ddpkernel.rank.state.find import class_data, is_a
+from ddpkernel.rank.state.find import function_data, is_a, is_cached, is_scalar
 
 SEPARATOR = ":"  # in the name of an entry such as `config:Options.rate`
 _PLACE = re.compile(rb"RANK|WORLD_SIZE|get_rank|get_world_size")
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_CODE = (type, types.ModuleType)
 
 
 class _Source(NamedTuple):
     spec: Any  # which a reload replaces
     digest: str
     imported: frozenset[str]  # the names that it takes from other modules
+    words: frozenset[str]  # the private names in its text
     knows_its_place: bool  # it may compute its globals from the rank or the world size
 
 
@@ -63,18 +64,19 @@ class OwnModules:
         return [name for name, _, source in self._current() if source.knows_its_place]
 
     def state(self) -> dict[str, Any]:
+        return {key: value for key, value in self._held().items() if not is_cached(value)}
+
+    def filled_caches(self) -> list[str]:
+        held = self._held().items()
+        return [key for key, value in held if is_cached(value) and value.cache_info().currsize]
+
+    def _held(self) -> dict[str, Any]:
         found, borrowed = dict[str, Any](), dict[str, Any]()
         for name, module, source in self._current():
-            for attribute, value in class_data(vars(module)).items():
-                if is_a(value, type) and value.__module__ == name:
-                    members = class_data(vars(value)) if not hasattr(value, "__members__") else {}
-                    found |= {
-                        f"{name}:{attribute}.{k}": v for k, v in members.items() if k[:1] != "_"
-                    }
-                elif not is_a(value, _CODE):
-                    (borrowed if attribute in source.imported else found)[f"{name}:{attribute}"] = (
-                        value
-                    )
+            for attribute, value in list(vars(module).items()):
+                if not attribute.startswith("__"):
+                    parts = _state_in(f"{name}:{attribute}", value, module, source.words, set())
+                    (borrowed if attribute in source.imported else found).update(parts)
         own = set(map(id, found.values()))
         return found | {key: value for key, value in borrowed.items() if id(value) in own}
 
@@ -84,6 +86,52 @@ class OwnModules:
             for name, (path, was) in versions.items()
             if digest.of_bytes(_text(pathlib.Path(self._home, path))) != was
         ]
+
+
+def _state_in(
+    key: str, value: Any, module: Any, words: Collection[str], seen: set[int]
+) -> Iterator[tuple[str, Any]]:
+    """The value itself, or what it holds if it is code that an import makes anew."""
+    if is_cached(value) or _is_data(value):
+        yield key, value
+    if id(value) not in seen and (is_cached(value) or not _is_data(value)):
+        seen.add(id(value))
+        for step, part in _parts_of(value, module, words):
+            yield from _state_in(f"{key}.{step}", part, module, words, seen)
+
+
+def _is_data(value: Any) -> bool:
+    if is_a(value, types.MethodType | types.BuiltinMethodType):  # as in `draw = RNG.random`
+        return not is_a(value.__self__, type | types.ModuleType | type(None))
+    is_code = is_a(value, _CODE) or hasattr(type(value), "__get__")
+    return is_a(value, functools.partial) or not is_code
+
+
+def _parts_of(code: Any, module: Any, words: Collection[str]) -> Iterator[tuple[str, Any]]:
+    if is_a(code, type) and code.__module__ == module.__name__ and not hasattr(code, "__members__"):
+        for name, member in list(vars(code).items()):
+            written = name.removeprefix(f"_{code.__name__}")
+            is_method = is_a(member, types.FunctionType)
+            # Any other private name was put there by Python or a base class.
+            if is_method or name[0] != "_" or (written in words and not name.startswith("__")):
+                yield name, getattr(code, name) if type(member) is staticmethod else member
+    elif is_a(code, types.FunctionType) and code.__globals__ is vars(module):
+        yield from function_data(code).items()
+        for name in ("__defaults__", "__kwdefaults__"):
+            if not _is_constant(defaults := getattr(code, name)):
+                yield name, defaults
+        for at, cell in enumerate(code.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # it is empty
+                yield f"__closure__.{at}.cell_contents", cell.cell_contents
+    elif (is_a(code, types.FunctionType) or is_cached(code)) and "__wrapped__" in vars(code):
+        yield "__wrapped__", code.__wrapped__
+
+
+def _is_constant(defaults: Any) -> bool:
+    if type(defaults) in (tuple, dict):
+        parts = defaults.values() if type(defaults) is dict else defaults
+        return all(type(part) is not dict and _is_constant(part) for part in parts)
+    return defaults is None or is_scalar(defaults) or not _is_data(defaults)
 
 
 def is_in_a_module(entry: str) -> bool:
@@ -104,7 +152,10 @@ def module_of(key: str) -> str:
 
 def _holder_of(key: str) -> tuple[Any, str]:
     *owners, name = key.partition(SEPARATOR)[2].split(".")
-    return functools.reduce(getattr, owners, importlib.import_module(module_of(key))), name
+    holder: Any = importlib.import_module(module_of(key))
+    for step in owners:
+        holder = holder[int(step)] if step.isdigit() else getattr(holder, step)
+    return holder, name
 
 
 def _text(path: pathlib.Path) -> bytes:
@@ -118,6 +169,11 @@ def _read(module: Any) -> _Source:
     with contextlib.suppress(SyntaxError, ValueError):
         imports = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom))
         imported = {alias.asname or alias.name for node in imports for alias in node.names}
+    words = frozenset(re.findall(r"\b_\w+", text.decode(errors="replace")))
     return _Source(
-        module.__spec__, digest.of_bytes(text), frozenset(imported), bool(_PLACE.search(text))
+        module.__spec__,
+        digest.of_bytes(text),
+        frozenset(imported),
+        words,
+        bool(_PLACE.search(text)),
     )

@@ -8,6 +8,7 @@ import enum
 import functools
 import io
 import marshal
+import operator
 import random
 import sys
 import threading
@@ -25,7 +26,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from ddpkernel.rank import frames
 from ddpkernel.rank.compat import c10d, modules
 from ddpkernel.rank.state import constructors, definitions, pickling
-from ddpkernel.rank.state.find import attributes, is_a, is_among, parameter_groups
+from ddpkernel.rank.state.find import CACHED, attributes, is_a, is_among, parameter_groups
 from ddpkernel.rank.state.memory import Stretch
 from ddpkernel.rank.state.pickling import Reducer
 
@@ -33,9 +34,9 @@ LOADER = object()  # stands for whoever loads the pickle
 NAMESPACE = ("imported", "__main__", "__dict__")
 ITERATORS = ("an iterator", "a generator")
 SECRET = "a password or a token"
+EMPTY_CACHE = "its cached results will be computed again"
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SHORTEST_SOUGHT = 6  # a shorter secret would be found in any text
-_CACHED = type(functools.lru_cache(len))
 # Equal ones are as good as the same one, so no variable need refer to another for them.
 _INTERCHANGEABLE = (enum.Enum, numpy.dtype, types.ModuleType)
 
@@ -147,7 +148,7 @@ class ObjectPickler(pickling.Pickler):
         yield kind in weakref.ProxyTypes, self._reduce_proxy
         yield _is_for_sentinels(kind), self._reduce_sentinel
         yield kind is types.CellType, _reduce_cell
-        yield kind is _CACHED, self._reduce_cached
+        yield kind is CACHED, self._reduce_cached
         yield kind is types.BuiltinFunctionType, self._reduce_builtin
         is_open = is_among(kind, "ddpkernel._Open")  # the watcher's, which a log's handler keeps
         yield is_open, lambda _: (constructors.imported, ("builtins", "open"))
@@ -233,6 +234,9 @@ class ObjectPickler(pickling.Pickler):
             self.by_name.add(id(function))
             self.modules.add(function.__module__)
             return reduced
+        is_ours = function.__code__.co_filename.startswith(frames.KERNEL_DIRECTORY)
+        if is_ours and "__wrapped__" in vars(function):  # such as a resume's guard of `open`
+            return operator.getitem, ((function.__wrapped__,), 0)
         # Cloudpickle gives each function cells of its own, so two would no longer share a nonlocal.
         make, arguments, (attributes, slots), *rest = reduced
         arguments = (*arguments[:-1], function.__closure__)
@@ -270,6 +274,8 @@ class ObjectPickler(pickling.Pickler):
     def _reduce_cached(self, function: Any) -> Any:
         if function.__module__ != "__main__":
             return self.reduce_other(function)
+        if function.cache_info().currsize:
+            self.remarks[EMPTY_CACHE] = None
         return constructors.cached, (function.__wrapped__, function.cache_parameters())
 
     def _reduce_proxy(self, proxy: Any) -> Any:

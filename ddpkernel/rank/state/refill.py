@@ -4,6 +4,7 @@ An object is filled in place only where it is known to stand for the saved one. 
 replaced, since it may be something else by now: the last batch is often a row of the data.
 """
 
+import functools
 import types
 from collections import deque
 from collections.abc import Mapping
@@ -13,12 +14,14 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpkernel.rank.compat import modules
 from ddpkernel.rank.state import randomness
 from ddpkernel.rank.state.constructors import NotSaved
 from ddpkernel.rank.state.definitions import is_from_a_cell
 from ddpkernel.rank.state.find import (
     class_data,
     fields,
+    function_data,
     holds_training,
     is_a,
     parameter_groups,
@@ -50,10 +53,12 @@ class Refill:
         """For models, optimizers and the like, which the checkpoint fills."""
         self._own[id(saved)] = live
         if is_a(live, torch.nn.Module):
+            unfilled = {id(b) for m in live.modules() for b in modules.own_attributes(m).values()}
             for listing in ("named_modules", "named_parameters", "named_buffers"):
                 ours, theirs = (dict(getattr(one, listing)()) for one in (live, saved))
-                weights = theirs.keys() & ours.keys()
-                self._own.update((id(theirs[name]), ours[name]) for name in weights)
+                for name in theirs.keys() & ours.keys():
+                    if listing != "named_buffers" or id(ours[name]) not in unfilled:
+                        self._own[id(theirs[name])] = ours[name]
         elif is_a(live, torch.optim.Optimizer) and len(parameter_groups(live)) == len(
             parameter_groups(saved)
         ):
@@ -71,6 +76,14 @@ class Refill:
             return saved if live is _ABSENT else live
         if is_a(saved, type | types.FunctionType | types.MethodType) and type(live) is type(saved):
             return self._definition(live, saved)
+        if type(live) is type(saved) is types.BuiltinMethodType and live.__name__ == saved.__name__:
+            return live  # the saved one is bound to a copy
+        if type(saved) is functools.partial:
+            ours = _parts(live) if type(live) is functools.partial else _ABSENT
+            function, arguments, keywords = self.value(ours, _parts(saved))
+            made = self._own[id(saved)] = functools.partial(function, *arguments, **keywords)
+            vars(made).update(vars(saved))
+            return made
         is_known = (
             self._original_ids.get(id(saved)) == identity_of(live) and id(live) not in self._filled
         )
@@ -96,6 +109,12 @@ class Refill:
         ):
             for ours, theirs in zip(live.__closure__ or (), saved.__closure__ or (), strict=True):
                 ours.cell_contents = self.value(ours.cell_contents, theirs.cell_contents)
+            # A default that the user has edited since stays.
+            self.value(live.__defaults__, saved.__defaults__)
+            for name, part in (saved.__kwdefaults__ or {}).items():
+                self.value((live.__kwdefaults__ or {}).get(name, _ABSENT), part)
+            for name, part in function_data(saved).items():
+                vars(live)[name] = self.value(vars(live).get(name, _ABSENT), part)
         return live
 
     def _fill(self, live: Any, saved: Any) -> Any:
@@ -147,6 +166,10 @@ class Refill:
                 setattr(live, name, new) if is_a(live, torch.nn.Module) else set_field(
                     live, name, new
                 )
+
+
+def _parts(partial: Any) -> tuple[Any, ...]:
+    return partial.func, partial.args, partial.keywords
 
 
 def _keyed(container: Any) -> list[tuple[Any, Any]]:

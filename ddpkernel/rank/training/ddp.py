@@ -31,6 +31,7 @@ class _Record:
     backward_mark: object = None  # as it was when the cell began
     failed_inside: bool = False  # DDP's own code, which leaves its state unknown
     forward_raised: bool = False
+    was_reset: bool = False  # since the cell began
     checksum: int | None = None
     layout: ddp.Layout | None = None  # that a save gave it
 
@@ -67,6 +68,7 @@ class DdpHandler:
     def begin_cell(self, model: Any) -> None:
         record = self._records[model]
         record.forward_raised, record.backward_mark = False, ddp.backward_mark(model)
+        record.was_reset = False
 
     def _register(self, model: Any, reduced: dict[str, bool], is_copy: bool) -> None:
         if model in self._records:
@@ -194,6 +196,16 @@ class DdpHandler:
         record = self._records[model]
         ddp.renew_reducer(model, record.reduced, ddp.builtin_hook(model))
         record.failed_inside, record.forward_raised, record.layout = False, False, None
+        record.was_reset = True
+
+    def has_moved_a_hook(self, has_communicated: bool) -> bool:
+        """Whether the state that a communication hook keeps may have changed, or started afresh."""
+        return any(
+            record.was_reset
+            or (has_communicated and ddp.backward_mark(model) != record.backward_mark)
+            for model, record in self._records.items()
+            if ddp.hook_states(model)
+        )
 
 
 def _checksum(model: Any) -> int:

@@ -220,6 +220,13 @@ def test_an_iterator_inside_an_object_is_named_only_if_it_has_moved(kernel):
     assert said.endswith("what the accident did to `envs` can't be undone.")
 
 
+def test_a_communication_hook_that_keeps_state_is_named(kernel):
+    hooks = "from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import *\n"
+    hooked = f"{hooks}model.register_comm_hook(PowerSGDState(None), powerSGD_hook)\n"
+    said = failed_at_batch_2(kernel, hooked + TRAIN)
+    assert said.endswith("run: the state of DDP's communication hook can't go back.")
+
+
 def test_a_loop_that_cannot_go_on_says_so_at_its_first_save_and_changes_nothing(kernel):
     set_up(kernel)
     train = TRAIN.replace("enumerate(tqdm(loader, disable=True))", "((0, x) for x in loader)")

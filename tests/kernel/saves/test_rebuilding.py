@@ -1,18 +1,20 @@
 """What a resume runs again, and what it never does."""
 
 import pytest
+from harness import OLD_IPYTHON
 from resumes import BUILD, WRAPS, state_at
 
 DDP, FSDP2 = (BUILD.format(WRAPS[kind]) for kind in ("DDP", "FSDP2"))
-EFFECTS = """
+SHELL = "%sx " if OLD_IPYTHON else "!"  # IPython 7 can't assign from `!` on Python 3.12
+EFFECTS = f"""
 import numpy, shutil, sqlite3, zipfile
 if rank == 0:
     numpy.savetxt('results', [0]); os.system('rm -rf ckpt; mkdir ckpt'); open('moved', 'w').write('x')
     shutil.move('moved', 'ckpt'); zipfile.ZipFile('a.zip', 'w').close(); os.remove('a.zip')
     with sqlite3.connect('db') as db: db.execute('create table t (a)')
     db.close(); del db
-X = numpy.memmap(f'{rank}.map', float, 'w+', shape=4); X += 255; X /= 255; half = X[2:]
-lines = !echo once | tee -a shell
+X = numpy.memmap(f'{{rank}}.map', float, 'w+', shape=4); X += 255; X /= 255; half = X[2:]
+lines = {SHELL}echo once | tee -a shell
 """
 SHARD = "from torch.distributed.fsdp import fully_shard\nmesh = dist.device_mesh.init_device_mesh(device.type, (world_size,))\n"
 STEP = "def go(model, opt): opt.zero_grad(); model(torch.ones(2) * rank).sum().backward(); opt.step()\n"
@@ -151,6 +153,8 @@ def test_what_will_not_pickle_is_made_anew_and_said_to_be(kernel):
 
 @pytest.mark.parametrize("odd", ["net.pool = ThreadPoolExecutor(1)", "net = torch.jit.script(net)"])
 def test_a_model_that_will_not_pickle_is_rebuilt_and_filled(kernel, odd):
+    if "jit" in odd and kernel.run("hasattr(torch.jit, 'script')").text == "False\n":
+        pytest.skip("this torch no longer has TorchScript")
     kernel.run(
         f"from concurrent.futures import ThreadPoolExecutor\n{STEP}net = nn.Linear(2, 2).to(device)\n"
         f"{odd}\nopt = torch.optim.Adam(net.parameters()); go(net, opt)\n%ddp save one"
@@ -179,6 +183,72 @@ total = torch.ones(1, device=device); dist.all_reduce(total); mean = total.item(
         "assert loader.sampler is sampler and loader.dataset is data and next(iter(sampler)) == rank"
     )
     assert kernel.run("%rank 1 print(data)").stdout == before
+
+
+HIDDEN_IN_A_MODULE = """
+import functools, random, torch
+RNG = random.Random(0)
+draw = RNG.random
+bound = functools.partial(random.Random.random, RNG)
+def by_default(rng=RNG, *, seen=[]): seen.append(0); return rng.random(), len(seen)
+def counter():
+    count = 0
+    def tick():
+        nonlocal count
+        count += 1
+        return count
+    return tick
+tick = counter()
+@torch.no_grad()
+def decorated(rng=RNG): return rng.random()
+def warm(): warm.n += 1; return warm.n
+warm.n = 0
+class Ids:
+    _last = 0
+    @staticmethod
+    def take(rng=RNG): Ids._last += 1; return Ids._last, rng.random()
+def everything(): return draw(), bound(), by_default(), tick(), decorated(), warm(), Ids.take()
+"""
+
+
+def test_what_the_functions_and_classes_of_a_module_hold_comes_back(kernel, tmp_path):
+    (tmp_path / "hiding.py").write_text(HIDDEN_IN_A_MODULE)
+    kernel.run("sys.path.insert(0, os.getcwd()); import hiding; hiding.everything();")
+    assert kernel.run("%ddp save one").text == "Saved step 0 as `one`.\n"
+    expected = kernel.run(show := "print(hiding.everything(), hiding.RNG.random())").stdout
+    for command in ("load", "resume", "load"):
+        assert kernel.run(f"%ddp {command} one\n{show}").stdout.endswith(expected)
+
+
+def test_a_cache_that_has_results_is_named(kernel, tmp_path):
+    cached = "import functools\n@functools.cache\ndef {}(n): return [n]\n"
+    (tmp_path / "caching.py").write_text(cached.format("theirs"))
+    kernel.run(f"sys.path.insert(0, os.getcwd()); import caching\n{cached.format('ours')}")
+    assert "cached" not in kernel.run("%ddp save one").text
+    said = kernel.run("ours(1), caching.theirs(1)\n%ddp save one").text
+    assert "ours" in said and "caching.theirs" in said and "computed again" in said, said
+
+
+def test_a_log_keeps_its_name_and_its_handler_can_be_saved_again(kernel):
+    kernel.run("""
+import logging
+log = open(f'log{rank}', 'w'); print('one', file=log, flush=True)
+logger = logging.getLogger('mine'); logger.addHandler(logging.FileHandler(f'handled{rank}'))
+%ddp save one
+%ddp resume one""")
+    kernel.run("print('two', file=log, flush=True); assert open(log.name).read() == 'one\\ntwo\\n'")
+    assert kernel.run("%ddp save two").text == "Saved step 0 as `two`.\n"
+
+
+def test_at_another_size_a_generator_that_is_seeded_by_rank_goes_on(kernel):
+    seeded = "torch.Generator().manual_seed(100 + rank)"
+    kernel.run(f"g = {seeded}\nparts = [{seeded}]")
+    kernel.run("def draw(g): return torch.rand(1, generator=g, device='cpu').item()")
+    kernel.run("draw(g), draw(parts[0])\n%ddp save one")
+    kernel.run(f"""%ddp resume one -n 3
+twin = {seeded}
+if rank < 2: draw(twin)
+assert draw(g) == draw(parts[0]) == draw(twin)""")
 
 
 def test_the_users_modules_keep_their_state_and_a_change_is_said(kernel, tmp_path):

@@ -67,6 +67,32 @@ def test_the_default_device_is_left_as_it_was(kernel):
     kernel.run("%ddp copy model --from 0 --to 1\nassert torch.get_default_device() == before")
 
 
+def test_what_no_state_dict_has_goes_back_too(kernel):
+    kernel.run("""
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+class Centred(nn.Linear):
+    def forward(self, x): self.mean.lerp_(x.mean(0), 0.1); return super().forward(x - self.mean)
+net = Centred(8, 8); net.register_buffer('mean', torch.zeros(8), persistent=False)
+model = DDP(net.to(device)); opt = torch.optim.SGD(model.parameters(), 0.1)
+model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5), powerSGD_hook)
+def warm(seen=[]): warm.n += 1; seen.append(0); return warm.n + len(seen)
+warm.n = 0
+def train():
+    for _ in range(4):
+        opt.zero_grad(); (model(torch.randn(4, 8)).square().mean() / warm()).backward(); opt.step()
+    print(net.weight.tolist())
+train()
+%ddp save one""")
+    expected = kernel.run("train()").stdout
+    assert kernel.run("%ddp load one\ntrain()").stdout.endswith(expected)
+
+
+def test_an_optimizer_of_another_class_is_refused(kernel):
+    kernel.run(DDP + "train(1)\n%ddp save one\nopt = torch.optim.RMSprop(model.parameters())")
+    said = kernel.fail("%ddp load one", "SaveError").traceback
+    assert "`opt` is now RMSprop, and the saved one was AdamW" in said and "Nothing was" in said
+
+
 def test_a_batch_that_is_a_view_of_the_data_is_not_loaded_into_it(kernel):
     kernel.run(
         DDP
