@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from IPython.core.events import EventManager
 from IPython.core.interactiveshell import InteractiveShell
 
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, profile_function
 from ddpkernel.rank.compat.c10d import untraced
 
 # The front halts a rank, and signals it too if that is slow to work. The two are one interrupt.
@@ -111,7 +111,7 @@ class Interrupts:
     def _raise_after_context_manager(self, frame: FrameType, event: str, _: Any) -> None:
         # A profile function. Another signal would land where the GIL is let go, as this did.
         if not (self._pending and self.halted):
-            sys.setprofile(None)
+            profile_function.remove()
         elif _in_user_code(frame) and not any(map(frames.is_kernels, frames.users_stack(frame))):
             method = _context_manager_method(frame)
             exited = method is frame and (event, frame.f_code.co_name) == _EXITED
@@ -130,7 +130,7 @@ class Interrupts:
         )
         if self.halted and not deferred and self._spares_context_manager(frame):
             deferred = self._pending = True
-            sys.setprofile(self._raise_after_context_manager)
+            profile_function.install(self._raise_after_context_manager)
         self._deferred = deferred
         if not deferred and _in_user_code(frame):
             self._pending = False

@@ -20,7 +20,7 @@ import torch
 
 from ddpkernel.boundary import contained
 from ddpkernel.protocol.execute import Execute
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, profile_function
 from ddpkernel.rank.compat import cuda
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.ipython import tracebacks
@@ -80,17 +80,17 @@ class LastError:
         if request.go_on:  # the function has them again
             self._shell.user_ns.pop(KEPT, None)
         if may_call and KEPT in self._shell.user_ns and KEPT not in words and not sys.getprofile():
-            sys.setprofile(self._free_at_the_call)
+            profile_function.install(self._free_at_the_call)
 
     def end_cell(self) -> None:
         if sys.getprofile() == self._free_at_the_call:
-            sys.setprofile(None)
+            profile_function.remove()
 
     @untraced
     def _free_at_the_call(self, frame: types.FrameType, event: str, _: Any) -> None:
         # Not sooner, or a typo in the call would cost the model.
         if event == "call" and frame.f_code.co_name == self._maker.function:
-            sys.setprofile(None)
+            profile_function.remove()
             if self._shell.user_ns.pop(KEPT, None):
                 self._warn(f"`{KEPT}` was freed, since {self._maker.function}() runs again.")
                 self._release_position(f"{self._maker.function}() has run again since")

@@ -15,7 +15,7 @@ import torch
 from ddpkernel.boundary import contained
 from ddpkernel.protocol.execute import Execute
 from ddpkernel.protocol.saves import Kind
-from ddpkernel.rank import frames
+from ddpkernel.rank import frames, profile_function
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.compat.c10d import untraced
 from ddpkernel.rank.saves.saver import Saver
@@ -75,7 +75,7 @@ class Automatic:
                 return
             self._generators = [*self._stager.generators(_stack()).values()]
             if sys.getprofile() is None:
-                sys.setprofile(self._look)
+                profile_function.install(self._look)
             elif sys.gettrace() is None:  # the user's profiler stays in its place
                 sys.settrace(self._look)
         if self._due is not None:
@@ -101,7 +101,7 @@ class Automatic:
 
     def _stop_looking(self) -> None:
         if sys.getprofile() == self._look:
-            sys.setprofile(None)
+            profile_function.remove()
         if sys.gettrace() == self._look:
             sys.settrace(None)
             for frame in self._loop:

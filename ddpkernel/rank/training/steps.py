@@ -29,7 +29,7 @@ from typing import Any, Protocol
 import torch
 
 from ddpkernel.protocol.training import MeetAt, Progress
-from ddpkernel.rank import frames, patches
+from ddpkernel.rank import frames, patches, profile_function
 from ddpkernel.rank.compat import cuda, modules
 from ddpkernel.rank.compat.c10d import not_inlined, untraced
 from ddpkernel.rank.interrupts import Interrupts
@@ -92,7 +92,8 @@ class Steps:
     def end(self) -> bool:
         """Returns whether the cell has outrun a stop."""
         if sys.getprofile() == self._stop_at_training:
-            sys.setprofile(None)
+            profile_function.remove()
+        profile_function.resume_collecting()
         return self._stopping and self.begun > 0 and not self._interrupts.halted
 
     @property
@@ -252,7 +253,7 @@ class Steps:
     def _look_ahead(self) -> None:
         running = self._interrupts.token == self._token and not self._interrupts.halted
         if running and self._past_the_limit() and sys.getprofile() is None:
-            sys.setprofile(self._stop_at_training)
+            profile_function.install(self._stop_at_training)
 
     @untraced
     def _stop_at_training(self, frame: FrameType, event: str, _: Any) -> None:
