@@ -130,6 +130,9 @@ class Load:
                 self._later(module.set_extra_state, extra[prefix])
             if module in self._replicas.models():
                 layout = self.manifest.contents.layouts.get(saved.get("replicas", {}).get(prefix))
+                self._later(
+                    self._replicas.reduce_as, module, saved.get("reduced", {}).get(prefix, {})
+                )
                 self._later(self._replicas.set_layout, module, layout)
         frozen = set(saved["frozen"])
         for weight, shard in shards.items():

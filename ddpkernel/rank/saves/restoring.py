@@ -97,7 +97,7 @@ class Restore:
                 if not (elsewhere and module in self._own["modules with a place"]):
                     own_modules.assign(name, value)
                 elif self._differ(own_modules.current(name), value):
-                    self._imported_again[name.replace(own_modules.SEPARATOR, ".")] = None
+                    self._imported_again[own_modules.shown(name)] = None
 
     def before_statement(self, replay: Replay) -> None:
         for name in (name for name in replay.saved if name in self._names):

@@ -73,6 +73,7 @@ class Rewind:
             name
             for name, entry in present.dump.entries.items()
             if name in self._values.entries
+            and not entry.has_shards
             and entry.digest() == self._values.entries[name]["digest"]
         }
 
@@ -199,13 +200,16 @@ class Rewind:
         unfilled = [path for path in unfilled if variable_of(path) in self._only or not self._only]
         missing = dict.fromkeys(unfilled, "there is none to load it into") | self._missing
         filled = (
-            variable_of(path) if is_held(one) or variable_of(path) in self._rewound else path
+            variable_of(path) if self._is_all_back(variable_of(path), one) else path
             for path, one in self._load.filled.items()
         )
-        loaded = dict.fromkeys((*filled, *self._rewound, *self._in_modules))
+        loaded = dict.fromkeys((*filled, *self._rewound, *map(own_modules.shown, self._in_modules)))
         return Restored(
             missing, left=tuple(self._left), loaded=tuple(n for n in loaded if n not in missing)
         )
+
+    def _is_all_back(self, name: str, filled: Any) -> bool:
+        return name in self._rewound or (is_held(filled) and name not in self._left)
 
     def _refill_attributes(self, refill: Refill, owner: Any, attributes: Any) -> None:
         if is_a(owner, torch.optim.Optimizer):

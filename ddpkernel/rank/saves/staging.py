@@ -35,7 +35,7 @@ from ddpkernel.rank.state.find import (
     variable_of,
 )
 from ddpkernel.rank.state.memory import Pieces
-from ddpkernel.rank.state.own_modules import SEPARATOR, OwnModules
+from ddpkernel.rank.state.own_modules import OwnModules, cell_of, shown
 from ddpkernel.rank.state.position import POSITION, Position
 from ddpkernel.rank.state.reducers import EMPTY_CACHE, NAMESPACE, SECRET, Shared
 from ddpkernel.rank.state.shards import Weights
@@ -155,6 +155,9 @@ class Stager:
                     shared.note_rebuilt_weight(part)
         if script := function_locals.script_of(stack, self._shell.user_ns):
             shared.references[id(script)] = NAMESPACE
+        for key in in_modules:
+            if (cell := cell_of(key)) is not None:  # so that an undo reaches the module's own
+                shared.references[id(cell)] = ("cell", key)
         position, standing = unfinished
         for frame in position.frames if position else ():
             if frame.globals.get("__name__") == "__main__":
@@ -200,11 +203,11 @@ class Stager:
             holders.append("the optimizer")
         remarks = {name: why for name, why in dump.not_whole.items() if name in variables}
         remarks |= {
-            name.replace(SEPARATOR, "."): f"{why}, so it will be as its module makes it"
+            shown(name): f"{why}, so it will be as its module makes it"
             for name, why in dump.left_out.items()
             if name in in_modules and name not in dump.unpicklable  # such as a client or a pool
         }
-        remarks |= {n.replace(SEPARATOR, "."): EMPTY_CACHE for n in self.modules.filled_caches()}
+        remarks |= {shown(n): EMPTY_CACHE for n in self.modules.filled_caches()}
         if why := (dump.left_out | dump.not_whole).get(LOGGING):
             remarks["logging.root"] = why
         contents = Contents(

@@ -166,6 +166,9 @@ class TrainingState:
             "replicas": {
                 p: self._seen.ddp.key(m) for p, m in parts if m in self._seen.ddp.models()
             },
+            "reduced": {
+                p: self._seen.ddp.describe(m)[1] for p, m in parts if m in self._seen.ddp.models()
+            },
         }
 
     def _add_optimizer(self, path: str, optimizer: Any, tensors: live.Tensors) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 from ddpkernel.protocol.errors import SaveError
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.saves.storage import Storage
-from ddpkernel.rank.state import cell_sources, constructors, digest
+from ddpkernel.rank.state import cell_sources, constructors, digest, own_modules
 from ddpkernel.rank.state.constructors import Membership
 from ddpkernel.rank.state.reducers import SECRET
 from ddpkernel.rank.state.shards import shard_of
@@ -86,7 +86,8 @@ class Values:
         return found
 
     def forget(self, names: set[str]) -> None:
-        """So that they, and all that refer to them, are read afresh."""
+        """So that they are read afresh, with all that refers to them or was asked for too early."""
+        self._lost = {n: why for n, why in self._lost.items() if not self.entries[n]["late"]}
         for name in [name for name in self._loaded if self.with_needs(name) & names]:
             del self._loaded[name]
             self._regions = {key: one for key, one in self._regions.items() if key[0] != name}
@@ -179,6 +180,8 @@ class _Loader:
                 return self._values.destination.part_of_rebuilt(path, part)
             case "imported", module, name:
                 return constructors.imported(module, name)
+            case "cell", key:
+                return own_modules.cell_of(key)
             case ("secret",):
                 return constructors.NotSaved(SECRET)
         return self

@@ -15,6 +15,7 @@ from ddpkernel.rank.state.undo import (
     Binding,
     Data,
     Items,
+    Slot,
     Unbound,
     Undo,
     equal,
@@ -45,6 +46,9 @@ def undo_to(note: Note, forced: Collection[str] = ()) -> Undo:
         flags = [(m, {"training": on}) for m, on in zip(parts.modules, training, strict=True)]
         for module, values in (*flags, *zip(parts.wrappers, modes, strict=True)):
             undo.bindings += (Binding("", module, k, v, v, True) for k, v in values.items())
+    for weights, were in note.trainable:
+        toggled = ((w, on) for w, on in zip(weights, were, strict=True) if w.requires_grad != on)
+        undo.bindings += (Binding("", w, Slot("requires_grad"), on, not on) for w, on in toggled)
     undo.files = [_how_to_open(file) for file in note.files if file.closed]
     undo.lacks += _changed_out_of_reach(note)
     return undo

@@ -101,7 +101,7 @@ class DataPickler(ObjectPickler):
         about = (tensor.device_mesh, tensor.placements, tuple(tensor.shape), tensor.dtype)
         trains = tensor.requires_grad and tensor.is_leaf
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        key = self._shared.add_dtensor(tensor)
+        key, self.has_shards = self._shared.add_dtensor(tensor), True
         return constructors.dtensor, (LOADER, key, about, is_parameter, trains)
 
     def _reduce_array(self, array: Any) -> Any:

@@ -6,7 +6,9 @@ others can be loaded before any statement runs again.
 """
 
 import array
+import contextvars
 import io
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -34,6 +36,7 @@ class Entry:
     stretches: list[Stretch]
     needs: list[str]
     late: bool
+    has_shards: bool
     ids: bytes  # of its objects, by which a load in this process knows them again
 
     def seal(self, layout: Layout, pieces: Pieces) -> None:
@@ -134,9 +137,8 @@ class Dump:
         self.left_out[name] = reason.partition("\n")[0][:200]
         # A new iterator would be at its start, and a new model untrained.
         has_position = hasattr(type(value), "__next__") or is_a(value, io.IOBase)
-        has_state = (
-            has_position or holds_training(value) or (is_in_a_module(name) and self._is_ours(value))
-        )
+        is_data = self._is_ours(value) or is_a(value, threading.local | contextvars.ContextVar)
+        has_state = has_position or holds_training(value) or (is_in_a_module(name) and is_data)
         self.unpicklable += [name] * (not has_state)
 
     def _is_ours(self, value: Any) -> bool:
@@ -155,4 +157,6 @@ class Dump:
         self._instances += () if late else pickler.dictionaries
         self.files |= pickler.files
         self.modules |= pickler.modules
-        self.entries[name] = Entry(data, pickler.stretches, [*pickler.needs], late, ids.tobytes())
+        self.entries[name] = Entry(
+            data, pickler.stretches, [*pickler.needs], late, pickler.has_shards, ids.tobytes()
+        )

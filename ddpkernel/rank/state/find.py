@@ -269,6 +269,7 @@ def captured(function: Any) -> Iterator[tuple[str | int, Any]]:
         yield from function.keywords.items()
     elif is_a(function, types.MethodType):
         yield "self", function.__self__
+        yield "function", function.__func__
     else:
         yield from enumerate(function.__defaults__ or ())
         yield from (function.__kwdefaults__ or {}).items()

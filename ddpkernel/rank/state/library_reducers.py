@@ -39,6 +39,7 @@ class VariablePickler(DataPickler):
         # Their own pickles are for spawning workers, and leave out the trainer or the wrapping.
         chooses = ("lightning.LightningModule", "pytorch_lightning.LightningModule")
         yield is_among(kind, *chooses, "accelerate.AcceleratedOptimizer"), _whole
+        yield is_among(kind, "accelerate.ConvertOutputsToFp32"), _whole  # which refuses to pickle
         yield issubclass(kind, torch.nn.Module), self._reduce_module
         yield issubclass(kind, logging.Logger), self._reduce_logger
         yield is_among(kind, "tqdm.tqdm"), self._reduce_bar

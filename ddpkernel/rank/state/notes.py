@@ -38,6 +38,14 @@ from ddpkernel.rank.state.undo import (
     has_values,
     read,
 )
+from ddpkernel.rank.state.users_code import (
+    holds_state,
+    imported_by,
+    is_users_class,
+    is_users_code,
+    names_in,
+    users_modules_among,
+)
 
 _DEEPEST, _MOST_ENTERED = 40, 64
 _SMALL, _SMALL_WHEN_THOROUGH = 4096, 1 << 20  # elements
@@ -64,6 +72,7 @@ _LIGHTNINGS_STATE = re.compile(
 _IGNORED_KINDS = ("torch.SummaryWriter", "torch.profile", "torch.DeviceMesh", "torch.Join")
 _MODES = ("training", "require_forward_param_sync", "require_backward_grad_sync")
 _LOADERS_ITERATOR = "_iterator"
+_NO_MODULE = (None, False)
 
 _Adder = Callable[["Note", str, Any, int], None]
 _adders: dict[type, _Adder | None] = {}
@@ -117,6 +126,7 @@ class Note:
         self.arrays: list[tuple[Any, Any]] = []
         self.versions: list[tuple[str, Callable[[], Any], int]] = []
         self.modes: list[tuple[_Parts, list[bool], list[dict[str, Any]]]] = []
+        self.trainable: list[tuple[list[Any], list[bool]]] = []
         self.files: list[Any] = []
         self._weights: list[tuple[str, Any, list[Any]]] = []
         self.samples: list[tuple[str, Callable[[], Any], Any]] = []
@@ -150,17 +160,31 @@ class Note:
         self.globals_in(namespace).update(dict.fromkeys(names, Unbound))
 
     def add_globals(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        self.add_names(_names_in(code), namespace)
+        self.add_names(names := names_in(code), namespace)
+        if imported := imported_by(code):
+            if (found := self._parts.get(key := (code, len(sys.modules)))) is None:
+                found = self._parts[key] = users_modules_among(imported)
+            for module in found:
+                self.add_names(names, vars(module))
 
-    def add_names(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
+    def add_names(
+        self, names: Collection[str], namespace: dict[str, Any], around: tuple[Any, ...] = ()
+    ) -> None:
+        """They may be attributes of the user's modules there too, as in `config.rate`."""
         noted = self.globals_in(namespace)
         for name in names:
-            if name in namespace and name not in noted:
-                value = noted[name] = namespace[name]
-                if _adders.get(kind := type(value), True):
+            if name not in namespace:
+                continue
+            kind = type(value := namespace[name])
+            if name not in noted:
+                noted[name] = value
+                if _adders.get(kind, True):
                     self.add(name, value)
                     if kind is torch.Tensor and _is_large_result(value):
                         noted[name] = _Weakly(value)
+            is_module = kind is types.ModuleType and value not in around
+            if is_module and self._parts.get(id(value), _NO_MODULE)[1]:  # one of the user's
+                self.add_names(names, vars(value), (*around, value))
 
     def finish(self) -> "Note":
         for name, model, weights in self._weights:
@@ -271,19 +295,23 @@ class Note:
 
     def _add_class(self, name: str, kind: Any, _: int) -> None:
         if (found := self._parts.get(id(kind))) is None:
-            bases = [base for base in kind.__mro__ if _is_users(base)]
+            bases = [base for base in kind.__mro__ if is_users_class(base)]
             members = [one for base in bases for one in vars(base).values()]
+            members = [m.__func__ if type(m) in (classmethod, staticmethod) else m for m in members]
             methods = [one for one in members if type(one) is types.FunctionType]
+            holders = [*filter(holds_state, methods), *[type(kind)] * is_users_class(type(kind))]
             data = [(base, [*class_data(vars(base))]) for base in bases]
-            found = self._parts[id(kind)] = kind, methods, [one for one in data if one[1]]
+            found = self._parts[id(kind)] = kind, methods, [one for one in data if one[1]], holders
         for method in found[1]:
             self.add_globals(method.__code__, method.__globals__)
+        for holder in found[3]:
+            self.add(name, holder)
         for base, names in found[2]:
             self.mappings.append((name, base, {n: vars(base).get(n) for n in names}, False))
             self._add_values(name, self.mappings[-1][2], 1)
 
     def _add_function(self, name: str, function: Any, depth: int) -> None:
-        if _is_users_code(function.__code__):
+        if is_users_code(function.__code__):
             self.add_globals(function.__code__, function.__globals__)
             self._add_tuple(name, function.__defaults__ or (), depth)
             if vars(function):
@@ -369,6 +397,7 @@ class Note:
         self._seen.update(map(id, parts.modules))
         modes = [{key: vars(one)[key] for key in _MODES[1:]} for one in parts.wrappers]
         self.modes.append((parts, [one.training for one in parts.modules], modes))
+        self.trainable.append((parts.weights, [one.requires_grad for one in parts.weights]))
         self.models[id(model)] = name
         self._weights.append((name, model, parts.weights))
         for module in parts.with_buffers:
@@ -400,26 +429,6 @@ def ends(items: list[Any], length: int | None = None) -> list[Any]:
     return items[:ENDS] + items[length - ENDS : length]
 
 
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (_names_in(one) for one in code.co_consts if type(one) is types.CodeType)
-    return tuple({name for names in (code.co_names, *inner) for name in names if name[:2] != "__"})
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users_file(file: str) -> bool:
-    return file.startswith("<timed") or frames.is_users_file(file)
-
-
-def _is_users_code(code: types.CodeType) -> bool:
-    return code.co_filename in frames.cell_files or _is_users_file(code.co_filename)
-
-
-def _is_users(kind: type) -> bool:
-    module = sys.modules.get(home := str(kind.__module__))
-    return home == "__main__" or (module is not None and frames.is_users_module(module))
-
-
 def _parts_of(model: Any) -> _Parts:
     parts = list(model.modules())
     weights = list(model.parameters())
@@ -431,7 +440,8 @@ def _parts_of(model: Any) -> _Parts:
         [
             one
             for one in parts
-            if any(map(_is_users, type(one).__mro__)) or is_among(type(one), "torchmetrics.Metric")
+            if any(map(is_users_class, type(one).__mro__))
+            or is_among(type(one), "torchmetrics.Metric")
         ],
         [one for one in parts if _MODES[1] in vars(one)],
         weights,
@@ -441,7 +451,7 @@ def _parts_of(model: Any) -> _Parts:
 def _adder_for(kind: type) -> _Adder | None:
     home = str(kind.__module__).partition(".")[0]
     files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader)
-    is_entered = home in _ENTERED or _is_users(kind) or is_among(kind, *_ENTERED_KINDS)
+    is_entered = home in _ENTERED or is_users_class(kind) or is_among(kind, *_ENTERED_KINDS)
     is_entered |= bool(_LIGHTNINGS_STATE.match(str(kind.__module__)))
     rows: tuple[tuple[bool, _Adder | None], ...] = (
         (issubclass(kind, Counted), Note._add_cursor),

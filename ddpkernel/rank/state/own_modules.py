@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import enum
 import functools
 import importlib
 import pathlib
@@ -74,11 +75,15 @@ class OwnModules:
         found, borrowed = dict[str, Any](), dict[str, Any]()
         for name, module, source in self._current():
             for attribute, value in list(vars(module).items()):
-                if not attribute.startswith("__"):
-                    parts = _state_in(f"{name}:{attribute}", value, module, source.words, set())
-                    (borrowed if attribute in source.imported else found).update(parts)
+                key = f"{name}:{attribute}"
+                if attribute in source.imported:
+                    borrowed[key] = value
+                elif not attribute.startswith("__"):
+                    found.update(_state_in(key, value, module, source.words, set()))
         own = set(map(id, found.values()))
-        return found | {key: value for key, value in borrowed.items() if id(value) in own}
+        return found | {
+            key: value for key, value in borrowed.items() if id(value) in own and _is_data(value)
+        }
 
     def changed(self, versions: Mapping[str, tuple[str, str]]) -> list[str]:
         return [
@@ -108,14 +113,20 @@ def _is_data(value: Any) -> bool:
 
 
 def _parts_of(code: Any, module: Any, words: Collection[str]) -> Iterator[tuple[str, Any]]:
-    if is_a(code, type) and code.__module__ == module.__name__ and not hasattr(code, "__members__"):
+    is_own_class = is_a(code, type) and code.__module__ == module.__name__
+    if is_own_class and issubclass(code, enum.Enum):
+        for name, member in code.__members__.items():
+            yield from ((f"{name}.{k}", v) for k, v in vars(member).items() if k[0] != "_")
+    elif is_own_class:
         for name, member in list(vars(code).items()):
             written = name.removeprefix(f"_{code.__name__}")
-            is_method = is_a(member, types.FunctionType)
             # Any other private name was put there by Python or a base class.
-            if is_method or name[0] != "_" or (written in words and not name.startswith("__")):
-                yield name, getattr(code, name) if type(member) is staticmethod else member
-    elif is_a(code, types.FunctionType) and code.__globals__ is vars(module):
+            is_written = name[0] != "_" or (written in words and not name.startswith("__"))
+            if type(member) in (staticmethod, classmethod):
+                yield name + ".__func__" * (type(member) is classmethod), member.__func__
+            elif is_written or is_a(member, types.FunctionType):
+                yield name, member
+    elif is_a(code, types.FunctionType) and frames.is_users_file(code.__code__.co_filename):
         yield from function_data(code).items()
         for name in ("__defaults__", "__kwdefaults__"):
             if not _is_constant(defaults := getattr(code, name)):
@@ -144,6 +155,18 @@ def assign(key: str, value: Any) -> None:
 
 def current(key: str) -> Any:
     return getattr(*_holder_of(key))
+
+
+def cell_of(key: str) -> types.CellType | None:
+    """The closure's cell in which that entry is, if it is in one."""
+    return holder if type(holder := _holder_of(key)[0]) is types.CellType else None
+
+
+def shown(key: str) -> str:
+    """As the user would write it. What a function holds goes by the function."""
+    return re.split(r"\.__(closure|defaults|kwdefaults|wrapped|func)__", key)[0].replace(
+        SEPARATOR, "."
+    )
 
 
 def module_of(key: str) -> str:

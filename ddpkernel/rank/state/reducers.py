@@ -114,6 +114,7 @@ class ObjectPickler(pickling.Pickler):
         self._shared, self._references, self._late = shared, shared.references, late
         self.globals_ref, self._scrubbing = shared.globals_ref, scrubbing
         self.stretches: list[Stretch] = []
+        self.has_shards = False  # which only the checkpoint holds
         self.needs: dict[str, None] = {}  # the variables that it refers into
         self.holes: dict[str, None] = {}  # what it has left out
         self.left_out: set[int] = set()  # and their ids

@@ -14,6 +14,7 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpkernel.rank import frames
 from ddpkernel.rank.compat import modules
 from ddpkernel.rank.state import randomness
 from ddpkernel.rank.state.constructors import NotSaved
@@ -105,7 +106,7 @@ class Refill:
             is_a(live, types.FunctionType)
             and live is not saved
             and live.__code__ == saved.__code__
-            and is_from_a_cell(live)
+            and (is_from_a_cell(live) or frames.is_users_file(live.__code__.co_filename))
         ):
             for ours, theirs in zip(live.__closure__ or (), saved.__closure__ or (), strict=True):
                 ours.cell_contents = self.value(ours.cell_contents, theirs.cell_contents)

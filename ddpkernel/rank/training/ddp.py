@@ -149,6 +149,13 @@ class DdpHandler:
             ddp.renew_reducer(model, record.reduced, ddp.builtin_hook(model), layout)
             record.layout = layout
 
+    def reduce_as(self, model: Any, reduced: dict[str, bool]) -> None:
+        """For a wrapper that was made anew since a save, over other trainable parameters."""
+        record = self._records[model]
+        if reduced != record.reduced and reduced.keys() == record.reduced.keys():
+            record.reduced = reduced
+            self.reset(model, False)
+
     def restore(self, model: Any, description: tuple[Any, ...], layout: ddp.Layout | None) -> None:
         key, reduced, builtin_hook = description
         record = self._records[model] = _Record(f"saved {key}", reduced, layout=layout)

@@ -10,7 +10,8 @@ model = DDP(nn.Linear(1, 1).to(device)); opt = torch.optim.Adam(model.parameters
 data, out, ids, count = [1.0, 2.0, 3.0, 4.0], [], list(range(9)), 0
 shuffled = DataLoader(data, None, shuffle=True, generator=torch.Generator().manual_seed(0))
 def boom(where):
-    if bad == where and rank == 1 and count == 2 + (where != 'before'): raise ValueError
+    if bad == where and rank == 1 and count == 2 + (where != 'before'):
+        raise ValueError
 def learn(x):
     global count
     boom('before')

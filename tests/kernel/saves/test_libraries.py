@@ -50,6 +50,12 @@ def test_accelerate(kernel):
     kernel.run("epoch(); assert abs(sched.get_last_lr()[0] - 0.02) < 1e-9")
 
 
+def test_accelerate_with_mixed_precision(kernel):
+    mixed = "Accelerator(cpu=device.type == 'cpu', mixed_precision='bf16')"
+    kernel.run(ACCELERATE.replace("Accelerator()", mixed) + "epoch()")
+    same_after_a_resume(kernel, "epoch()")
+
+
 def test_transformers_trainer(kernel):
     kernel.run(
         TRAINER.replace("'out', 2", "'out', per_device_train_batch_size=2") + "trainer.train()"

@@ -186,7 +186,8 @@ total = torch.ones(1, device=device); dist.all_reduce(total); mean = total.item(
 
 
 HIDDEN_IN_A_MODULE = """
-import functools, random, torch
+import dataclasses, enum, functools, random, torch
+from counting import counted
 RNG = random.Random(0)
 draw = RNG.random
 bound = functools.partial(random.Random.random, RNG)
@@ -207,17 +208,85 @@ class Ids:
     _last = 0
     @staticmethod
     def take(rng=RNG): Ids._last += 1; return Ids._last, rng.random()
-def everything(): return draw(), bound(), by_default(), tick(), decorated(), warm(), Ids.take()
+    @classmethod
+    def other(cls, rng=RNG): return rng.random()
+@counted
+def from_elsewhere(calls): return calls
+REGISTRY = {'tick': counter()}
+@dataclasses.dataclass
+class Options:
+    sizes: list = dataclasses.field(default_factory=list)
+class Phase(enum.Enum):
+    WARM = 1
+    def __init__(self, _): self.seen = 0
+def everything():
+    Phase.WARM.seen += 1
+    return (draw(), bound(), by_default(), tick(), decorated(), warm(), Ids.take(), Ids.other(),
+        from_elsewhere(), REGISTRY['tick'](), Options(), Phase.WARM.seen)
+"""
+COUNTING = """
+import functools
+def counted(function):
+    calls = 0
+    @functools.wraps(function)
+    def wrapper(*args):
+        nonlocal calls
+        calls += 1
+        return function(*args, calls)
+    return wrapper
 """
 
 
 def test_what_the_functions_and_classes_of_a_module_hold_comes_back(kernel, tmp_path):
     (tmp_path / "hiding.py").write_text(HIDDEN_IN_A_MODULE)
+    (tmp_path / "counting.py").write_text(COUNTING)
     kernel.run("sys.path.insert(0, os.getcwd()); import hiding; hiding.everything();")
     assert kernel.run("%ddp save one").text == "Saved step 0 as `one`.\n"
     expected = kernel.run(show := "print(hiding.everything(), hiding.RNG.random())").stdout
     for command in ("load", "resume", "load"):
         assert kernel.run(f"%ddp {command} one\n{show}").stdout.endswith(expected)
+
+
+@pytest.mark.parametrize("between", ["", "%ddp save one\n%ddp resume one\n"], ids=["live", "saved"])
+def test_a_failed_iteration_is_undone_in_decorators_and_metaclasses(kernel, tmp_path, between):
+    (tmp_path / "warming.py").write_text(f"""{COUNTING}
+class Single(type):
+    made = {{}}
+    def __call__(kind): return kind.made.setdefault(kind, super().__call__())
+class Meter(metaclass=Single):
+    n = 0
+    @counted
+    def add(self, calls):
+        import tally
+        self.n += 1; tally.n += 1
+        return self.n, calls, tally.n""")
+    (tmp_path / "tally.py").write_text("n = 0")
+    kernel.run(f"sys.path.insert(0, os.getcwd()); import warming\n{DDP}bad = 2")
+    loop = """for i in range(4):
+    counts = warming.Meter().add()
+    was = [p.requires_grad for p in net.parameters()]; net.requires_grad_(False)
+    assert i != bad
+    for p, on in zip(net.parameters(), was): p.requires_grad = on
+    train(step + 1)"""
+    kernel.fail(loop, "AssertionError")
+    assert "may differ" not in kernel.run(f"{between}bad = None\n%ddp continue").stdout
+    kernel.run("assert counts == (4, 4, 4) and all(p.requires_grad for p in net.parameters())")
+
+
+def test_a_load_rewinds_an_average_of_shards_and_a_resume_keeps_a_loops_alias(kernel):
+    kernel.run(f"""{SHARD}{STEP}model = nn.Linear(2, 4).to(device)
+for part in (model,): fully_shard(part, mesh=mesh)
+opt = torch.optim.Adam(model.parameters())
+average = {{name: p.detach().clone() for name, p in model.named_parameters()}}""")
+    train = """for _ in range(2):
+    go(model, opt)
+    for name, p in model.named_parameters(): average[name].lerp_(p.detach(), 0.5)
+print(average['bias'].full_tensor().tolist())"""
+    kernel.run(f"{train}\n%ddp save one")
+    expected = kernel.run(train).stdout
+    for command in ("load", "resume"):
+        assert kernel.run(f"%ddp {command} one\n{train}").stdout.endswith(expected)
+    kernel.run("assert part is model")
 
 
 def test_a_cache_that_has_results_is_named(kernel, tmp_path):

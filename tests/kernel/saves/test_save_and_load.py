@@ -87,6 +87,15 @@ train()
     assert kernel.run("%ddp load one\ntrain()").stdout.endswith(expected)
 
 
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_model_that_was_wrapped_again_syncs_what_it_did_at_the_save(kernel, trains):
+    wrap = "next(net.parameters()).requires_grad_({}); model = DDP(net)\n"
+    kernel.run(DDP + wrap.format(trains) + "train(2)\n%ddp save one")
+    expected = kernel.run(show := "train(4); print([p.tolist() for p in net.parameters()])").stdout
+    kernel.run(wrap.format(not trains) + "train(6)")
+    assert kernel.run(f"%ddp load one\n{show}").stdout.endswith(expected)
+
+
 def test_an_optimizer_of_another_class_is_refused(kernel):
     kernel.run(DDP + "train(1)\n%ddp save one\nopt = torch.optim.RMSprop(model.parameters())")
     said = kernel.fail("%ddp load one", "SaveError").traceback
