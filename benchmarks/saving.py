@@ -30,7 +30,7 @@ def saver(): return get_ipython().kernel._saves.saver
 def timed():
     global t, grown
     __import__('gc').collect(); __import__('ctypes').CDLL(None).malloc_trim(0)
-    before, t = psutil.Process().memory_info().rss, time.perf_counter(); copy = saver().copy()
+    before, t = psutil.Process().memory_info().rss, time.perf_counter(); copy = saver().copy(None)
     t, grown = time.perf_counter() - t, psutil.Process().memory_info().rss - before
 dist.barrier(); timed()
 %rank 0 print(t)
