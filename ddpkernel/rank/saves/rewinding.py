@@ -123,7 +123,8 @@ class Rewind:
             is_as_made = self._now.recipes.get(name) == self._then.recipes.get(name)
             if is_a(value, types.ModuleType) and not is_as_made:
                 left.add(value.__name__)
-        present = filter(self._stager.modules.state().__contains__, self._own["in modules"])
+        now = self._stager.modules.state().values
+        present = (name for name in self._own["in modules"] if name in now)
         differing = (name for name in present if not self._values.with_needs(name) <= self._same)
         return [name for name in differing if own_modules.module_of(name) not in left]
 

@@ -143,7 +143,7 @@ class Stager:
     ) -> Staged:
         """`unfit` has the models that have turned out not to pickle whole."""
         variables, pieces, weights = self.variables(stack), Pieces(self.device), self.weights()
-        in_modules, seen = self.modules.state(), self._training
+        (in_modules, filled_caches), seen = self.modules.state(), self._training
         training = TrainingState(variables, weights, seen, pieces, self.place)
         shared = self._shared(training)
         roots = rebuilt.find(variables, training.models, shared.default_group)
@@ -207,7 +207,7 @@ class Stager:
             for name, why in dump.left_out.items()
             if name in in_modules and name not in dump.unpicklable  # such as a client or a pool
         }
-        remarks |= {shown(n): EMPTY_CACHE for n in self.modules.filled_caches()}
+        remarks |= {shown(n): EMPTY_CACHE for n in filled_caches}
         if why := (dump.left_out | dump.not_whole).get(LOGGING):
             remarks["logging.root"] = why
         contents = Contents(

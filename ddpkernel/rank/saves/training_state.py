@@ -148,6 +148,7 @@ class TrainingState:
     def _add_model(self, path: str, model: Any, tensors: live.Tensors) -> dict[str, Any]:
         parts, shards = list(named_modules(model)), tensors.by_model[path]
         parameters = {name: s.parameter for name, s in shards.items() if s.parameter is not None}
+        replicas = {p: self._seen.ddp.describe(m) for p, m in parts if m in self._seen.ddp.models()}
         self.details[details_of(path)] = {
             "extra": {p: m.get_extra_state() for p, m in parts if modules.has_extra_state(m)},
             "attributes": {
@@ -163,12 +164,8 @@ class TrainingState:
             "names": list(shards),
             "training": {prefix: module.training for prefix, module in parts},
             "frozen": [name for name, one in parameters.items() if not one.requires_grad],
-            "replicas": {
-                p: self._seen.ddp.key(m) for p, m in parts if m in self._seen.ddp.models()
-            },
-            "reduced": {
-                p: self._seen.ddp.describe(m)[1] for p, m in parts if m in self._seen.ddp.models()
-            },
+            "replicas": {prefix: key for prefix, (key, _, _) in replicas.items()},
+            "reduced": {prefix: reduced for prefix, (_, reduced, _) in replicas.items()},
         }
 
     def _add_optimizer(self, path: str, optimizer: Any, tensors: live.Tensors) -> dict[str, Any]:

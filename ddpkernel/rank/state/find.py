@@ -101,10 +101,6 @@ def function_data(function: Any) -> dict[str, Any]:
     return {name: part for name, part in vars(function).items() if not name.startswith("__")}
 
 
-def is_cached(value: Any) -> bool:
-    return type(value) is CACHED
-
-
 def variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
     """The user's own. IPython adds a name for each cell, so this must be quick."""
     return {

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ddpkernel.rank import frames
 from ddpkernel.rank.state import digest
 from ddpkernel.rank.state.data_reducers import portable
-from ddpkernel.rank.state.find import function_data, is_a, is_cached, is_scalar
+from ddpkernel.rank.state.find import CACHED, function_data, is_a, is_scalar
 
 SEPARATOR = ":"  # in the name of an entry such as `config:Options.rate`
 _PLACE = re.compile(rb"RANK|WORLD_SIZE|get_rank|get_world_size")
@@ -28,6 +28,11 @@ class _Source(NamedTuple):
     imported: frozenset[str]  # the names that it takes from other modules
     words: frozenset[str]  # the private names in its text
     knows_its_place: bool  # it may compute its globals from the rank or the world size
+
+
+class ModuleState(NamedTuple):
+    values: dict[str, Any]
+    filled_caches: list[str]  # which a save can only name
 
 
 class OwnModules:
@@ -64,12 +69,12 @@ class OwnModules:
     def knowing_their_place(self) -> list[str]:
         return [name for name, _, source in self._current() if source.knows_its_place]
 
-    def state(self) -> dict[str, Any]:
-        return {key: value for key, value in self._held().items() if not is_cached(value)}
-
-    def filled_caches(self) -> list[str]:
+    def state(self) -> ModuleState:
         held = self._held().items()
-        return [key for key, value in held if is_cached(value) and value.cache_info().currsize]
+        return ModuleState(
+            {key: value for key, value in held if type(value) is not CACHED},
+            [key for key, value in held if type(value) is CACHED and value.cache_info().currsize],
+        )
 
     def _held(self) -> dict[str, Any]:
         found, borrowed = dict[str, Any](), dict[str, Any]()
@@ -97,9 +102,10 @@ def _state_in(
     key: str, value: Any, module: Any, words: Collection[str], seen: set[int]
 ) -> Iterator[tuple[str, Any]]:
     """The value itself, or what it holds if it is code that an import makes anew."""
-    if is_cached(value) or _is_data(value):
+    is_data = _is_data(value)
+    if is_data or type(value) is CACHED:
         yield key, value
-    if id(value) not in seen and (is_cached(value) or not _is_data(value)):
+    if not is_data and id(value) not in seen:
         seen.add(id(value))
         for step, part in _parts_of(value, module, words):
             yield from _state_in(f"{key}.{step}", part, module, words, seen)
@@ -134,7 +140,7 @@ def _parts_of(code: Any, module: Any, words: Collection[str]) -> Iterator[tuple[
         for at, cell in enumerate(code.__closure__ or ()):
             with contextlib.suppress(ValueError):  # it is empty
                 yield f"__closure__.{at}.cell_contents", cell.cell_contents
-    elif (is_a(code, types.FunctionType) or is_cached(code)) and "__wrapped__" in vars(code):
+    elif type(code) in (types.FunctionType, CACHED) and "__wrapped__" in vars(code):
         yield "__wrapped__", code.__wrapped__
 
 
