@@ -88,13 +88,17 @@ class Saves:
             save and can_go_on_from(save.manifest.contents)
         ):
             return save
-        earlier = next((s for s in self._lineage() if can_go_on_from(s.manifest.contents)), None)
+        earlier = [s for s in self._lineage() if can_go_on_from(s.manifest.contents)]
         if earlier and live and not save and can_go_on_from(live.contents):
-            is_exact = not (
-                live.absent and has_lost_random_states(live.contents, earlier.manifest.contents)
+            # One that the survivors finished alone lacks the dead rank's random states too.
+            whole = next(
+                (s for s in earlier if len(s.manifest.ranks) == s.manifest.world_size), None
             )
-            return None if is_exact else earlier
-        return earlier or save
+            if whole and live.absent:
+                is_lost = has_lost_random_states(live.contents, whole.manifest.contents)
+                return whole if is_lost else None
+            return None
+        return earlier[0] if earlier else save
 
     async def offer(self, exact: bool) -> tuple[str, bool]:
         """What `%ddp resume` would do, or `%ddp continue` and True.
